@@ -5,8 +5,8 @@ C_DIR := src/gradrail/_backends/native/csrc
 PYTEST := -m pytest -q --numprocesses auto --maxprocesses 4 --dist loadgroup
 # The tests that need nothing beyond the package's own requirements.
 CORE_SUITE := src --ignore src/gradrail/integrations \
-	tests/adapters tests/backends tests/clippers tests/combinators tests/conformance \
-	tests/leaves tests/state tests/test_arguments.py
+	tests/interop tests/backends tests/transforms tests/conformance \
+	tests/tensors tests/core tests/test_arguments.py
 
 .PHONY: demo test lint bench docs sanitize test-packages test-core test-xla
 
@@ -36,8 +36,8 @@ sanitize: .venv/.dev
 		$(BIN)/python setup.py -q build --build-lib build/sanitized --build-temp build/sanitized/tmp
 	LD_PRELOAD="$$(gcc -print-file-name=libasan.so) $$(gcc -print-file-name=libstdc++.so)" \
 		ASAN_OPTIONS=detect_leaks=0 PYTHONMALLOC=malloc PYTHONPATH=$(CURDIR)/build/sanitized \
-		$(BIN)/python $(PYTEST) --capture=sys tests/backends tests/clippers \
-		tests/leaves/test_aliasing.py tests/leaves/test_trees.py tests/adapters/test_dropins.py \
+		$(BIN)/python $(PYTEST) --capture=sys tests/backends tests/transforms \
+		tests/tensors/test_aliasing.py tests/tensors/test_trees.py tests/interop/test_dropins.py \
 		-k "not per_leaf and not foreach and not fallback and not 1e8"
 
 test-packages: .venv/.dev

@@ -5,7 +5,7 @@ import re
 import pytest
 
 import gradrail
-from gradrail._rules.rule import FACTORIES
+from gradrail._core.rule import FACTORIES
 from tests.support import ROOT, python
 
 PAGES = [ROOT / "README.md", *sorted((ROOT / "docs").glob("*.md"))]

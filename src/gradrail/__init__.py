@@ -1,20 +1,21 @@
 """Composable gradient transformations for PyTorch. This file is the whole public API."""
 
-from gradrail._adapters.attach import attach
-from gradrail._adapters.dropins import clip_grad_norm_, clip_grad_value_
+from gradrail import _old_pickles  # noqa: F401
 from gradrail._base.protocol import GradientTransformation
-from gradrail._clippers.adaptive import clip_by_leaf_ema, clip_by_quantile, clip_by_zscore
-from gradrail._clippers.entrywise import clip_by_value, zero_nonfinite
-from gradrail._clippers.global_norm import clip_by_global_norm, clip_grad_norm
-from gradrail._clippers.leafwise import clip_by_leaf_norm, clip_by_leaf_rms, clip_by_param_norm
-from gradrail._clippers.per_example import clip_per_example
-from gradrail._combinators.accumulate import accumulate
-from gradrail._combinators.chain import chain
-from gradrail._combinators.guards import skip_nonfinite, skip_outliers
-from gradrail._combinators.partition import masked, partition
-from gradrail._leaves.inspection import backend_report, global_norm, nonfinite_leaves
-from gradrail._state.checkpoint import load_state_dict, state_dict
-from gradrail._state.metrics import metrics
+from gradrail._core.chain import chain
+from gradrail._core.checkpoint import load_state_dict, state_dict
+from gradrail._core.metrics import metrics
+from gradrail._interop.attach import attach
+from gradrail._interop.dropins import clip_grad_norm_, clip_grad_value_
+from gradrail._tensors.inspection import backend_report, global_norm, nonfinite_leaves
+from gradrail._transforms.accumulate import accumulate
+from gradrail._transforms.adaptive import clip_by_leaf_ema, clip_by_quantile, clip_by_zscore
+from gradrail._transforms.entrywise import clip_by_value, zero_nonfinite
+from gradrail._transforms.global_norm import clip_by_global_norm, clip_grad_norm
+from gradrail._transforms.guards import skip_nonfinite, skip_outliers
+from gradrail._transforms.leafwise import clip_by_leaf_norm, clip_by_leaf_rms, clip_by_param_norm
+from gradrail._transforms.partition import masked, partition
+from gradrail._transforms.per_example import clip_per_example
 
 __version__ = "0.1.0"
 

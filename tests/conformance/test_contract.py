@@ -10,7 +10,7 @@ import torch
 import torchopt
 
 import gradrail
-from gradrail._rules.rule import FACTORIES as REGISTERED
+from gradrail._core.rule import FACTORIES as REGISTERED
 from tests.conformance.subjects import FACTORIES, WITH_BACKEND, build, converted, steps, tree
 from tests.support import FLOAT8, INF, assert_close, assert_same, copy, doubles, once, run
 

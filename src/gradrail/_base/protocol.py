@@ -35,7 +35,7 @@ class GradientTransformation(torchopt.base.GradientTransformation):
 
     def chain(self, next: Pair) -> GradientTransformation:  # type: ignore[override]
         """Returns `gradrail.chain(self, next)`."""
-        from gradrail._combinators.chain import chain  # chain builds on this type
+        from gradrail._core.chain import chain  # chain builds on this type
 
         return chain(self, next)
 

@@ -4,8 +4,8 @@ from __future__ import annotations
 
 from typing import Any
 
-from gradrail._adapters.attach import Attachment
-from gradrail._leaves.shards import is_dtensor
+from gradrail._interop.attach import Attachment
+from gradrail._tensors.shards import is_dtensor
 
 
 def whole_state(handle: Attachment) -> dict[str, Any]:

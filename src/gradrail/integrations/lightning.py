@@ -6,8 +6,8 @@ from typing import Any
 
 from lightning.pytorch import Callback, LightningModule, Trainer
 
-from gradrail._adapters.attach import Attachment, attach
 from gradrail._base.protocol import Pair
+from gradrail._interop.attach import Attachment, attach
 from gradrail.integrations._saving import whole_state
 
 __all__ = ["GradrailCallback"]

@@ -9,8 +9,8 @@ from typing import Any
 import torch
 from transformers import Trainer, TrainerCallback
 
-from gradrail._adapters.attach import Attachment, attach
 from gradrail._base.protocol import Pair
+from gradrail._interop.attach import Attachment, attach
 from gradrail.integrations._saving import whole_state
 
 __all__ = ["GradrailTrainer"]

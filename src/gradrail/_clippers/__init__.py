@@ -1,1 +1,0 @@
-"""The clippers. Each says what its limit is, and `Leaves` does the rest."""

@@ -1,1 +1,0 @@
-"""Transformations made of others: chains, guards, accumulation and masks."""

@@ -1,0 +1,1 @@
+"""What every transformation is made of, and how one `update` runs."""

@@ -1,0 +1,58 @@
+"""The metrics in a state."""
+
+from __future__ import annotations
+
+from collections.abc import Iterator, Mapping
+from typing import Any
+
+from torch import Tensor
+
+from gradrail._base.protocol import State
+from gradrail._core.rule import FACTORIES
+
+
+def owner_of(node: Any) -> str | None:
+    """The name of the factory whose state `node` is, if it is one of ours."""
+    if isinstance(node, dict):
+        for key, fields in node.items():
+            named = key in FACTORIES and isinstance(fields, dict)
+            if named and all(isinstance(field, Tensor) for field in fields.values()):
+                return str(key)
+    return None
+
+
+def _find(node: Any) -> Iterator[tuple[str, dict[str, Tensor]]]:
+    owner = owner_of(node)
+    if owner is not None:
+        yield owner, node[owner]
+        yield from _find(node.get("inner"))
+    elif isinstance(node, (Mapping, list, tuple)):
+        for child in node.values() if isinstance(node, Mapping) else node:
+            yield from _find(child)
+
+
+def metrics(state: State) -> dict[str, Tensor]:
+    """The metrics of every gradrail transformation in a state, however it is nested.
+
+    They were found during `update`, so this reads no gradient and does not wait for the device.
+    Keys are `factory/metric`; each factory's docstring lists its own. A second use of a factory is
+    `factory_2/metric`, and so on. On a skipped step, what a guard wraps keeps its last values.
+
+    Returns:
+        Detached 0-d tensors (with a leading axis for each `vmap` that returned the state).
+
+    Examples:
+        >>> tx = gradrail.chain(gradrail.clip_by_global_norm(1.0), torchopt.sgd(0.1))
+        >>> grads = [torch.tensor([3.0, 4.0])]
+        >>> _, state = tx.update(grads, tx.init(grads))
+        >>> gradrail.metrics(state)["clip_by_global_norm/norm"]
+        tensor(5.)
+    """
+    found: dict[str, Tensor] = {}
+    uses: dict[str, int] = {}
+    for name, fields in _find(state):
+        uses[name] = uses.get(name, 0) + 1
+        prefix = name if uses[name] == 1 else f"{name}_{uses[name]}"
+        # Copies, because a logger may add into them and successive states share fields.
+        found |= {f"{prefix}/{key}": x.clone() for key, x in fields.items() if key[0] != "_"}
+    return found

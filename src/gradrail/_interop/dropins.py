@@ -1,0 +1,156 @@
+"""Replacements for the two functions of `torch.nn.utils`."""
+
+from __future__ import annotations
+
+import warnings
+from collections.abc import Iterable, Iterator
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from gradrail._backends.foreach import has_foreach
+from gradrail._backends.native import express
+from gradrail._base import checks
+from gradrail._base.numbers import as_tensor, detach
+from gradrail._base.thresholds import Threshold
+from gradrail._tensors.inspection import norm_dtype
+from gradrail._tensors.leaves import Leaves
+from gradrail._transforms.global_norm import require_finite
+
+_BACKENDS = {None: "auto", True: "foreach", False: "per_leaf"}
+
+
+def clip_grad_norm_(
+    parameters: Tensor | Iterable[Tensor],
+    max_norm: float | Tensor,
+    norm_type: float | str = 2.0,
+    error_if_nonfinite: bool = False,
+    foreach: bool | None = None,
+) -> Tensor:
+    """Clips the global norm of the parameters' gradients in place, as `clip_by_global_norm` does.
+
+    Parameters without a gradient are ignored, and one listed twice counts once. The docs list where
+    it differs from `torch.nn.utils.clip_grad_norm_` on purpose.
+
+    Args:
+        parameters: One tensor or any iterable of them. DTensors count whole.
+        max_norm: The limit.
+        norm_type: Any p > 0, `inf` or `"inf"`.
+        error_if_nonfinite: Raise a `RuntimeError` that names the gradients holding NaN or inf.
+        foreach: `None` picks a backend, `True` is foreach and `False` is per-leaf.
+
+    Returns:
+        The norm before clipping: a 0-d float32 tensor, or float64 if a gradient is.
+
+    Examples:
+        >>> weight = torch.zeros(2, requires_grad=True)
+        >>> weight.grad = torch.tensor([3.0, 4.0])
+        >>> gradrail.clip_grad_norm_(weight, 1.0), weight.grad
+        (tensor(5.), tensor([0.6000, 0.8000]))
+    """
+    p, params = checks.norm_order(norm_type), _listed(parameters)
+    if foreach is None and not isinstance(max_norm, Tensor):
+        result = express.shrink_gradients(params, p, checks.real("max_norm", max_norm))
+        if result is not None:
+            return result
+    params, grads, leaves = _gather(params, foreach)
+    limit, norm = _limit(leaves, "max_norm", max_norm), leaves.norm(p)
+    if error_if_nonfinite:
+        require_finite(leaves, norm.finite)
+    result = as_tensor(norm.value, leaves.layout.device).to(norm_dtype(grads))
+    leaves.scale(norm.factor(limit))
+    put_back(params, grads, leaves.flat)
+    return result
+
+
+def clip_grad_value_(
+    parameters: Tensor | Iterable[Tensor], clip_value: float | Tensor, foreach: bool | None = None
+) -> None:
+    """Clamps the parameters' gradients in place to `[-clip_value, clip_value]`.
+
+    It takes parameters as `clip_grad_norm_` does, and clamps as `clip_by_value` does.
+
+    Examples:
+        >>> weight = torch.zeros(2, requires_grad=True)
+        >>> weight.grad = torch.tensor([0.5, -4.0])
+        >>> gradrail.clip_grad_value_(weight, 1.0)
+        >>> weight.grad
+        tensor([ 0.5000, -1.0000])
+    """
+    params = _listed(parameters)
+    plain = foreach is None and not isinstance(clip_value, Tensor)
+    if plain and express.clamp_gradients(params, checks.real("clip_value", clip_value)):
+        return
+    params, grads, leaves = _gather(params, foreach)
+    bound = _limit(leaves, "clip_value", clip_value)
+    leaves.clamp(-bound, bound, agree=False)
+    put_back(params, grads, leaves.flat)
+
+
+def gradients_of(params: list[Tensor]) -> list[Any]:
+    """Each `.grad` or None. As in torch, one with history is written to behind autograd's back."""
+    grads = [param.grad for param in params]
+    return [g.detach() if g is not None and g.requires_grad else g for g in grads]
+
+
+def put_back(params: list[Tensor], grads: list[Any], results: list[Any]) -> None:
+    """Sets `.grad` where the result could not be written into the old gradient."""
+    for param, grad, result in zip(params, grads, results, strict=True):
+        if result is not grad:
+            param.grad = result
+
+
+def _limit(leaves: Leaves, name: str, value: Any) -> Any:
+    if not isinstance(value, Tensor):
+        return checks.real(name, value)
+    return leaves.threshold(Threshold(name, detach(value).squeeze()), 0)
+
+
+def _listed(parameters: Tensor | Iterable[Tensor]) -> list[Tensor]:
+    params = [parameters] if isinstance(parameters, Tensor) else list(parameters)
+    if not params and isinstance(parameters, Iterator):
+        warnings.warn(
+            "parameters is an empty generator, so nothing was clipped. Was it used up earlier? "
+            "Call model.parameters() again, or keep a list.",
+            stacklevel=3,
+        )
+    return params
+
+
+def _gather(params: list[Tensor], foreach: bool | None) -> tuple[list[Tensor], list[Any], Leaves]:
+    """The distinct parameters, their gradients, and those as checked leaves."""
+    for index, param in enumerate(params):
+        if not isinstance(param, Tensor):
+            raise TypeError(
+                f"parameters[{index}] is {type(param).__name__}, not a tensor; "
+                f"pass something like model.parameters()."
+            )
+    params = list({id(param): param for param in params}.values())
+    grads = gradients_of(params)
+    _check(params, grads, foreach)
+    leaves = Leaves(grads, params, inplace=True, root="parameters")
+    leaves.bind(_BACKENDS[foreach if foreach is None else bool(foreach)])
+    return params, grads, leaves
+
+
+def _check(params: list[Tensor], grads: list[Any], foreach: bool | None) -> None:
+    unlike = (type(p) is Tensor and p.grad is None and not p.requires_grad for p in params)
+    if params and all(unlike):
+        warnings.warn(
+            "none of the tensors requires grad or has a .grad, so nothing was clipped. Did you "
+            "pass gradients in place of parameters? For gradients, use clip_by_global_norm.",
+            stacklevel=4,
+        )
+    writable = torch.compiler.is_compiling() or torch.is_inference_mode_enabled()
+    for index, grad in enumerate(grads):
+        if grad is not None and not writable and grad.is_inference():
+            raise RuntimeError(
+                f"parameters[{index}].grad is an inference tensor, which cannot be written to; "
+                f"compute it outside torch.inference_mode(), or clone it."
+            )
+        if grad is not None and foreach and not has_foreach(grad.device):
+            raise RuntimeError(
+                f"foreach=True, but parameters[{index}].grad is on {grad.device.type}, which has "
+                f"no foreach kernels; pass foreach=None."
+            )

@@ -1,1 +1,0 @@
-"""What every transformation is made of: a rule, its state, and the wrapping of foreign ones."""

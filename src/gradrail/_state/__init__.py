@@ -1,1 +1,0 @@
-"""Reading states: metrics and checkpoints."""

@@ -1,0 +1,84 @@
+"""The public questions about a tree."""
+
+from __future__ import annotations
+
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from gradrail._backends.choice import choose
+from gradrail._backends.interface import Per
+from gradrail._base import checks, trees
+from gradrail._base.numbers import as_tensor
+from gradrail._base.protocol import Tree
+from gradrail._tensors import shards
+from gradrail._tensors.leaves import Leaves
+
+_DOUBLE = (torch.float64, torch.complex128)
+_MOST_NAMED = 8
+
+
+def norm_dtype(flat: list[Any]) -> torch.dtype:
+    """The dtype in which the norm of some leaves is reported."""
+    double = any(getattr(leaf, "dtype", None) in _DOUBLE for leaf in flat)
+    return torch.float64 if double else torch.float32
+
+
+def global_norm(tree: Tree, norm_type: float | str = 2.0, *, process_group: Any = None) -> Tensor:
+    """The differentiable p-norm of all the entries of a tree.
+
+    No intermediate value overflows or underflows. The norm of an empty tree is 0, and the
+    derivative at 0 is 0.
+
+    Args:
+        tree: Gradients or weights. DTensor leaves count whole.
+        norm_type: Any p > 0, `inf` or `"inf"`.
+        process_group: Ranks that hold other leaves, such as pipeline stages.
+
+    Returns:
+        A 0-d float32 tensor, or float64 if any leaf is.
+
+    Examples:
+        >>> gradrail.global_norm({"w": torch.tensor([48000, 64000], dtype=torch.float16)})
+        tensor(80000.)
+    """
+    leaves = Leaves(tree, root="tree")
+    norm = leaves.exact_norm(checks.norm_order(norm_type), checks.process_group(process_group))
+    return as_tensor(norm.value, leaves.layout.device).to(norm_dtype(leaves.flat))
+
+
+def nonfinite_leaves(tree: Tree) -> list[str]:
+    """The paths of the leaves that hold NaN or inf. It waits for the device.
+
+    Examples:
+        >>> gradrail.nonfinite_leaves({"w": torch.ones(2), "b": [torch.tensor(torch.nan)]})
+        ["['b'][0]"]
+    """
+    with torch.no_grad():
+        finite = Leaves(tree, root="tree").row_norms(2.0, Per.LEAF).finite.tolist()
+    return [trees.spell(path) for path, ok in zip(trees.paths(tree), finite, strict=True) if not ok]
+
+
+def blame(leaves: Leaves) -> str:
+    """Says where the NaN or inf entries are, for an error. It needs no other rank."""
+    local = trees.rebuild(leaves.tree(), [shards.local(leaf) for leaf in leaves.flat])
+    names = [leaves.root + path for path in nonfinite_leaves(local)]
+    more = f" and {len(names) - _MOST_NAMED} more" if len(names) > _MOST_NAMED else ""
+    return f"NaN or inf in {', '.join(names[:_MOST_NAMED]) or 'the leaves of another rank'}{more}"
+
+
+def backend_report(tree: Tree) -> dict[tuple[torch.device, torch.dtype], str]:
+    """For each (device, dtype) group of a tree, the backend that `"auto"` picks and why.
+
+    Examples:
+        >>> for group, choice in gradrail.backend_report([torch.ones(2)]).items():
+        ...     print(group, choice)
+        (device(type='cpu'), torch.float32) native (dense CPU tensors in eager mode, ...)
+    """
+    choices: dict[tuple[torch.device, torch.dtype], dict[str, None]] = {}
+    for leaf in Leaves(tree, root="tree").checked():
+        if leaf is not None:
+            kind, why = choose(shards.local(leaf))
+            choices.setdefault((leaf.device, leaf.dtype), {})[f"{kind.name} ({why})"] = None
+    return {group: " and ".join(found) for group, found in choices.items()}

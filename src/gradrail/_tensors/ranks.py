@@ -1,0 +1,124 @@
+"""Joins norms across ranks, with one small all-reduce for each process group."""
+
+from __future__ import annotations
+
+from typing import Any
+
+import torch
+import torch.distributed as dist
+from torch import Tensor
+
+from gradrail._backends.interface import Factor, Norm, Per
+from gradrail._base.numbers import CPU, INF, Number
+from gradrail._base.runtime import needs_grad
+from gradrail._tensors.shards import Spread, summed
+
+
+def _gather(norm: Norm, group: Any) -> Norm:
+    """Every rank's norms, along a new first axis.
+
+    Each rank fills its own row of zeros, so the sum is exact, keeps NaN (gloo's MAX drops it) and
+    needs no common scale to be agreed first.
+    """
+    table = norm.unit.new_zeros((dist.get_world_size(group), 2, *norm.unit.shape))
+    table[dist.get_rank(group)] = torch.stack([norm.unit, norm.total])
+    dist.all_reduce(table, group=group)
+    return Norm(table[:, 0], table[:, 1], norm.p)
+
+
+def across_meshes(norms: list[Norm], spreads: list[Spread | None], per: int) -> list[Norm]:
+    """Completes vectors of local norms, each from leaves that are spread in one way.
+
+    Shards add up. Replicas, and plain tensors, count once but are compared all the same, so that a
+    NaN in one copy reaches every rank.
+    """
+    norms = list(norms)
+    kinds = list(dict.fromkeys(spread for spread in spreads if spread))
+    pending = {spread: summed(spread, per) for spread in kinds}
+    for group in dict.fromkeys(group for spread in kinds for group in spread.groups()):
+        adding = {spread for spread in kinds if group in pending[spread]}
+        # Ranks hold different numbers of units, so only those that are cut apart can be sent.
+        sent = [i for i, spread in enumerate(spreads) if per != Per.UNIT or spread in adding]
+        if not sent:
+            continue
+        copies = {None, *(s for s in kinds if _holds_copies(group, s, pending[s]))}
+        table = _gather(Norm.cat([norms[i] for i in sent]), group)
+        sizes = [len(norms[i].unit) for i in sent]
+        sums, largest = table.pooled().split(sizes), table.pooled(replicas=True).split(sizes)
+        for i, added, agreed in zip(sent, sums, largest, strict=True):
+            if spreads[i] in adding:
+                norms[i] = added
+            elif spreads[i] in copies:
+                norms[i] = agreed
+        for spread in adding:
+            pending[spread].remove(group)
+    return norms
+
+
+def _holds_copies(group: Any, spread: Spread, pending: list[Any]) -> bool:
+    """Whether the ranks of a group should all have the same norm for leaves so spread."""
+    if not pending or group in spread.groups():
+        return True
+    return len(spread.ranks().intersection(dist.get_process_group_ranks(group))) == 1
+
+
+def across_group(norm: Norm, group: Any, spreads: list[Spread | None]) -> Norm:
+    """Adds the norms of ranks that hold other leaves."""
+    norm = norm.on(_device_of(group))
+    if norm.p != INF:
+        norm = Norm(norm.unit, norm.total / count_twins(group, spreads), norm.p)
+    return _gather(norm, group).pooled()
+
+
+def count_twins(group: Any, spreads: list[Spread | None]) -> int:
+    """How many ranks of a group report this rank's leaves, because they share a mesh with it."""
+    twins = {dist.get_rank()}.union(*(spread.ranks() for spread in set(spreads) if spread))
+    return len(twins.intersection(dist.get_process_group_ranks(group)))
+
+
+def _device_of(group: Any) -> torch.device:
+    """Where a group communicates. It cannot depend on the leaves, which a rank may lack."""
+    if dist.get_backend(group) in ("gloo", "mpi") or not torch.accelerator.is_available():
+        return CPU
+    return torch.empty(0, device=torch.accelerator.current_accelerator()).device
+
+
+def shared_factor(factor: Factor, groups: list[Any]) -> Factor:
+    return Factor(shared_by(factor.first, groups), shared_by(factor.second, groups), factor.clipped)
+
+
+def shared_by(value: Number, groups: list[Any]) -> Number:
+    """A value that all ranks have and each uses on its own shard: its gradient is their sum."""
+    return _Shared.apply(value, groups) if groups and needs_grad(value) else value
+
+
+def slope_of(term: Tensor, groups: list[Any]) -> Tensor:
+    """Zero, with the derivative of this rank's `term` of a sum over the groups."""
+    return _Term.apply(term, groups, False) if groups else term - term.detach()
+
+
+class _Shared(torch.autograd.Function):
+    @staticmethod
+    def forward(ctx: Any, value: Tensor, groups: list[Any]) -> Tensor:
+        ctx.groups = groups
+        return value.clone()
+
+    @staticmethod
+    def backward(ctx: Any, grad: Tensor) -> tuple[Tensor, None]:
+        return _Term.apply(grad, ctx.groups, True), None
+
+
+class _Term(torch.autograd.Function):
+    @staticmethod
+    def forward(ctx: Any, term: Tensor, groups: list[Any], add_up: bool) -> Tensor:
+        ctx.groups = groups
+        if not add_up:
+            return torch.zeros_like(term)
+        total = term.clone(memory_format=torch.contiguous_format)
+        for group in groups:
+            dist.all_reduce(total, group=group)
+        return total
+
+    @staticmethod
+    def backward(ctx: Any, grad: Tensor) -> tuple[Tensor, None, None]:
+        return _Shared.apply(grad, ctx.groups), None, None

@@ -1,0 +1,1 @@
+"""The built-in transformations, one file for each family."""
