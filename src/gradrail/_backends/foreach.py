@@ -10,21 +10,23 @@ from collections.abc import Iterator
 
 import torch
 from torch import Tensor
-from torch._subclasses.fake_tensor import FakeTensor
-from torch.utils._foreach_utils import _device_has_foreach_support
 
 from gradrail._backends.interface import Factor, Norm, Per
 from gradrail._backends.per_leaf import Entrywise, PerLeaf, on_reals, row_norms, sums_are_in_range
 from gradrail._base.checks import COMMON_DTYPES
 from gradrail._base.numbers import INF, cast, move, wide_dtype
-from gradrail._base.runtime import PLAIN_TYPES, is_eager, is_flipped, is_transformed
+from gradrail._base.torch_internals import (
+    PLAIN_TYPES,
+    foreach,
+    has_foreach,
+    is_eager,
+    is_fake_tensor,
+    is_flipped,
+    is_transformed,
+)
 
 # Entries in a bucket. A CPU wants its temporaries in cache; an accelerator wants few launches.
 _CPU_BUCKET, _DEVICE_BUCKET = 1 << 17, 1 << 24
-
-
-def has_foreach(device: torch.device) -> bool:
-    return _device_has_foreach_support(device)
 
 
 class Foreach(PerLeaf):
@@ -40,7 +42,7 @@ class Foreach(PerLeaf):
             return "its operations have no rules for torch.func or forward-mode differentiation"
         if leaf.layout != torch.strided:
             return "the leaf is sparse"
-        if type(leaf) not in PLAIN_TYPES and not (forced and type(leaf) is FakeTensor):
+        if type(leaf) not in PLAIN_TYPES and not (forced and is_fake_tensor(leaf)):
             return "the leaf is a tensor subclass"
         if is_flipped(leaf):
             return "the leaf's bytes are not its values"
@@ -83,7 +85,7 @@ class Foreach(PerLeaf):
         wide = wide_dtype(tensors[0].device)
         if p == INF:  # an empty tensor has no maximum
             tensors = [t if t.numel() else t.new_zeros(1) for t in tensors]
-        norms = torch._foreach_norm(tensors, p, dtype=None if p == INF else wide)
+        norms = foreach("norm")(tensors, p, dtype=None if p == INF else wide)
         return Norm.exactly(torch.stack(norms).to(wide), p)
 
     def scale(self, factor: Factor, per: int, inplace: bool) -> list[Tensor]:
@@ -103,15 +105,15 @@ class Foreach(PerLeaf):
                 return [t.mul_(first) if inplace else t * first for t in self.tensors]
             return self.map(lambda t: on_reals(lambda x: x * first * second, t, working), inplace)
         if inplace:
-            torch._foreach_mul_(self.tensors, first)
-        results = self.tensors if inplace else list(torch._foreach_mul(self.tensors, first))
+            foreach("mul_")(self.tensors, first)
+        results = self.tensors if inplace else list(foreach("mul")(self.tensors, first))
         if isinstance(second, Tensor) or second != 1:
-            torch._foreach_mul_(results, second)
+            foreach("mul_")(results, second)
         return results
 
     def zero(self, inplace: bool) -> list[Tensor]:
         results = self.tensors if inplace else [torch.empty_like(t) for t in self.tensors]
-        torch._foreach_zero_(results)
+        foreach("zero_")(results)
         return results
 
     def map(self, function: Entrywise, inplace: bool) -> list[Tensor]:
@@ -122,7 +124,7 @@ class Foreach(PerLeaf):
         for sources, targets in pairs:
             parts = function(_join(sources)).split([source.numel() for source in sources])
             shaped = [part.view(t.shape) for part, t in zip(parts, targets, strict=True)]
-            torch._foreach_copy_(targets, shaped)
+            foreach("copy_")(targets, shaped)
         return results
 
     def _capacity(self) -> int:

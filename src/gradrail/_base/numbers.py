@@ -13,6 +13,8 @@ from typing import Any, TypeAlias
 import torch
 from torch import Tensor
 
+from gradrail._base.torch_internals import foreach
+
 # A float, int or bool, or a tensor. Type checkers cannot follow operators across that union.
 Number: TypeAlias = Any
 
@@ -108,5 +110,5 @@ def constants(values: list[float], device: torch.device) -> Tensor:
         return torch.tensor(values, dtype=wide_dtype(device), device=device)
     # Passed as kernel arguments: a copy from the host would wait, and cannot be graph-captured.
     vector = torch.zeros(len(values), dtype=wide_dtype(device), device=device)
-    torch._foreach_add_(vector.unbind(), [float(value) for value in values])
+    foreach("add_")(vector.unbind(), [float(value) for value in values])
     return vector

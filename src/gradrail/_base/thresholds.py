@@ -10,7 +10,7 @@ from torch import Tensor
 
 from gradrail._base import checks
 from gradrail._base.numbers import INF, Number, as_tensor
-from gradrail._base.runtime import LAZY_DEVICES, is_eager, needs_grad, require
+from gradrail._base.torch_internals import LAZY_DEVICES, is_eager, needs_grad, require
 
 ThresholdLike: TypeAlias = float | Tensor | Callable[[Tensor], "float | Tensor"]
 
@@ -55,7 +55,7 @@ class Threshold:
         if device.type in LAZY_DEVICES:  # an assert would stall these
             return value.clamp(min=self.least)
         message = f"{self.name} must be between {self.least:g} and {INF:g}."
-        require(value >= self.least, message, lambda: ValueError(message))
+        require(value >= self.least, message)
         return value
 
     def _check_form(self, value: Tensor) -> None:

@@ -9,7 +9,7 @@ from gradrail._backends.interface import UNCHANGED
 from gradrail._base import trees
 from gradrail._base.numbers import Number, move
 from gradrail._base.protocol import State
-from gradrail._base.runtime import is_readable
+from gradrail._base.torch_internals import wait_for
 from gradrail._core.rule import Rule
 from gradrail._tensors.leaves import Leaves
 
@@ -33,7 +33,7 @@ def run_if(condition: Number, inner: Rule | None, leaves: Leaves, state: State) 
     if type(condition) is not bool:
         if not (skips_as_none(leaves) or (inner and _needs_branch(inner, state))):
             return _select(condition, inner, leaves, state)
-        condition = _read(condition)
+        condition = wait_for(condition, _INEXACT)
     if condition:
         if inner:
             return inner.apply(leaves, state)
@@ -51,14 +51,6 @@ def _needs_branch(inner: Rule, state: State) -> bool:
     return inner.has_hidden_state or any(
         isinstance(leaf, (int, float)) for leaf in trees.flatten(state)
     )
-
-
-def _read(condition: Tensor) -> bool:
-    if torch.compiler.is_compiling():
-        torch._dynamo.graph_break(msg=_INEXACT)  # under fullgraph=True, an error with that reason
-    elif not is_readable(condition):
-        raise RuntimeError(_INEXACT)
-    return bool(condition)
 
 
 def _select(condition: Tensor, inner: Rule | None, leaves: Leaves, state: State) -> State:

@@ -9,11 +9,11 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from gradrail._backends.foreach import has_foreach
 from gradrail._backends.native import express
 from gradrail._base import checks
 from gradrail._base.numbers import as_tensor, detach
 from gradrail._base.thresholds import Threshold
+from gradrail._base.torch_internals import has_foreach
 from gradrail._tensors.inspection import norm_dtype
 from gradrail._tensors.leaves import Leaves
 from gradrail._transforms.global_norm import require_finite

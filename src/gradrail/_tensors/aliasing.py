@@ -10,7 +10,7 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from gradrail._base.runtime import LAZY_DEVICES, PLAIN_TYPES, is_eager
+from gradrail._base.torch_internals import LAZY_DEVICES, PLAIN_TYPES, base_of, is_eager
 
 # Telling interleaved views from overlapping ones is done in pairs, so only for this many.
 _MOST_INTERLEAVED = 64
@@ -42,10 +42,9 @@ def _address(tensor: Tensor, eager: bool) -> tuple[Any, Any]:
     """Which memory a tensor is in, and at which byte."""
     if eager and type(tensor) in PLAIN_TYPES and tensor.device.type not in ("meta", *LAZY_DEVICES):
         return tensor.device, tensor.data_ptr()
-    base = tensor._base
     # torch.compile cannot trace an offset, so there all views of one base count as overlapping.
     offset = 0 if torch.compiler.is_compiling() else tensor.storage_offset() * tensor.itemsize
-    return tensor if base is None else base, offset
+    return base_of(tensor), offset
 
 
 def _extent(tensor: Tensor) -> int | None:

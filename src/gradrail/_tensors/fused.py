@@ -11,7 +11,7 @@ from gradrail._backends.interface import Factor, Norm, Per
 from gradrail._backends.native import Native
 from gradrail._backends.per_leaf import PerLeaf, as_reals
 from gradrail._base.numbers import CPU, Number, as_tensor, widen
-from gradrail._base.runtime import is_eager
+from gradrail._base.torch_internals import is_eager
 from gradrail._tensors.layout import Layout
 from gradrail._tensors.norms import with_derivatives
 

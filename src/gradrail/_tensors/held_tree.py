@@ -12,7 +12,7 @@ from gradrail._backends.native import HAS_HISTORY, HAS_NONE, UNWRITABLE, Native,
 from gradrail._base import trees
 from gradrail._base.checks import leaf_fault
 from gradrail._base.protocol import Tree
-from gradrail._base.runtime import is_eager, is_immutable, is_transformed, needs_grad
+from gradrail._base.torch_internals import is_eager, is_immutable, is_transformed, needs_grad
 from gradrail._tensors import aliasing, shards
 from gradrail._tensors.layout import Layout, arrange, overwrite, repack
 

@@ -13,7 +13,15 @@ from gradrail._backends.foreach import Foreach
 from gradrail._backends.interface import Per, count_rows
 from gradrail._backends.per_leaf import PerLeaf
 from gradrail._base.numbers import CPU, move, wide_dtype
-from gradrail._base.runtime import PLAIN_TYPES, is_eager, is_flipped, is_transformed, needs_grad
+from gradrail._base.torch_internals import (
+    PLAIN_TYPES,
+    count_stored,
+    foreach,
+    is_eager,
+    is_flipped,
+    is_transformed,
+    needs_grad,
+)
 from gradrail._tensors import shards, sparse
 from gradrail._tensors.shards import Spread
 
@@ -175,11 +183,11 @@ def overwrite(olds: list[Any], news: list[Any]) -> list[Any]:
         else:
             batches.setdefault((target.device, target.dtype), []).append((target, source))
     for pairs in batches.values():
-        torch._foreach_copy_([target for target, _ in pairs], [source for _, source in pairs])
+        foreach("copy_")([target for target, _ in pairs], [source for _, source in pairs])
     return results
 
 
 def _form(leaf: Any) -> tuple[Any, ...]:
     compressed = leaf.layout not in (torch.strided, torch.sparse_coo)
     placements = leaf.placements if shards.is_dtensor(leaf) else None
-    return leaf.shape, leaf.dtype, leaf.layout, placements, compressed and leaf._nnz()
+    return leaf.shape, leaf.dtype, leaf.layout, placements, compressed and count_stored(leaf)

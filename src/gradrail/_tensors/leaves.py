@@ -14,8 +14,8 @@ from gradrail._backends.per_leaf import Entrywise, PerLeaf, on_reals
 from gradrail._base import trees
 from gradrail._base.checks import COMMON_DTYPES
 from gradrail._base.numbers import Number, detach, move, where
-from gradrail._base.runtime import needs_grad
 from gradrail._base.thresholds import Threshold
+from gradrail._base.torch_internals import needs_grad
 from gradrail._tensors import norms, ranks, shards, sparse
 from gradrail._tensors.fused import can_fuse, fused_clip
 from gradrail._tensors.held_tree import HeldTree

@@ -10,7 +10,7 @@ from torch import Tensor
 
 from gradrail._backends.interface import Factor, Norm, Per
 from gradrail._base.numbers import CPU, INF, Number
-from gradrail._base.runtime import needs_grad
+from gradrail._base.torch_internals import needs_grad
 from gradrail._tensors.shards import Spread, summed
 
 

@@ -9,7 +9,7 @@ import torch
 from torch import Tensor
 
 from gradrail._backends.interface import Per
-from gradrail._base.runtime import PLAIN_TYPES, needs_grad
+from gradrail._base.torch_internals import PLAIN_TYPES, needs_grad, shard_of
 
 _MODULE = "torch.distributed.tensor"
 
@@ -65,7 +65,7 @@ def local(leaf: Any) -> Tensor:
     if not is_dtensor(leaf):
         return leaf
     direct = not (needs_grad(leaf) or torch.compiler.is_compiling())
-    return leaf._local_tensor if direct else leaf.to_local()
+    return shard_of(leaf) if direct else leaf.to_local()
 
 
 def is_partial(leaf: Any) -> bool:

@@ -10,8 +10,8 @@ from gradrail._backends.native import express
 from gradrail._backends.per_leaf import as_reals, from_reals
 from gradrail._base.numbers import INF, Number, negate
 from gradrail._base.protocol import GradientTransformation, Tree
-from gradrail._base.runtime import LAZY_DEVICES, require
 from gradrail._base.thresholds import Threshold, ThresholdLike
+from gradrail._base.torch_internals import LAZY_DEVICES, require
 from gradrail._core.fields import Blanks, Fields, Values, read
 from gradrail._core.rule import factory
 from gradrail._tensors.leaves import Leaves
@@ -66,7 +66,7 @@ def clip_by_value(
                 f"{leaves.name(index)} is sparse, so min and max must include the 0 of its absent "
                 f"entries; make it dense first."
             )
-            require((low <= 0) & (high >= 0), message, lambda text=message: ValueError(text))  # type: ignore[misc]
+            require((low <= 0) & (high >= 0), message)
 
     def step(leaves: Leaves, state: Values) -> Values:
         return report(state, leaves.clamp(*bounds(leaves, state["_step"])), applied=True)
@@ -87,7 +87,7 @@ def clip_by_value(
 
 def _require_order(low: Number, high: Number) -> None:
     message = "min must not be greater than max."
-    require(low <= high, message, lambda: ValueError(message))
+    require(low <= high, message)
 
 
 @factory

@@ -11,8 +11,8 @@ from gradrail._backends.native import express
 from gradrail._base import checks
 from gradrail._base.numbers import Number
 from gradrail._base.protocol import GradientTransformation, Tree
-from gradrail._base.runtime import is_readable, require
 from gradrail._base.thresholds import Threshold, ThresholdLike
+from gradrail._base.torch_internals import is_readable, require
 from gradrail._core.fields import Blanks, Fields, Values, read
 from gradrail._core.rule import factory
 from gradrail._tensors.inspection import blame
@@ -97,7 +97,7 @@ def require_finite(leaves: Leaves, finite: Number) -> None:
     require(
         finite,
         f"{message}. {remedy}",
-        lambda: RuntimeError(f"{message}: {blame(leaves)}. {remedy}"),
+        lambda _: RuntimeError(f"{message}: {blame(leaves)}. {remedy}"),
     )
 
 

@@ -10,7 +10,7 @@ from gradrail._backends.interface import Norm
 from gradrail._base import checks
 from gradrail._base.numbers import INF, Number, negate, where
 from gradrail._base.protocol import GradientTransformation, Pair, State, Tree
-from gradrail._base.runtime import require
+from gradrail._base.torch_internals import require
 from gradrail._core.chain import Chain, inner_rule
 from gradrail._core.conditional import run_if
 from gradrail._core.fields import Blanks, Fields, Values, read, written
@@ -111,7 +111,7 @@ class Guard(Rule):
         require(
             patient,
             f"{message}. {remedy}",
-            lambda: RuntimeError(f"{message}: {blame(leaves)}. {remedy}"),
+            lambda _: RuntimeError(f"{message}: {blame(leaves)}. {remedy}"),
         )
 
 

@@ -7,7 +7,6 @@ from typing import Any
 
 import torch
 from torch import Tensor
-from torch._C import _increment_version
 from torch.compiler import is_compiling
 
 from gradrail._backends.interface import Factor, Norm, Per
@@ -18,7 +17,7 @@ from gradrail._base import trees
 from gradrail._base.checks import COMMON_DTYPES
 from gradrail._base.numbers import CPU, Number, as_tensor
 from gradrail._base.protocol import Tree
-from gradrail._base.runtime import PLAIN_TYPES, is_eager
+from gradrail._base.torch_internals import PLAIN_TYPES, increment_versions, is_eager
 
 MISSING = loader.MISSING
 if not MISSING:
@@ -130,7 +129,7 @@ class Native(PerLeaf):
 
     def _written(self) -> list[Tensor]:
         # So that autograd notices if it had saved one of them.
-        _increment_version(self.tensors)
+        increment_versions(self.tensors)
         return self.tensors
 
 

@@ -4,15 +4,14 @@
 """
 
 from collections.abc import Callable
-from types import ModuleType
 from typing import Any, NewType
 
 from torch import Tensor
 
 Batch = NewType("Batch", object)
 
-def setup(torch: ModuleType, openmp: tuple[int, ...], /) -> None:
-    """Takes torch, and the addresses of three functions of its OpenMP runtime (or zeros)."""
+def setup(hooks: tuple[object, ...], openmp: tuple[int, ...], /) -> None:
+    """Takes `extension_hooks()`, and the addresses of three OpenMP functions (or zeros)."""
 
 def choose_simd(widest: str | None = None, /) -> str:
     """Switches to the widest instruction set that the CPU has, up to `widest`, and names it."""

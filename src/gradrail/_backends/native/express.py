@@ -14,7 +14,7 @@ from torch import Tensor
 
 from gradrail._backends import native
 from gradrail._base.protocol import Tree
-from gradrail._base.runtime import is_eager
+from gradrail._base.torch_internals import is_eager
 
 if not native.MISSING:
     from gradrail._backends.native import _kernels

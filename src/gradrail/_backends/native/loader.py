@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import ctypes
 
-import torch
+from gradrail._base.torch_internals import TORCH_LIBRARY, extension_hooks
 
 _OPENMP_FUNCTIONS = ("GOMP_parallel", "omp_get_thread_num", "omp_get_num_threads")
 
@@ -13,7 +13,7 @@ def _find_openmp() -> tuple[int, ...]:
     """The entry points of the OpenMP runtime that torch is linked to, or zeros."""
     try:
         # A look-up through torch's own library searches its dependencies and nothing else.
-        library = ctypes.CDLL(torch._C.__file__)
+        library = ctypes.CDLL(TORCH_LIBRARY)
         functions = [getattr(library, name) for name in _OPENMP_FUNCTIONS]
     except (OSError, AttributeError):
         return (0, 0, 0)
@@ -26,7 +26,7 @@ def _load() -> tuple[str | None, str]:
     try:
         import gradrail._backends.native._kernels as kernels
 
-        kernels.setup(torch, openmp)
+        kernels.setup(extension_hooks(), openmp)
     except (ImportError, AttributeError, TypeError) as error:
         return (
             f"the C extension is not built or cannot be loaded ({error}); "

@@ -15,20 +15,18 @@ static PyObject *attribute(PyObject *owner, const char *name) {
     return PyErr_Occurred() ? NULL : PyObject_GetAttrString(owner, name);
 }
 
-int meet_torch(PyObject *torch) {
-    PyObject *nn = attribute(torch, "nn"), *internals = attribute(torch, "_C");
+int meet_torch(PyObject *hooks) {
+    PyObject *torch;
+    if (!PyArg_ParseTuple(hooks, "OOOOO", &torch, &increment_version, &from_dlpack,
+                          &requires_grad_getter, &version_getter))
+        return -1;
+    Py_INCREF(hooks); /* which keeps its items alive */
+    PyObject *nn = attribute(torch, "nn");
     parameter_type = attribute(nn, "Parameter");
-    increment_version = attribute(internals, "_increment_version");
-    from_dlpack = attribute(internals, "_from_dlpack");
     to_dlpack = attribute(torch, "to_dlpack");
     get_num_threads = attribute(torch, "get_num_threads");
     tensor_type = attribute(torch, "Tensor");
-    PyObject *base = attribute(internals, "TensorBase");
-    requires_grad_getter = attribute(base, "requires_grad");
-    version_getter = attribute(base, "_version");
-    grad_getter = attribute(base, "grad");
-    Py_XDECREF(base);
-    Py_XDECREF(internals);
+    grad_getter = attribute(tensor_type, "grad");
     Py_XDECREF(nn);
     if (PyErr_Occurred()) return -1;
     PyTypeObject *kind = &PyGetSetDescr_Type;

@@ -7,7 +7,8 @@
 
 #include "dlpack_abi.h"
 
-int meet_torch(PyObject *torch);
+/* Takes the tuple of `extension_hooks` in ../../../_base/torch_internals.py. */
+int meet_torch(PyObject *hooks);
 
 /* Whether an object is a Tensor or a Parameter, and no subclass. The rest need that it is. */
 int is_plain(PyObject *object);

@@ -1,4 +1,4 @@
-"""What PyTorch is doing around us. Its private interfaces for that are kept to this file."""
+"""Every use of a private name of torch's. A new version of torch can break only this file."""
 
 from __future__ import annotations
 
@@ -8,15 +8,35 @@ from typing import Any
 import torch
 from torch import Tensor
 from torch._C import _are_functorch_transforms_active, _functorch, _len_torch_dispatch_stack
-from torch._subclasses.fake_tensor import is_fake
+from torch._subclasses.fake_tensor import FakeTensor, is_fake
 from torch.autograd import forward_ad
 from torch.compiler import is_compiling
+from torch.utils._foreach_utils import _device_has_foreach_support
 
 _TRACING_MODES = tuple(torch._C._TorchDispatchModeKey.__members__.values())
 _is_jit_tracing = torch._C._is_tracing
 
 PLAIN_TYPES = (Tensor, torch.nn.Parameter)
 LAZY_DEVICES = ("xla", "lazy")
+TORCH_LIBRARY = torch._C.__file__
+
+has_foreach = _device_has_foreach_support
+# Tells autograd of a write that torch did not make.
+increment_versions = torch._C._increment_version
+
+
+def foreach(name: str) -> Callable[..., Any]:
+    """The multi-tensor version of an operation, such as `"mul_"`."""
+    return getattr(torch, f"_foreach_{name}")
+
+
+def extension_hooks() -> tuple[object, ...]:
+    """What the C extension calls, in the order that `meet_torch` in csrc/torch.c takes them."""
+    getters = (getattr(torch._C.TensorBase, name) for name in ("requires_grad", "_version"))
+    return torch, increment_versions, torch._C._from_dlpack, *getters
+
+
+# What is going on around this call
 
 
 def is_transformed() -> bool:
@@ -33,6 +53,20 @@ def is_eager() -> bool:
     )
 
 
+def needs_grad(value: object) -> bool:
+    """Whether autograd would record an operation on `value`."""
+    if type(value) is float or not isinstance(value, Tensor):
+        return False
+    return value.requires_grad and torch.is_grad_enabled()
+
+
+# What kind of tensor this is
+
+
+def is_fake_tensor(tensor: Tensor) -> bool:
+    return type(tensor) is FakeTensor
+
+
 def is_flipped(tensor: Tensor) -> bool:
     """Whether a tensor is a negative or conjugate view, whose bytes are not its values."""
     return not is_compiling() and (tensor.is_neg() or tensor.is_conj())
@@ -47,11 +81,21 @@ def is_immutable(tensor: Tensor) -> bool:
     )
 
 
-def needs_grad(value: object) -> bool:
-    """Whether autograd would record an operation on `value`."""
-    if type(value) is float or not isinstance(value, Tensor):
-        return False
-    return value.requires_grad and torch.is_grad_enabled()
+def base_of(tensor: Tensor) -> Tensor:
+    """The tensor that this is a view of, or itself."""
+    return tensor if tensor._base is None else tensor._base
+
+
+def count_stored(sparse: Tensor) -> int:
+    return sparse._nnz()
+
+
+def shard_of(dtensor: Any) -> Tensor:
+    """A DTensor's own local tensor. `to_local` makes a new view of it at each call."""
+    return dtensor._local_tensor
+
+
+# Looking at values
 
 
 def is_readable(tensor: Tensor) -> bool:
@@ -63,14 +107,25 @@ def is_readable(tensor: Tensor) -> bool:
     return not (_functorch.is_batchedtensor(tensor) or tensor.is_meta or is_fake(tensor))
 
 
-def require(condition: Any, message: str, error: Callable[[], Exception]) -> None:
-    """Raises `error()` unless `condition` holds, without making the host wait for a device.
+def wait_for(condition: Tensor, refusal: str) -> bool:
+    """Reads a condition on the host, or raises with `refusal` where nobody can."""
+    if is_compiling():
+        torch._dynamo.graph_break(msg=refusal)  # under fullgraph=True, an error with that reason
+    elif not is_readable(condition):
+        raise RuntimeError(refusal)
+    return bool(condition)
 
-    Where the condition is not known yet, it is asserted asynchronously with `message`.
+
+def require(
+    condition: bool | Tensor, message: str, error: Callable[[str], Exception] = ValueError
+) -> None:
+    """Raises `error(message)` unless `condition` holds, without making the host wait for a device.
+
+    Where the condition is not known yet, it is asserted asynchronously.
     """
     if not isinstance(condition, Tensor):
         if not condition:
-            raise error()
+            raise error(message)
     elif is_compiling():
         torch._assert_async(condition, message)
     else:
@@ -82,5 +137,5 @@ def require(condition: Any, message: str, error: Callable[[], Exception]) -> Non
             torch._assert_async(condition.all(), message)
         except RuntimeError:
             if readable:
-                raise error() from None
+                raise error(message) from None
             raise
