@@ -27,4 +27,4 @@ def choose(leaf: Tensor) -> tuple[type[PerLeaf], str]:
         if refusal is None:
             break
         reasons.append(f"not {kind.name}: {refusal}")
-    return kind, "; ".join([kind.virtue, *reasons])
+    return kind, "; ".join([kind.description, *reasons])

@@ -34,7 +34,7 @@ class Foreach(PerLeaf):
 
     __slots__ = ()
     name = "foreach"
-    virtue = "the device has multi-tensor kernels"
+    description = "the device has multi-tensor kernels"
 
     @staticmethod
     def refusal(leaf: Tensor, forced: bool) -> str | None:
@@ -66,7 +66,7 @@ class Foreach(PerLeaf):
                 buckets = self._buckets(self.tensors)
                 return Norm.cat([row_norms(_join(b).unsqueeze(0), p) for b in buckets]).pooled()
             on_cpu = first.is_cpu and p != INF
-            norms = self._cpu_norms(p) if on_cpu else self._fused_norms(self.tensors, p).unit
+            norms = self._cpu_norms(p) if on_cpu else self._fused_norms(self.tensors, p).magnitude
             return Norm.exactly(torch.linalg.vector_norm(norms, p), p)
 
     def _cpu_norms(self, p: float) -> Tensor:

@@ -52,67 +52,67 @@ _SMALLEST_WHOLE_FACTOR = 2.0**-100
 
 
 class Norm:
-    """A p-norm, or a vector of them, held as `unit * total ** (1 / p)`.
+    """A p-norm, or a vector of them, held as `magnitude * total ** (1 / p)`.
 
-    `unit` is NaN or inf exactly when an entry is, and 0 when all entries are; `total` is then 1.
+    `magnitude` is NaN or inf exactly when an entry is, and 0 when all are; `total` is then 1.
     Neither overflows, even where their product does. Derivatives go through `total` alone.
-    For p = inf the norm is `unit * total`.
+    For p = inf the norm is `magnitude * total`.
     """
 
-    __slots__ = ("p", "total", "unit")
+    __slots__ = ("magnitude", "p", "total")
 
-    def __init__(self, unit: Number, total: Number, p: float) -> None:
-        self.unit, self.total, self.p = unit, total, p
+    def __init__(self, magnitude: Number, total: Number, p: float) -> None:
+        self.magnitude, self.total, self.p = magnitude, total, p
 
     @property
     def finite(self) -> Number:
         """Whether all the entries are finite."""
-        return self.unit < INF
+        return self.magnitude < INF
 
     @property
     def size(self) -> Number:
-        """The norm, in units."""
+        """The norm, in magnitudes."""
         return self.total if self.p == INF else power(self.total, 1 / self.p)
 
     @property
     def value(self) -> Number:
-        return self.unit * self.size
+        return self.magnitude * self.size
 
     def factor(self, limit: Number) -> Factor:
         """`min(1, limit / norm)`, or 1 where an entry is not finite."""
         size = self.size
-        clipped = (self.unit < INF) & (self.unit * size > limit)
+        clipped = (self.magnitude < INF) & (self.magnitude * size > limit)
         if clipped is False:
             return UNCHANGED
         # The inputs are made safe, not the quotient: where() would pass a NaN slope back.
-        unit = where(clipped, self.unit, 1.0)
+        magnitude = where(clipped, self.magnitude, 1.0)
         ratio = where(clipped, limit, size) / size
-        whole = where(clipped, ratio / unit, 1.0)
+        whole = where(clipped, ratio / magnitude, 1.0)
         tiny = (whole < _SMALLEST_WHOLE_FACTOR) & (ratio > 0)
         if tiny is False:
             return Factor(whole, 1.0, clipped)
-        half = where(tiny, ratio, 1.0) ** 0.5 / unit**0.5
+        half = where(tiny, ratio, 1.0) ** 0.5 / magnitude**0.5
         return Factor(where(tiny, half, whole), where(tiny, half, 1.0), clipped)
 
     def on(self, device: torch.device) -> Norm:
         """The same norm in tensors on `device`."""
-        return Norm(as_tensor(self.unit, device), as_tensor(self.total, device), self.p)
+        return Norm(as_tensor(self.magnitude, device), as_tensor(self.total, device), self.p)
 
     def reshape(self, *shape: int) -> Norm:
-        return Norm(self.unit.reshape(shape), self.total.reshape(shape), self.p)
+        return Norm(self.magnitude.reshape(shape), self.total.reshape(shape), self.p)
 
     def split(self, sizes: list[int]) -> list[Norm]:
-        pairs = zip(self.unit.split(sizes), self.total.split(sizes), strict=True)
-        return [Norm(unit, total, self.p) for unit, total in pairs]
+        pairs = zip(self.magnitude.split(sizes), self.total.split(sizes), strict=True)
+        return [Norm(magnitude, total, self.p) for magnitude, total in pairs]
 
     def pooled(self, *, replicas: bool = False) -> Norm:
         """The norm of the norms along axis 0, or their largest if they measure `replicas`."""
-        unit = peak(self.unit, 0)
-        usable = (unit > 0) & (unit < INF)
-        ratio = self.unit / unit
+        magnitude = peak(self.magnitude, 0)
+        usable = (magnitude > 0) & (magnitude < INF)
+        ratio = self.magnitude / magnitude
         terms = self.total * (ratio if self.p == INF else ratio**self.p)
         total = terms.amax(0) if replicas or self.p == INF else terms.sum(0)
-        return Norm(unit, torch.where(usable, total, 1.0), self.p)
+        return Norm(magnitude, torch.where(usable, total, 1.0), self.p)
 
     @staticmethod
     def exactly(value: Tensor, p: float) -> Norm:
@@ -123,5 +123,5 @@ class Norm:
     def cat(norms: list[Norm]) -> Norm:
         if len(norms) == 1:
             return norms[0]
-        units, totals = [norm.unit for norm in norms], [norm.total for norm in norms]
-        return Norm(torch.cat(units), torch.cat(totals), norms[0].p)
+        magnitudes, totals = [norm.magnitude for norm in norms], [norm.total for norm in norms]
+        return Norm(torch.cat(magnitudes), torch.cat(totals), norms[0].p)

@@ -26,7 +26,7 @@ class PerLeaf:
 
     __slots__ = ("tensors",)
     name = "per_leaf"
-    virtue = "it serves any tensor"
+    description = "it serves any tensor"
     mixes_dtypes = False
 
     def __init__(self, tensors: list[Tensor]) -> None:
@@ -139,12 +139,12 @@ def row_norms(rows: Tensor, p: float) -> Norm:
     if sums_are_in_range(rows, p):
         value = peak(reals.abs(), 1) if p == INF else torch.linalg.vector_norm(reals, p, dim=1)
         return Norm.exactly(value, p)
-    unit = peak(reals.abs().flatten(1), 1)
+    magnitude = peak(reals.abs().flatten(1), 1)
     if rows.is_complex():
         # The largest modulus, unless that overflows although both parts are finite.
         modulus = torch.hypot(*reals.unbind(-1)).amax(1).clamp(max=torch.finfo(wide).max)
-        unit = torch.where(unit < INF, modulus, unit)
-    reals = reals / along_rows(unit, reals)
+        magnitude = torch.where(magnitude < INF, modulus, magnitude)
+    reals = reals / along_rows(magnitude, reals)
     sizes = torch.hypot(*reals.unbind(-1)) if rows.is_complex() else reals.abs()
     total = sizes.amax(1) if p == INF else (sizes**p).sum(1)
-    return Norm(unit, torch.where((unit > 0) & (unit < INF), total, 1.0), p)
+    return Norm(magnitude, torch.where((magnitude > 0) & (magnitude < INF), total, 1.0), p)

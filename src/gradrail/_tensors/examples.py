@@ -52,22 +52,22 @@ def example_norms(leaves: Leaves) -> Norm:
 
 def _with_batched_stand_ins(leaves: Leaves, examples: int) -> Layout:
     layout, parts = leaves.layout, []
-    for group, indices, spread in layout.parts:
+    for group, indices, sharding in layout.parts:
         pairs = zip(indices, group.tensors, strict=True)
         tensors = [x.new_empty(examples, 0) if leaves.flat[i] is None else x for i, x in pairs]
-        parts.append((group.of(tensors) or group, indices, spread))
+        parts.append((group.of(tensors) or group, indices, sharding))
     return Layout(parts, layout.count, layout.tracked, layout.host, layout.device)
 
 
 def scale_examples(leaves: Leaves, factor: Factor, keep: Tensor, reduce: str | None) -> None:
     """Scales each example, drops those that are not in `keep`, and reduces over them."""
     parts, flat = leaves.layout.parts, list(leaves.flat)
-    for group, indices, spread in parts:
-        own = ranks.shared_factor(factor, shards.summed(spread, Per.EXAMPLE))
+    for group, indices, sharding in parts:
+        own = ranks.shared_factor(factor, shards.summing_groups(sharding, Per.EXAMPLE))
         for index, tensor in zip(indices, group.tensors, strict=True):
             leaf = flat[index]
             if leaf is not None:
-                like = _one_example(leaf) if reduce and spread else leaf
+                like = _one_example(leaf) if reduce and sharding else leaf
                 flat[index] = repack(like, _scaled(tensor, own, keep, reduce))
     if reduce:
         leaves.replace(flat)

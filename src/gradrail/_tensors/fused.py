@@ -18,11 +18,11 @@ from gradrail._tensors.norms import with_derivatives
 
 def can_fuse(layout: Layout, norm: Norm) -> bool:
     """Whether the leaves are one native group whose norm is safe to divide by."""
-    if len(layout.parts) != 1 or norm.p != 2 or type(norm.unit) is not float:
+    if len(layout.parts) != 1 or norm.p != 2 or type(norm.magnitude) is not float:
         return False
-    group, _, spread = layout.parts[0]
-    extreme = 0 < norm.unit < 1e-100 or norm.unit > 1e100
-    return type(group) is Native and spread is None and not extreme
+    group, _, sharding = layout.parts[0]
+    extreme = 0 < norm.magnitude < 1e-100 or norm.magnitude > 1e100
+    return type(group) is Native and sharding is None and not extreme
 
 
 def fused_clip(group: Any, norm: Norm, factor: Factor, limit: Number, detach: bool) -> list[Tensor]:

@@ -120,13 +120,13 @@ class HeldTree:
         return self._layout
 
     def _native_layout(self, group: Native) -> Layout | None:
-        flat, findings = self.flat, group.findings
-        if not findings:
+        flat, flags = self.flat, group.flags
+        if not flags:
             return Layout([(group, range(len(flat)), None)] if flat else [], len(flat), False)
-        tracked = bool(findings & HAS_HISTORY) and torch.is_grad_enabled()
-        if findings & UNWRITABLE or (self.inplace and findings & HAS_HISTORY and not tracked):
+        tracked = bool(flags & HAS_HISTORY) and torch.is_grad_enabled()
+        if flags & UNWRITABLE or (self.inplace and flags & HAS_HISTORY and not tracked):
             return None
-        if findings & HAS_NONE and any(map(shards.is_dtensor, self._sharded_params())):
+        if flags & HAS_NONE and any(map(shards.is_dtensor, self._sharded_params())):
             return None
         indices = [index for index, leaf in enumerate(flat) if leaf is not None]
         return Layout([(group, indices, None)] if indices else [], len(flat), tracked)

@@ -60,7 +60,7 @@ def nonfinite_leaves(tree: Tree) -> list[str]:
     return [trees.spell(path) for path, ok in zip(trees.paths(tree), finite, strict=True) if not ok]
 
 
-def blame(leaves: Leaves) -> str:
+def describe_nonfinite(leaves: Leaves) -> str:
     """Says where the NaN or inf entries are, for an error. It needs no other rank."""
     local = trees.rebuild(leaves.tree(), [shards.local(leaf) for leaf in leaves.flat])
     names = [leaves.root + path for path in nonfinite_leaves(local)]

@@ -23,10 +23,10 @@ from gradrail._base.torch_internals import (
     needs_grad,
 )
 from gradrail._tensors import shards, sparse
-from gradrail._tensors.shards import Spread
+from gradrail._tensors.shards import Sharding
 
 # A backend's group, where its tensors are among the leaves, and how they lie on a mesh.
-Part = tuple[PerLeaf, Sequence[int], "Spread | None"]
+Part = tuple[PerLeaf, Sequence[int], "Sharding | None"]
 
 
 class Layout:
@@ -54,16 +54,16 @@ class Layout:
         self.parts, self.count, self.tracked = parts, count, tracked
         self.host, self.device, self.detached = host, device, detached
 
-    def spreads(self) -> list[Spread | None]:
+    def shardings(self) -> list[Sharding | None]:
         """How each leaf lies on a mesh."""
-        found: list[Spread | None] = [None] * self.count
-        for _, indices, spread in self.parts:
-            for index in indices if spread else ():
-                found[index] = spread
+        found: list[Sharding | None] = [None] * self.count
+        for _, indices, sharding in self.parts:
+            for index in indices if sharding else ():
+                found[index] = sharding
         return found
 
     def is_sharded(self) -> bool:
-        return any(spread for _, _, spread in self.parts)
+        return any(sharding for _, _, sharding in self.parts)
 
     def is_one_run(self) -> bool:
         """Whether the tree's vectors are simply those of its one group."""
@@ -118,14 +118,14 @@ def arrange(flat: list[Any], params: list[Any], backend: str, name: Callable[[in
     members: dict[Any, dict[int, Tensor]] = {}
     detached = list(reduced)
     for index, leaf in enumerate(flat):
-        spread = None
+        sharding = None
         if shards.is_dtensor(leaf):
-            spread = shards.spread_of(leaf)
+            sharding = shards.sharding_of(leaf)
             leaf = reduced[index] if index in reduced else shards.local(leaf)
         elif leaf is None:
             if not (params and shards.is_dtensor(params[index]) and params[index].requires_grad):
                 continue
-            spread, leaf = shards.spread_of(params[index]), shards.stand_in(params[index])
+            sharding, leaf = shards.sharding_of(params[index]), shards.empty_shard(params[index])
         traits = (type(leaf), leaf.device, leaf.dtype, leaf.layout, is_flipped(leaf))
         if traits not in kinds:
             kinds[traits] = _kind_for(leaf, backend, index, name)
@@ -134,13 +134,13 @@ def arrange(flat: list[Any], params: list[Any], backend: str, name: Callable[[in
         dense = sparse.canonical(leaf).values().clone() if is_sparse else kind.prepare(leaf)
         if dense is not leaf:
             detached.append(index)
-        key = (kind.name, leaf.device, None if kind.mixes_dtypes else leaf.dtype, spread)
+        key = (kind.name, leaf.device, None if kind.mixes_dtypes else leaf.dtype, sharding)
         members.setdefault(key, {})[index] = dense
 
     parts: list[Part] = []
-    for (kind_name, _, _, spread), group in members.items():
+    for (kind_name, _, _, sharding), group in members.items():
         tensors = list(group.values())
-        parts.append((BACKENDS[kind_name].of(tensors) or PerLeaf(tensors), list(group), spread))
+        parts.append((BACKENDS[kind_name].of(tensors) or PerLeaf(tensors), list(group), sharding))
     devices = [device for _, device, _, _ in members if device.type != "cpu"]
     plain = all(traits[0] in PLAIN_TYPES for traits in kinds)
     host = backend in ("auto", "native") and plain and not devices and is_eager()

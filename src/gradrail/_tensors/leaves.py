@@ -74,12 +74,12 @@ class Leaves(HeldTree):
             return norm
         if process_group is None:
             return self._remember(p, norms.measure_tree(layout, p))
-        norm = ranks.across_group(self.norm(p), process_group, layout.spreads())
+        norm = ranks.across_group(self.norm(p), process_group, layout.shardings())
         return self._remember((p, process_group), norm)
 
     def _remember(self, key: Any, norm: Norm) -> Norm:
-        if type(norm.unit) is not float and self.layout.host and norm.unit.is_cpu:
-            norm = Norm(norm.unit.item(), norm.total.item(), norm.p)
+        if type(norm.magnitude) is not float and self.layout.host and norm.magnitude.is_cpu:
+            norm = Norm(norm.magnitude.item(), norm.total.item(), norm.p)
         self._norms[key] = norm
         return norm
 
@@ -92,7 +92,7 @@ class Leaves(HeldTree):
         factor = self.exact_norm(p, process_group).factor(limit)
         if process_group is None or not needs_grad(factor.first):
             return factor
-        if ranks.count_twins(process_group, self.layout.spreads()) > 1:
+        if ranks.count_mesh_peers(process_group, self.layout.shardings()) > 1:
             raise RuntimeError(
                 "cannot differentiate where process_group overlaps a leaf's device mesh; "
                 "pass a group of only the ranks that hold other leaves."
@@ -155,9 +155,9 @@ class Leaves(HeldTree):
             return
         firsts, seconds = layout.share_out(factor.first, per), layout.share_out(factor.second, per)
         results = []
-        for (group, _, spread), first, second in zip(layout.parts, firsts, seconds, strict=True):
+        for (group, _, sharding), first, second in zip(layout.parts, firsts, seconds, strict=True):
             own = Factor(first, second, factor.clipped)
-            own = ranks.shared_factor(own, shards.summed(spread, per))
+            own = ranks.shared_factor(own, shards.summing_groups(sharding, per))
             results.append(_for(group, tracked).scale(own, per, inplace))
         self._take(results, inplace)
 
@@ -166,8 +166,8 @@ class Leaves(HeldTree):
         layout = self.layout
         tracked = layout.tracked or needs_grad(low) or needs_grad(high)
         inplace, results, clamped = self.inplace and not tracked, [], False
-        for group, _, spread in layout.parts:
-            sharing = shards.summed(spread, Per.TREE)
+        for group, _, sharding in layout.parts:
+            sharing = shards.summing_groups(sharding, Per.TREE)
             bounds = ranks.shared_by(low, sharing), ranks.shared_by(high, sharing)
             own, outside = _for(group, tracked).clamp(*bounds, inplace)
             results.append(own)
@@ -202,8 +202,11 @@ class Leaves(HeldTree):
             # What follows from ones is thrown away, so any usable norm saves measuring again.
             self.bind(self._backend)
             for key, norm in known.items():
-                unit, total = where(condition, norm.unit, 1.0), where(condition, norm.total, 1.0)
-                self._norms[key] = Norm(unit, total, norm.p)
+                magnitude, total = (
+                    where(condition, norm.magnitude, 1.0),
+                    where(condition, norm.total, 1.0),
+                )
+                self._norms[key] = Norm(magnitude, total, norm.p)
 
 
 def _for(group: PerLeaf, tracked: bool) -> PerLeaf:

@@ -12,7 +12,7 @@ from gradrail._backends.per_leaf import along_rows, as_reals
 from gradrail._base.numbers import INF, Number, as_tensor, move
 from gradrail._tensors import ranks
 from gradrail._tensors.layout import Layout
-from gradrail._tensors.shards import Spread, summed
+from gradrail._tensors.shards import Sharding, summing_groups
 
 
 def measure_tree(layout: Layout, p: float) -> Norm:
@@ -38,9 +38,9 @@ def _pool(layout: Layout, tables: list[Norm], per: int, width: int, p: float) ->
     nothing = Norm.exactly(torch.zeros(1, width, device=layout.device), p).on(layout.device)
     if not layout.is_sharded():
         return Norm.cat([nothing, *tables]).pooled()
-    slots: dict[Spread | None, list[Norm]] = {None: [nothing]}
-    for (_, _, spread), table in zip(layout.parts, tables, strict=True):
-        slots.setdefault(spread, []).append(table)
+    slots: dict[Sharding | None, list[Norm]] = {None: [nothing]}
+    for (_, _, sharding), table in zip(layout.parts, tables, strict=True):
+        slots.setdefault(sharding, []).append(table)
     local = [Norm.cat(members).pooled() for members in slots.values()]
     return (
         Norm.cat(ranks.across_meshes(local, list(slots), per)).reshape(len(slots), width).pooled()
@@ -50,11 +50,11 @@ def _pool(layout: Layout, tables: list[Norm], per: int, width: int, p: float) ->
 def measure_rows(layout: Layout, p: float, per: int) -> Norm:
     """The norm of each leaf, or of each unit."""
     norms = [group.norms(p, per) for group, _, _ in layout.parts]
-    units = layout.collect([norm.unit for norm in norms], per, absent=0.0)
-    norm = Norm(units, layout.collect([norm.total for norm in norms], per, absent=1.0), p)
+    magnitudes = layout.collect([norm.magnitude for norm in norms], per, absent=0.0)
+    norm = Norm(magnitudes, layout.collect([norm.total for norm in norms], per, absent=1.0), p)
     if not layout.is_sharded():
         return norm
-    return Norm.cat(ranks.across_meshes(norm.split(layout.rows(per)), layout.spreads(), per))
+    return Norm.cat(ranks.across_meshes(norm.split(layout.rows(per)), layout.shardings(), per))
 
 
 def largest_anywhere(layout: Layout, values: list[Number]) -> list[Number]:
@@ -63,29 +63,29 @@ def largest_anywhere(layout: Layout, values: list[Number]) -> list[Number]:
         return values
     own = Norm.exactly(torch.stack([as_tensor(value, layout.device) for value in values]), INF)
     # Passed as if from a plain tensor, whose copies on all the meshes are compared.
-    spreads = [None, *dict.fromkeys(spread for _, _, spread in layout.parts if spread)]
-    return list(ranks.across_meshes([own] * len(spreads), spreads, Per.TREE)[0].unit)
+    shardings = [None, *dict.fromkeys(sharding for _, _, sharding in layout.parts if sharding)]
+    return list(ranks.across_meshes([own] * len(shardings), shardings, Per.TREE)[0].magnitude)
 
 
 def with_derivatives(layout: Layout, norm: Norm, per: int, process_group: Any = None) -> Norm:
     """The same norm, as a differentiable function of the leaves.
 
     Any backend measures the value. The sum of powers is then stated in torch operations, in the
-    measured unit, and contributes its derivatives alone.
+    measured magnitude, and contributes its derivatives alone.
     """
     if not layout.parts:
         return norm
     norm = norm.on(layout.device)
-    units, totals = layout.share_out(norm.unit, per), layout.share_out(norm.total, per)
+    magnitudes, totals = layout.share_out(norm.magnitude, per), layout.share_out(norm.total, per)
     terms = [
-        _terms(group.tensors, Norm(unit, total, norm.p).on(group.tensors[0].device), per)
-        for (group, _, _), unit, total in zip(layout.parts, units, totals, strict=True)
+        _terms(group.tensors, Norm(magnitude, total, norm.p).on(group.tensors[0].device), per)
+        for (group, _, _), magnitude, total in zip(layout.parts, magnitudes, totals, strict=True)
     ]
     pooled = per in (Per.TREE, Per.EXAMPLE)
     further = [] if process_group is None else [process_group]
     slopes = [
-        ranks.slope_of(term, [*summed(spread, per), *further])
-        for (_, _, spread), (term, _) in zip(layout.parts, terms, strict=True)
+        ranks.slope_of(term, [*summing_groups(sharding, per), *further])
+        for (_, _, sharding), (term, _) in zip(layout.parts, terms, strict=True)
     ]
 
     def joined(values: list[Tensor]) -> Number:
@@ -96,7 +96,7 @@ def with_derivatives(layout: Layout, norm: Norm, per: int, process_group: Any = 
     slope = joined(slopes)
     if norm.p == INF:  # entries that tie for the maximum share its derivative
         slope = slope / joined([ties for _, ties in terms]).clamp(min=1)
-    return Norm(norm.unit, norm.total + slope, norm.p)
+    return Norm(norm.magnitude, norm.total + slope, norm.p)
 
 
 def _terms(tensors: list[Tensor], norm: Norm, per: int) -> tuple[Tensor, Any]:
@@ -109,7 +109,7 @@ def _terms(tensors: list[Tensor], norm: Norm, per: int) -> tuple[Tensor, Any]:
 
     def joined(values: list[Tensor]) -> Tensor:
         if per in (Per.TREE, Per.EXAMPLE):
-            return torch.stack(values).sum(0).reshape(norm.unit.shape)
+            return torch.stack(values).sum(0).reshape(norm.magnitude.shape)
         return torch.cat(values)
 
     ties = joined([count for _, count in sums]) if norm.p == INF else None
@@ -119,8 +119,10 @@ def _terms(tensors: list[Tensor], norm: Norm, per: int) -> tuple[Tensor, Any]:
 def _row_sums(rows: Tensor, norm: Norm) -> tuple[Tensor, Any]:
     reals = as_reals(rows)
     # Unusable rows are replaced before any arithmetic, so that they pass back 0 and not NaN.
-    usable = along_rows((norm.unit > 0) & norm.finite, reals)
-    reals = torch.where(usable, reals, 0.0) / torch.where(usable, along_rows(norm.unit, reals), 1.0)
+    usable = along_rows((norm.magnitude > 0) & norm.finite, reals)
+    reals = torch.where(usable, reals, 0.0) / torch.where(
+        usable, along_rows(norm.magnitude, reals), 1.0
+    )
     if norm.p == 2:
         return (reals * reals).flatten(1).sum(1), None
     # Likewise zeros, where the slope of a power or a modulus is infinite or undefined.

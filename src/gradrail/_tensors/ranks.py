@@ -11,7 +11,7 @@ from torch import Tensor
 from gradrail._backends.interface import Factor, Norm, Per
 from gradrail._base.numbers import CPU, INF, Number
 from gradrail._base.torch_internals import needs_grad
-from gradrail._tensors.shards import Spread, summed
+from gradrail._tensors.shards import Sharding, summing_groups
 
 
 def _gather(norm: Norm, group: Any) -> Norm:
@@ -20,60 +20,60 @@ def _gather(norm: Norm, group: Any) -> Norm:
     Each rank fills its own row of zeros, so the sum is exact, keeps NaN (gloo's MAX drops it) and
     needs no common scale to be agreed first.
     """
-    table = norm.unit.new_zeros((dist.get_world_size(group), 2, *norm.unit.shape))
-    table[dist.get_rank(group)] = torch.stack([norm.unit, norm.total])
+    table = norm.magnitude.new_zeros((dist.get_world_size(group), 2, *norm.magnitude.shape))
+    table[dist.get_rank(group)] = torch.stack([norm.magnitude, norm.total])
     dist.all_reduce(table, group=group)
     return Norm(table[:, 0], table[:, 1], norm.p)
 
 
-def across_meshes(norms: list[Norm], spreads: list[Spread | None], per: int) -> list[Norm]:
-    """Completes vectors of local norms, each from leaves that are spread in one way.
+def across_meshes(norms: list[Norm], shardings: list[Sharding | None], per: int) -> list[Norm]:
+    """Completes vectors of local norms, each from leaves that are sharded in one way.
 
     Shards add up. Replicas, and plain tensors, count once but are compared all the same, so that a
     NaN in one copy reaches every rank.
     """
     norms = list(norms)
-    kinds = list(dict.fromkeys(spread for spread in spreads if spread))
-    pending = {spread: summed(spread, per) for spread in kinds}
-    for group in dict.fromkeys(group for spread in kinds for group in spread.groups()):
-        adding = {spread for spread in kinds if group in pending[spread]}
+    kinds = list(dict.fromkeys(sharding for sharding in shardings if sharding))
+    pending = {sharding: summing_groups(sharding, per) for sharding in kinds}
+    for group in dict.fromkeys(group for sharding in kinds for group in sharding.groups()):
+        adding = {sharding for sharding in kinds if group in pending[sharding]}
         # Ranks hold different numbers of units, so only those that are cut apart can be sent.
-        sent = [i for i, spread in enumerate(spreads) if per != Per.UNIT or spread in adding]
+        sent = [i for i, sharding in enumerate(shardings) if per != Per.UNIT or sharding in adding]
         if not sent:
             continue
         copies = {None, *(s for s in kinds if _holds_copies(group, s, pending[s]))}
         table = _gather(Norm.cat([norms[i] for i in sent]), group)
-        sizes = [len(norms[i].unit) for i in sent]
+        sizes = [len(norms[i].magnitude) for i in sent]
         sums, largest = table.pooled().split(sizes), table.pooled(replicas=True).split(sizes)
         for i, added, agreed in zip(sent, sums, largest, strict=True):
-            if spreads[i] in adding:
+            if shardings[i] in adding:
                 norms[i] = added
-            elif spreads[i] in copies:
+            elif shardings[i] in copies:
                 norms[i] = agreed
-        for spread in adding:
-            pending[spread].remove(group)
+        for sharding in adding:
+            pending[sharding].remove(group)
     return norms
 
 
-def _holds_copies(group: Any, spread: Spread, pending: list[Any]) -> bool:
-    """Whether the ranks of a group should all have the same norm for leaves so spread."""
-    if not pending or group in spread.groups():
+def _holds_copies(group: Any, sharding: Sharding, pending: list[Any]) -> bool:
+    """Whether the ranks of a group should all have the same norm for leaves so sharded."""
+    if not pending or group in sharding.groups():
         return True
-    return len(spread.ranks().intersection(dist.get_process_group_ranks(group))) == 1
+    return len(sharding.ranks().intersection(dist.get_process_group_ranks(group))) == 1
 
 
-def across_group(norm: Norm, group: Any, spreads: list[Spread | None]) -> Norm:
+def across_group(norm: Norm, group: Any, shardings: list[Sharding | None]) -> Norm:
     """Adds the norms of ranks that hold other leaves."""
     norm = norm.on(_device_of(group))
     if norm.p != INF:
-        norm = Norm(norm.unit, norm.total / count_twins(group, spreads), norm.p)
+        norm = Norm(norm.magnitude, norm.total / count_mesh_peers(group, shardings), norm.p)
     return _gather(norm, group).pooled()
 
 
-def count_twins(group: Any, spreads: list[Spread | None]) -> int:
+def count_mesh_peers(group: Any, shardings: list[Sharding | None]) -> int:
     """How many ranks of a group report this rank's leaves, because they share a mesh with it."""
-    twins = {dist.get_rank()}.union(*(spread.ranks() for spread in set(spreads) if spread))
-    return len(twins.intersection(dist.get_process_group_ranks(group)))
+    peers = {dist.get_rank()}.union(*(sharding.ranks() for sharding in set(shardings) if sharding))
+    return len(peers.intersection(dist.get_process_group_ranks(group)))
 
 
 def _device_of(group: Any) -> torch.device:

@@ -25,7 +25,7 @@ def is_dtensor(leaf: object) -> bool:
     return _MODULE in sys.modules and isinstance(leaf, sys.modules[_MODULE].DTensor)
 
 
-class Spread(NamedTuple):
+class Sharding(NamedTuple):
     """How a leaf lies on a device mesh."""
 
     mesh: Any
@@ -43,21 +43,23 @@ class Spread(NamedTuple):
         return set(self.mesh.mesh.flatten().tolist())
 
 
-def summed(spread: Spread | None, per: int) -> list[Any]:
+def summing_groups(sharding: Sharding | None, per: int) -> list[Any]:
     """The process groups whose ranks each hold a part of one norm."""
-    if spread is None:
+    if sharding is None:
         return []
-    return spread.groups([d for d in spread.split if per != Per.UNIT or d not in spread.by_unit])
+    return sharding.groups(
+        [d for d in sharding.split if per != Per.UNIT or d not in sharding.by_unit]
+    )
 
 
-def spread_of(leaf: Any) -> Spread:
+def sharding_of(leaf: Any) -> Sharding:
     axes = {
         dim: placement.dim
         for dim, placement in enumerate(leaf.placements)
         if not (placement.is_replicate() or placement.is_partial())
     }
     by_unit = tuple(dim for dim, axis in axes.items() if axis == 0 and leaf.dim() > 1)
-    return Spread(leaf.device_mesh, tuple(axes), by_unit)
+    return Sharding(leaf.device_mesh, tuple(axes), by_unit)
 
 
 def local(leaf: Any) -> Tensor:
@@ -72,7 +74,7 @@ def is_partial(leaf: Any) -> bool:
     return any(placement.is_partial() for placement in leaf.placements)
 
 
-def stand_in(param: Any) -> Tensor:
+def empty_shard(param: Any) -> Tensor:
     """An empty shard with the rows of `param`'s, for a rank that lacks a gradient others have."""
     shard = local(param.detach())
     return shard.new_empty((shard.shape[0], 0) if shard.dim() > 1 else (0,))

@@ -164,7 +164,7 @@ def clip_by_leaf_ema(
             live & where(warming, shared.clipped, own.clipped),
         )
 
-        clipped = where(live, norms.unit, 0.0) * factor.first * factor.second * norms.size
+        clipped = where(live, norms.magnitude, 0.0) * factor.first * factor.second * norms.size
         least = where(clipped > 0, minimum(averages, clipped), averages)
         moved = where(warming, least, decay * averages + (1 - decay) * clipped)
         present = constants([x is not None for x in leaves.layout.dense()], averages.device) > 0

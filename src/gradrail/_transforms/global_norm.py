@@ -15,7 +15,7 @@ from gradrail._base.thresholds import Threshold, ThresholdLike
 from gradrail._base.torch_internals import is_readable, require
 from gradrail._core.fields import Blanks, Fields, Values, read
 from gradrail._core.rule import factory
-from gradrail._tensors.inspection import blame
+from gradrail._tensors.inspection import describe_nonfinite
 from gradrail._tensors.leaves import Leaves
 from gradrail._transforms.clipper import Clipper, norm_fields, report
 
@@ -97,7 +97,7 @@ def require_finite(leaves: Leaves, finite: Number) -> None:
     require(
         finite,
         f"{message}. {remedy}",
-        lambda _: RuntimeError(f"{message}: {blame(leaves)}. {remedy}"),
+        lambda _: RuntimeError(f"{message}: {describe_nonfinite(leaves)}. {remedy}"),
     )
 
 

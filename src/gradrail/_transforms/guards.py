@@ -15,7 +15,7 @@ from gradrail._core.chain import Chain, inner_rule
 from gradrail._core.conditional import run_if
 from gradrail._core.fields import Blanks, Fields, Values, read, written
 from gradrail._core.rule import Rule, factory
-from gradrail._tensors.inspection import blame
+from gradrail._tensors.inspection import describe_nonfinite
 from gradrail._tensors.leaves import Leaves
 from gradrail._transforms.window import check_length, mean_and_deviation, record
 
@@ -111,7 +111,7 @@ class Guard(Rule):
         require(
             patient,
             f"{message}. {remedy}",
-            lambda _: RuntimeError(f"{message}: {blame(leaves)}. {remedy}"),
+            lambda _: RuntimeError(f"{message}: {describe_nonfinite(leaves)}. {remedy}"),
         )
 
 

@@ -56,7 +56,7 @@ def quantile_of(ring: Tensor, count: Number, quantile: float) -> Number:
 def mean_and_deviation(ring: Tensor, count: Number) -> tuple[Number, Number]:
     """The mean and sample standard deviation of the recorded norms, given at least two.
 
-    Taken about the first norm, so that equal norms give exactly 0, and in units of the widest
+    Taken about the first norm, so that equal norms give exactly 0, and relative to the widest
     offset, so that no square overflows.
     """
     length = ring.numel()

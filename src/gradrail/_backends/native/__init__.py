@@ -30,13 +30,13 @@ HAS_NONE, HAS_HISTORY, UNWRITABLE, SCATTERED_ROWS = 1, 2, 4, 8
 class Native(PerLeaf):
     """A group of dense CPU tensors, of any of the four common dtypes."""
 
-    __slots__ = ("batch", "findings")
+    __slots__ = ("batch", "flags")
     name = "native"
-    virtue = f"dense CPU tensors in eager mode, with {loader.DESCRIPTION}"
+    description = f"dense CPU tensors in eager mode, with {loader.DESCRIPTION}"
     mixes_dtypes = True
 
-    def __init__(self, tensors: list[Tensor], batch: _kernels.Batch, findings: int) -> None:
-        self.tensors, self.batch, self.findings = tensors, batch, findings
+    def __init__(self, tensors: list[Tensor], batch: _kernels.Batch, flags: int) -> None:
+        self.tensors, self.batch, self.flags = tensors, batch, flags
 
     @staticmethod
     def refusal(leaf: Tensor, forced: bool) -> str | None:
@@ -61,23 +61,23 @@ class Native(PerLeaf):
         """Also takes unchecked leaves, `None` among them, if the caller knows it is eager."""
         if MISSING:
             return None
-        batch, findings = _kernels.scan(tensors, writing)
+        batch, flags = _kernels.scan(tensors, writing)
         if batch is None:
             return None
-        if findings & HAS_NONE:
+        if flags & HAS_NONE:
             tensors = [tensor for tensor in tensors if tensor is not None]
-        return cls(tensors, batch, findings)
+        return cls(tensors, batch, flags)
 
     def norms(self, p: float, per: int) -> Norm:
         if per == Per.TREE:
-            unit, total = _kernels.norm(self.batch, p)
-            return Norm(unit, total, p)
+            magnitude, total = _kernels.norm(self.batch, p)
+            return Norm(magnitude, total, p)
         if not self._has_runs(per):
             return super().norms(p, per)
         rows = _kernels.count_rows(self.batch, per)
-        units = torch.empty(rows, dtype=torch.float64, device=CPU)
-        norms = Norm(units, torch.empty_like(units), p)
-        _kernels.norms(self.batch, p, per, norms.unit, norms.total)
+        magnitudes = torch.empty(rows, dtype=torch.float64, device=CPU)
+        norms = Norm(magnitudes, torch.empty_like(magnitudes), p)
+        _kernels.norms(self.batch, p, per, norms.magnitude, norms.total)
         return norms
 
     def scale(self, factor: Factor, per: int, inplace: bool) -> list[Tensor]:
@@ -122,7 +122,7 @@ class Native(PerLeaf):
 
     def _has_runs(self, per: int) -> bool:
         """Whether each row is one run of memory, as it is not in a transposed leaf."""
-        return per in (Per.TREE, Per.LEAF) or not self.findings & SCATTERED_ROWS
+        return per in (Per.TREE, Per.LEAF) or not self.flags & SCATTERED_ROWS
 
     def _blanks(self) -> list[Tensor]:
         return list(map(torch.empty_like, self.tensors))

@@ -21,10 +21,10 @@ def scan(leaves: list[Any], writing: bool, /) -> tuple[Batch | None, int]:
 
 def count_rows(batch: Batch, per: int, /) -> int: ...
 def norm(batch: Batch, p: float, /) -> tuple[float, float]:
-    """The unit and total of the whole batch."""
+    """The magnitude and total of the whole batch."""
 
-def norms(batch: Batch, p: float, per: int, units: Tensor, totals: Tensor, /) -> None:
-    """Fills two float64 vectors with the unit and total of each row."""
+def norms(batch: Batch, p: float, per: int, magnitudes: Tensor, totals: Tensor, /) -> None:
+    """Fills two float64 vectors with the magnitude and total of each row."""
 
 def scale(
     batch: Batch,

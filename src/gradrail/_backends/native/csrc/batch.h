@@ -22,9 +22,9 @@ typedef struct {
     Leaf leaves[];
 } Batch;
 
-/* The norm is unit * total^(1/p). NaN or inf entries show in `unit`. */
+/* The norm is magnitude * total^(1/p). NaN or inf entries show in `magnitude`. */
 typedef struct {
-    double unit, total;
+    double magnitude, total;
 } Norm;
 
 /* torch's own OpenMP runtime, so that no second pool competes with it for the cores. */
@@ -42,7 +42,7 @@ size_t count_rows(const Batch *batch, Per per);
 
 /* Those that return int give -1 when out of memory. `out` may be `in` itself. */
 int batch_overlaps(const Batch *batch);
-int batch_norms(const Batch *in, Per per, double p, double *units, double *totals, int threads);
+int batch_norms(const Batch *in, Per per, double p, double *magnitudes, double *totals, int threads);
 /* A factor of 0 gives zeros even for NaN. */
 int batch_scale(const Batch *out, const Batch *in, Per per, const double *first,
                 const double *second, int threads);

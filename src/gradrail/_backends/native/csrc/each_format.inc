@@ -40,7 +40,7 @@
 
 /* `hot` names the version of the two loops that nearly all the time goes to. */
 #define ROW(format, hot)                                                                  \
-    {JOIN(squares, hot, ISA),   JOIN(magnitudes, format, ISA), JOIN(peak, format, ISA),   \
+    {JOIN(squares, hot, ISA),   JOIN(absolutes, format, ISA), JOIN(peak, format, ISA),   \
      JOIN(powers, format, ISA), JOIN(dot, format, ISA),        JOIN(exceeds, format, ISA), \
      JOIN(clamp, format, ISA),  JOIN(scale, hot, ISA),         JOIN(mix, format, ISA)}
 

@@ -14,11 +14,11 @@ static PyObject *declined(void) { return PyErr_Occurred() ? NULL : Py_NewRef(Py_
 
 /* The batch of a tree that is safe to overwrite, and its tensors, which the caller releases. */
 static Batch *writable(PyObject *tree, PyObject **tensors) {
-    int findings = 0;
+    int flags = 0;
     PyObject *leaves = flatten(tree, NULL); /* the order only decides how a sum is rounded */
-    Batch *batch = leaves && leaves != Py_None ? scan(leaves, WRITING, &findings) : NULL;
-    int usual = batch && batch->count && !(findings & (HAS_HISTORY | UNWRITABLE));
-    if (usual && findings & HAS_NONE) {
+    Batch *batch = leaves && leaves != Py_None ? scan(leaves, WRITING, &flags) : NULL;
+    int usual = batch && batch->count && !(flags & (HAS_HISTORY | UNWRITABLE));
+    if (usual && flags & HAS_NONE) {
         PyObject *present = PyList_New(0);
         for (Py_ssize_t i = 0; present && usual && i < PyList_Size(leaves); i++)
             usual = PyList_GetItem(leaves, i) == Py_None || !PyList_Append(present, PyList_GetItem(leaves, i));
@@ -35,17 +35,17 @@ static Batch *writable(PyObject *tree, PyObject **tensors) {
 }
 
 static PyObject *shrink(const Batch *batch, PyObject *tensors, double p, PyObject *given) {
-    double unit, total, factor = 1, one = 1;
+    double magnitude, total, factor = 1, one = 1;
     int status, any_double = 0;
-    RUN(status, batch, batch_norms(batch, PER_TREE, p, &unit, &total, threads));
-    if (status < 0 || !isfinite(unit)) return declined();
-    double size = isinf(p) || total == 1 ? total : pow(total, 1 / p), norm = unit * size;
+    RUN(status, batch, batch_norms(batch, PER_TREE, p, &magnitude, &total, threads));
+    if (status < 0 || !isfinite(magnitude)) return declined();
+    double size = isinf(p) || total == 1 ? total : pow(total, 1 / p), norm = magnitude * size;
     PyObject *bound = PyFloat_Check(given) ? Py_NewRef(given) : PyObject_CallFunction(given, "d", norm);
     double limit = bound && PyFloat_Check(bound) ? PyFloat_AsDouble(bound) : NAN;
     Py_XDECREF(bound);
     if (isnan(limit)) return declined();
     if (norm > limit) {
-        factor = limit / size / unit;
+        factor = limit / size / magnitude;
         if (factor < SMALLEST_WHOLE_FACTOR) return declined();
         RUN(status, batch, batch_scale(batch, batch, PER_TREE, &factor, &one, threads));
         if (status < 0 || increment_versions(tensors) < 0) return NULL;

@@ -8,9 +8,9 @@
 
 typedef struct {
     double (*squares)(const void *in, size_t n);
-    double (*magnitudes)(const void *in, size_t n);
+    double (*absolutes)(const void *in, size_t n);
     double (*peak)(const void *in, size_t n);
-    double (*powers)(const void *in, size_t n, double unit, double p);
+    double (*powers)(const void *in, size_t n, double magnitude, double p);
     double (*dot)(const void *in, const void *other, size_t n, double weight);
     int (*exceeds)(const void *in, size_t n, double low, double high);
     void (*clamp)(void *out, const void *in, size_t n, double low, double high);

@@ -23,12 +23,12 @@
 
 #define AT(data, i) ((double)WIDEN(((const STORED *)(data))[i]))
 #define SQUARE(i) (AT(in, i) * AT(in, i))
-#define MAGNITUDE(i) fabs(AT(in, i))
+#define ABSOLUTE(i) fabs(AT(in, i))
 #define PRODUCT(i) (AT(in, i) * weight * AT(other, i))
 
 TARGET static double NAME(squares)(const void *in, size_t n) { RETURN_SUM(SQUARE); }
 
-TARGET static double NAME(magnitudes)(const void *in, size_t n) { RETURN_SUM(MAGNITUDE); }
+TARGET static double NAME(absolutes)(const void *in, size_t n) { RETURN_SUM(ABSOLUTE); }
 
 TARGET static double NAME(dot)(const void *in, const void *other, size_t n, double weight) {
     RETURN_SUM(PRODUCT);
@@ -48,9 +48,9 @@ TARGET static double NAME(peak)(const void *in, size_t n) {
     return WIDEN(stored);
 }
 
-TARGET static double NAME(powers)(const void *in, size_t n, double unit, double p) {
+TARGET static double NAME(powers)(const void *in, size_t n, double magnitude, double p) {
     double total = 0;
-    for (size_t i = 0; i < n; i++) total += pow(MAGNITUDE(i) / unit, p);
+    for (size_t i = 0; i < n; i++) total += pow(ABSOLUTE(i) / magnitude, p);
     return total;
 }
 

@@ -24,8 +24,8 @@ static void free_batch(PyObject *capsule) { free(PyCapsule_GetPointer(capsule, C
 /* The batch of a list of tensors shaped like `in`, or `in` itself for None. */
 static Batch *twin_of(Batch *in, PyObject *list) {
     if (list == Py_None) return in;
-    int findings = 0;
-    Batch *twin = scan(list, TRUSTED, &findings);
+    int flags = 0;
+    Batch *twin = scan(list, TRUSTED, &flags);
     int alike = twin && twin->count == in->count;
     for (size_t i = 0; alike && i < in->count; i++)
         alike = twin->leaves[i].size == in->leaves[i].size &&
@@ -63,13 +63,13 @@ static DEFINE(flatten) {
 
 static DEFINE(scan) {
     PyObject *list;
-    int writing, findings = 0;
+    int writing, flags = 0;
     if (!PyArg_ParseTuple(args, "Op", &list, &writing)) return NULL;
-    Batch *batch = scan(list, writing ? WRITING : READING, &findings);
+    Batch *batch = scan(list, writing ? WRITING : READING, &flags);
     if (!batch) return PyErr_Occurred() ? NULL : Py_BuildValue("Oi", Py_None, 0);
     PyObject *capsule = PyCapsule_New(batch, CAPSULE, free_batch);
     if (!capsule) free(batch);
-    return Py_BuildValue("Ni", capsule, findings);
+    return Py_BuildValue("Ni", capsule, flags);
 }
 
 static DEFINE(count_rows) {
@@ -81,24 +81,24 @@ static DEFINE(count_rows) {
 
 static DEFINE(norm) {
     Batch *in;
-    double p, unit, total;
+    double p, magnitude, total;
     int status;
     if (!PyArg_ParseTuple(args, "O&d", to_batch, &in, &p)) return NULL;
-    RUN(status, in, batch_norms(in, PER_TREE, p, &unit, &total, threads));
-    return status < 0 ? NULL : Py_BuildValue("dd", unit, total);
+    RUN(status, in, batch_norms(in, PER_TREE, p, &magnitude, &total, threads));
+    return status < 0 ? NULL : Py_BuildValue("dd", magnitude, total);
 }
 
 static DEFINE(norms) {
     Batch *in;
-    PyObject *unit_tensor, *total_tensor;
-    double p, *units, *totals;
+    PyObject *magnitude_tensor, *total_tensor;
+    double p, *magnitudes, *totals;
     int per, status;
-    if (!PyArg_ParseTuple(args, "O&diOO", to_batch, &in, &p, &per, &unit_tensor, &total_tensor))
+    if (!PyArg_ParseTuple(args, "O&diOO", to_batch, &in, &p, &per, &magnitude_tensor, &total_tensor))
         return NULL;
     size_t rows = count_rows(in, (Per)per);
-    if (!(units = doubles_of(unit_tensor, rows)) || !(totals = doubles_of(total_tensor, rows)))
+    if (!(magnitudes = doubles_of(magnitude_tensor, rows)) || !(totals = doubles_of(total_tensor, rows)))
         return NULL;
-    RUN(status, in, batch_norms(in, (Per)per, p, units, totals, threads));
+    RUN(status, in, batch_norms(in, (Per)per, p, magnitudes, totals, threads));
     return status < 0 ? NULL : Py_NewRef(Py_None);
 }
 

@@ -50,7 +50,7 @@ static void measure_piece(void *data, const Piece *piece) {
     const double p = *job->first;
     Norm *norm = (Norm *)job->results + piece->slot;
     if (p == 2 || p == 1) {
-        double total = (p == 2 ? kernel->squares : kernel->magnitudes)(in, piece->size);
+        double total = (p == 2 ? kernel->squares : kernel->absolutes)(in, piece->size);
         /* Only float64 entries can leave the range of a float64 sum. */
         if (total < 1e200 && (total > 1e-200 || format_of(job, piece) != F64)) {
             *norm = (Norm){total > 0, total};
@@ -63,21 +63,21 @@ static void measure_piece(void *data, const Piece *piece) {
 }
 
 static Norm join(Norm a, Norm b, double p) {
-    if (a.unit == b.unit) return isinf(p) ? a : (Norm){a.unit, a.total + b.total};
-    Norm large = a.unit > b.unit || isnan(a.unit) ? a : b;
-    Norm small = a.unit > b.unit ? b : a;
-    if (isfinite(large.unit) && isfinite(p) && small.unit > 0)
-        large.total += small.total * pow(small.unit / large.unit, p);
+    if (a.magnitude == b.magnitude) return isinf(p) ? a : (Norm){a.magnitude, a.total + b.total};
+    Norm large = a.magnitude > b.magnitude || isnan(a.magnitude) ? a : b;
+    Norm small = a.magnitude > b.magnitude ? b : a;
+    if (isfinite(large.magnitude) && isfinite(p) && small.magnitude > 0)
+        large.total += small.total * pow(small.magnitude / large.magnitude, p);
     return large;
 }
 
-static void report(Norm norm, double p, double *unit, double *total) {
-    if (norm.unit == 1 && (p == 2 || p == 1)) norm = (Norm){p == 2 ? sqrt(norm.total) : norm.total, 1};
-    *unit = norm.unit;
-    *total = norm.unit > 0 && isfinite(norm.unit) ? norm.total : 1;
+static void report(Norm norm, double p, double *magnitude, double *total) {
+    if (norm.magnitude == 1 && (p == 2 || p == 1)) norm = (Norm){p == 2 ? sqrt(norm.total) : norm.total, 1};
+    *magnitude = norm.magnitude;
+    *total = norm.magnitude > 0 && isfinite(norm.magnitude) ? norm.total : 1;
 }
 
-int batch_norms(const Batch *in, Per per, double p, double *units, double *totals, int threads) {
+int batch_norms(const Batch *in, Per per, double p, double *magnitudes, double *totals, int threads) {
     const Norm zero = {0, 0};
     Norm *pieces = malloc((count_pieces(in, per) + 1) * sizeof *pieces), *next = pieces, norm = zero;
     if (!pieces) return -1;
@@ -87,11 +87,11 @@ int batch_norms(const Batch *in, Per per, double p, double *units, double *total
         for (size_t row = rows_of(leaf, per); row > 0; row--) {
             for (size_t k = 0; k < count; k++) norm = join(norm, *next++, p);
             if (per == PER_TREE) continue;
-            report(norm, p, units++, totals++);
+            report(norm, p, magnitudes++, totals++);
             norm = zero;
         }
     }
-    if (per == PER_TREE) report(norm, p, units, totals);
+    if (per == PER_TREE) report(norm, p, magnitudes, totals);
     free(pieces);
     return 0;
 }

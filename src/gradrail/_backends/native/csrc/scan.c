@@ -59,7 +59,7 @@ static int is_dense(const View *view, size_t size) {
     return 1;
 }
 
-static int leaf_of_view(const View *view, Leaf *leaf, int *findings) {
+static int leaf_of_view(const View *view, Leaf *leaf, int *flags) {
     if (view->device_type != DL_CPU || view->lanes != 1) return 0;
     if (view->code == DL_BFLOAT && view->bits == 16)
         leaf->format = BF16;
@@ -76,19 +76,19 @@ static int leaf_of_view(const View *view, Leaf *leaf, int *findings) {
     if (!view->data) return 0;
     leaf->data = (char *)view->data + view->byte_offset;
     if (leaf->axis > 1 && view->strides && (size_t)view->strides[0] * leaf->axis != leaf->size)
-        *findings |= SCATTERED_ROWS;
+        *flags |= SCATTERED_ROWS;
     return !((uintptr_t)leaf->data & (format_size(leaf->format) - 1)) && is_dense(view, leaf->size);
 }
 
-static int describe(PyObject *tensor, Leaf *leaf, int *findings) {
+static int describe(PyObject *tensor, Leaf *leaf, int *flags) {
     View view;
     PyObject *owner = NULL;
-    int ok = is_plain(tensor) && view_of(tensor, &view, &owner) && leaf_of_view(&view, leaf, findings);
+    int ok = is_plain(tensor) && view_of(tensor, &view, &owner) && leaf_of_view(&view, leaf, flags);
     Py_XDECREF(owner);
     return ok;
 }
 
-Batch *scan(PyObject *list, Purpose purpose, int *findings) {
+Batch *scan(PyObject *list, Purpose purpose, int *flags) {
     Py_ssize_t length = PyList_Size(list);
     if (length < 0) return NULL;
     Batch *batch = malloc(sizeof *batch + (size_t)length * sizeof(Leaf));
@@ -98,30 +98,30 @@ Batch *scan(PyObject *list, Purpose purpose, int *findings) {
         PyObject *tensor = PyList_GetItem(list, i);
         Leaf *leaf = &batch->leaves[batch->count];
         if (tensor == Py_None) {
-            *findings |= HAS_NONE;
+            *flags |= HAS_NONE;
             continue;
         }
-        if (!tensor || !describe(tensor, leaf, findings)) {
+        if (!tensor || !describe(tensor, leaf, flags)) {
             free(batch);
             return NULL;
         }
-        if (purpose != TRUSTED && requires_grad(tensor)) *findings |= HAS_HISTORY;
-        if (purpose == WRITING && !(*findings & UNWRITABLE) && is_inference(tensor))
-            *findings |= UNWRITABLE;
+        if (purpose != TRUSTED && requires_grad(tensor)) *flags |= HAS_HISTORY;
+        if (purpose == WRITING && !(*flags & UNWRITABLE) && is_inference(tensor))
+            *flags |= UNWRITABLE;
         batch->count++;
         batch->size += leaf->size;
         batch->bytes += leaf->size * format_size(leaf->format);
     }
     /* Running out of memory here only makes the caller look more closely. */
-    if (purpose == WRITING && batch_overlaps(batch)) *findings |= UNWRITABLE;
+    if (purpose == WRITING && batch_overlaps(batch)) *flags |= UNWRITABLE;
     return batch;
 }
 
 double *doubles_of(PyObject *tensor, size_t size) {
     static double nothing;
     Leaf leaf;
-    int findings = 0;
-    if (describe(tensor, &leaf, &findings) && leaf.format == F64 && leaf.size == size)
+    int flags = 0;
+    if (describe(tensor, &leaf, &flags) && leaf.format == F64 && leaf.size == size)
         return size ? (double *)leaf.data : &nothing;
     PyErr_Format(PyExc_ValueError, "expected a dense float64 CPU tensor of %zu entries", size);
     return NULL;

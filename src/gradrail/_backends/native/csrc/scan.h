@@ -18,7 +18,7 @@ PyObject *flatten(PyObject *tree, PyObject *sorts_dicts);
 
 /* Describes a list of tensors and Nones. Returns NULL, with no exception unless memory ran out, if
  * any is not a plain, dense CPU tensor of a known format. The caller frees the batch. */
-Batch *scan(PyObject *list, Purpose purpose, int *findings);
+Batch *scan(PyObject *list, Purpose purpose, int *flags);
 
 /* The entries of a dense float64 CPU tensor of the given size, or NULL with an exception. */
 double *doubles_of(PyObject *tensor, size_t size);
