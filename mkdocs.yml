@@ -9,6 +9,7 @@ nav:
   - Recipes: recipes.md
   - Which one should I use?: choosing.md
   - Meta-learning: meta-learning.md
+  - Write your own: write-your-own.md
   - Many processes: distributed.md
   - Checkpoints: checkpoints.md
   - Pitfalls: pitfalls.md

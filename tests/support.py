@@ -1,6 +1,7 @@
 """References and helpers. Nothing here computes an expected value with gradrail."""
 
 import math
+import re
 import subprocess
 import sys
 from pathlib import Path
@@ -96,10 +97,19 @@ def copy(tree):
     return optree.tree_map(lambda x: x.detach().clone() if torch.is_tensor(x) else x, tree)
 
 
+def extras(tx, grads):
+    """A loss, for a rule that needs one: it rises and falls with the leaves of three dimensions."""
+    if "skip_loss_spikes" not in repr(tx):
+        return {}
+    leaves = [leaf.detach() for leaf in optree.tree_leaves(grads) if leaf.dim() == 3]
+    wholes = [x.full_tensor() if hasattr(x, "full_tensor") else x.to_dense() for x in leaves]
+    return {"loss": sum((x.real.double().abs().max() for x in wholes), 0.01)}
+
+
 def once(tx, updates, inplace=True, params=None):
     """The updates and metrics of a first step."""
-    state = tx.init(updates if params is None else params)
-    updates, state = tx.update(updates, state, params=params, inplace=inplace)
+    state, more = tx.init(updates if params is None else params), extras(tx, updates)
+    updates, state = tx.update(updates, state, params=params, inplace=inplace, **more)
     return updates, gradrail.metrics(state)
 
 
@@ -107,7 +117,8 @@ def run(tx, params, steps, inplace=False, state=None):
     """The updates of each step, and the last state. The parameters stay as they are."""
     state, outputs = tx.init(params) if state is None else state, []
     for grads in steps:
-        updates, state = tx.update(copy(grads), state, params=params, inplace=inplace)
+        more = extras(tx, grads)
+        updates, state = tx.update(copy(grads), state, params=params, inplace=inplace, **more)
         outputs.append(updates)
     return outputs, state
 
@@ -130,6 +141,11 @@ def poisoned(tree, value=NAN):
     tree = copy(tree)
     optree.tree_leaves(tree)[-1].view(-1)[0] = value
     return tree
+
+
+def blocks(page):
+    """The language and the code of each block of a Markdown page."""
+    return re.findall(r"^```(\w*)\n(.*?)^```", page.read_text(encoding="utf-8"), re.M | re.S)
 
 
 def mlp(dtype=torch.float32):

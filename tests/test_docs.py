@@ -5,14 +5,11 @@ import re
 import pytest
 
 import gradrail
-from gradrail._core.rule import FACTORIES
-from tests.support import ROOT, python
+from gradrail._core.stage import FACTORIES
+from tests.conformance.subjects import is_built_in
+from tests.support import ROOT, blocks, python
 
 PAGES = [ROOT / "README.md", *sorted((ROOT / "docs").glob("*.md"))]
-
-
-def blocks(page):
-    return re.findall(r"^```(\w*)\n(.*?)^```", page.read_text(encoding="utf-8"), re.M | re.S)
 
 
 @pytest.mark.parametrize(
@@ -39,4 +36,4 @@ def test_every_other_block_is_a_command_that_ci_runs():
 def test_the_reference_lists_every_public_name():
     listed = re.findall(r"^::: gradrail\.(\w+)$", (ROOT / "docs/api.md").read_text(), re.M)
     assert sorted(listed) == sorted(gradrail.__all__)
-    assert set(FACTORIES) <= set(listed)
+    assert {name for name, made in FACTORIES.items() if is_built_in(made)} <= set(listed)

@@ -1,13 +1,14 @@
 """Composable gradient transformations for PyTorch. This file is the whole public API."""
 
 from gradrail import _old_pickles  # noqa: F401
-from gradrail._base.protocol import GradientTransformation
-from gradrail._core.chain import chain
 from gradrail._core.checkpoint import load_state_dict, state_dict
 from gradrail._core.metrics import metrics
+from gradrail._core.rule import Rule
+from gradrail._core.transformation import GradientTransformation, chain, factory
 from gradrail._interop.attach import attach
 from gradrail._interop.dropins import clip_grad_norm_, clip_grad_value_
 from gradrail._tensors.inspection import backend_report, global_norm, nonfinite_leaves
+from gradrail._tensors.leaves import Leaves
 from gradrail._transforms.accumulate import accumulate
 from gradrail._transforms.adaptive import clip_by_leaf_ema, clip_by_quantile, clip_by_zscore
 from gradrail._transforms.entrywise import clip_by_value, zero_nonfinite
@@ -21,6 +22,8 @@ __version__ = "0.1.0"
 
 __all__ = [
     "GradientTransformation",
+    "Leaves",
+    "Rule",
     "accumulate",
     "attach",
     "backend_report",
@@ -37,6 +40,7 @@ __all__ = [
     "clip_grad_norm_",
     "clip_grad_value_",
     "clip_per_example",
+    "factory",
     "global_norm",
     "load_state_dict",
     "masked",

@@ -1,9 +1,9 @@
-"""Keeps pickles of transformations from version 0.1.0 loadable. They name modules that moved."""
+"""Keeps transformations that version 0.1.0 pickled loadable. They name modules that have moved."""
 
 import sys
 
 from gradrail import _core
-from gradrail._core import rule
+from gradrail._core import transformation
 
+sys.modules["gradrail._base.protocol"] = sys.modules["gradrail._rules.rule"] = transformation
 sys.modules["gradrail._rules"] = _core
-sys.modules["gradrail._rules.rule"] = rule

@@ -1,19 +1,38 @@
-"""Builds every public factory from its signature, so a new one is tested without being listed."""
+"""Builds every public factory from its signature, so a new one is tested without being listed.
+
+The rules on the page "Write your own" are among them, taken from the page itself.
+"""
 
 import inspect
+import sys
+import types
 
 import optree
 import torch
 
 import gradrail
-from tests.support import NAN
+from tests.support import NAN, ROOT, blocks
 
-FACTORIES = [
-    name
-    for name in gradrail.__all__
-    if inspect.isfunction(getattr(gradrail, name))
-    and getattr(gradrail, name).__annotations__.get("return") == "GradientTransformation"
-]
+
+def factories_in(module):
+    return {
+        name: value
+        for name, value in vars(module).items()
+        if inspect.isfunction(value)
+        and value.__annotations__.get("return") == "GradientTransformation"
+    }
+
+
+def is_built_in(factory):
+    return factory.__module__.startswith("gradrail.")
+
+
+own_rules = sys.modules["own_rules"] = types.ModuleType("own_rules")
+for _, code in blocks(ROOT / "docs/write-your-own.md"):
+    exec(code, vars(own_rules))
+
+FACTORIES = factories_in(gradrail) | factories_in(own_rules)
+OPTIMIZERS = ["normalized_momentum"]
 WITH_BACKEND = [name for name in FACTORIES if name != "clip_grad_norm"]
 
 
@@ -31,6 +50,7 @@ def build(name, backend="auto", **overrides):
         "backend": backend,
         "bound": 0.5,
         "every": 2,
+        "growth": 1.1,
         "inner": clip,
         "labels": is_matrix,
         "mask": is_matrix,
@@ -45,7 +65,7 @@ def build(name, backend="auto", **overrides):
         "window": 4,
         **overrides,
     }
-    factory = getattr(gradrail, name)
+    factory = FACTORIES[name]
     wanted = inspect.signature(factory).parameters
     return factory(**{key: value for key, value in arguments.items() if key in wanted})
 

@@ -10,11 +10,23 @@ import torch
 import torchopt
 
 import gradrail
-from gradrail._core.rule import FACTORIES as REGISTERED
-from tests.conformance.subjects import FACTORIES, WITH_BACKEND, build, converted, steps, tree
-from tests.support import FLOAT8, INF, assert_close, assert_same, copy, doubles, once, run
+from gradrail._core.stage import FACTORIES as REGISTERED
+from tests.conformance.subjects import (
+    FACTORIES,
+    OPTIMIZERS,
+    WITH_BACKEND,
+    build,
+    converted,
+    is_built_in,
+    steps,
+    tree,
+)
+from tests.support import FLOAT8, INF, assert_close, assert_same, copy, doubles, extras, once, run
 
-pytestmark = pytest.mark.parametrize("name", FACTORIES)
+
+@pytest.fixture(params=FACTORIES)
+def name(request):
+    return request.param
 
 
 def form(state):
@@ -28,7 +40,7 @@ def test_it_is_the_one_type_and_has_a_readable_repr(name):
     assert isinstance(tx, torchopt.base.GradientTransformation)
     assert tuple(tx) == (tx.init, tx.update)
     assert repr(tx).startswith(f"{name}(" if name in REGISTERED else "clip_by_global_norm(")
-    assert set(REGISTERED) <= set(FACTORIES)
+    assert {key for key, made in REGISTERED.items() if is_built_in(made)} <= set(FACTORIES)
 
 
 def test_it_changes_something_in_these_steps(name):
@@ -53,8 +65,12 @@ def test_each_mode_keeps_its_promise(name, backend, inplace):
     tx, params = build(name, backend), tree(0)
     state = tx.init(params)
     for grads in steps():
-        before, old_state = copy([grads, params, state]), state
-        updates, state = tx.update(grads, state, params=params, inplace=inplace)
+        old_moments = optree.tree_leaves(state.get("moments"))
+        old_state = {**state, "moments": None} if inplace else state
+        before, more = copy([grads, params, old_state]), extras(tx, grads)
+        updates, state = tx.update(grads, state, params=params, inplace=inplace, **more)
+        moments = zip(optree.tree_leaves(state.get("moments")), old_moments, strict=True)
+        assert all((new is old) == inplace for new, old in moments)
         assert_same([params, old_state], before[1:])
         assert list(updates) == list(grads)
         same = optree.tree_map(lambda new, old: new.data_ptr() == old.data_ptr(), updates, grads)
@@ -81,7 +97,7 @@ def test_metrics_are_detached_scalars_that_agree_across_backends(name, backend):
     state = tx.init(params)
     for grads in steps():
         grads = converted(torch.Tensor.requires_grad_, grads)
-        _, state = tx.update(grads, state, params=params, inplace=False)
+        _, state = tx.update(grads, state, params=params, inplace=False, **extras(tx, grads))
     found = gradrail.metrics(state)
     assert found
     assert all(value.dim() == 0 and not value.requires_grad for value in found.values())
@@ -170,12 +186,20 @@ def test_attached_it_does_what_it_does_alone(name):
     handle, state = gradrail.attach(optimizer, tx), tx.init(params)
     for step in steps(bad=False):
         grads = dict(zip(params, optree.tree_leaves(step), strict=True))
-        updates, state = tx.update(grads, state, params=params, inplace=False)
+        more = extras(tx, grads)
+        updates, state = tx.update(grads, state, params=params, inplace=False, **more)
         expected = optree.tree_map(torch.sub, params, updates)
         for key, param in params.items():
             param.grad = grads[key]
-        optimizer.step()
+        optimizer.step(**more)
         assert_same([params, handle.metrics()], [expected, gradrail.metrics(state)])
+
+
+def test_behind_a_guard_a_bad_step_leaves_no_trace(name, way, inplace):
+    tx, dirty = gradrail.skip_nonfinite(build(name, way), backend=way), steps()
+    outputs, state = run(tx, tree(0), dirty, inplace)
+    assert_same(outputs.pop(4), converted(torch.zeros_like, dirty.pop(4)))
+    assert_close((outputs, state["inner"]), run(build(name, way), tree(0), dirty, inplace))
 
 
 def test_mistakes_are_named_and_nothing_is_written(name):
@@ -190,13 +214,14 @@ def test_mistakes_are_named_and_nothing_is_written(name):
     with pytest.raises(TypeError, match="'colour'"):
         tx.update(grads, tx.init(grads), colour=1)
     with pytest.raises(TypeError, match=f"call it, as in {name}"):
-        gradrail.chain(getattr(gradrail, name))
+        gradrail.chain(FACTORIES[name])
     assert_same(grads, tree(1, scale=9))
 
 
+@pytest.mark.parametrize("name", [name for name in FACTORIES if name not in OPTIMIZERS])
 def test_infinite_thresholds_turn_it_off(name, backend):
     off = dict.fromkeys(["bound", "max_norm", "max_rms", "ratio", "sigmas", "threshold"], INF)
-    off |= {"quantile": 1, "every": 1, "inner": gradrail.chain()}
+    off |= {"growth": INF, "quantile": 1, "every": 1, "inner": gradrail.chain()}
     off["transformations"] = dict.fromkeys([True, False], gradrail.chain())
     tx = (
         gradrail.chain()

@@ -6,14 +6,22 @@ import torch
 from torch._subclasses.fake_tensor import FakeTensorMode
 
 import gradrail
-from tests.conformance.subjects import FACTORIES, WITH_BACKEND, build, converted, steps, tree
-from tests.support import Operations, assert_close, copy, run
+from tests.conformance.subjects import (
+    FACTORIES,
+    OPTIMIZERS,
+    WITH_BACKEND,
+    build,
+    converted,
+    steps,
+    tree,
+)
+from tests.support import Operations, assert_close, copy, extras, run
 
 
 def unrolled(tx, params, grads):
     state, outputs = tx.init(params), []
     for step in grads:
-        updates, state = tx.update(step, state, params=params, inplace=False)
+        updates, state = tx.update(step, state, params=params, inplace=False, **extras(tx, step))
         outputs.append(updates)
     return outputs, gradrail.metrics(state)
 
@@ -77,7 +85,9 @@ def test_zero_and_bad_steps_leave_the_other_derivatives_finite(name):
     grads = [converted(torch.zeros_like, tree(0))] * 3 + steps()
 
     def loss(params, grads):
-        outputs, _ = unrolled(build(name), params, grads)
+        # Only a guard keeps a NaN out of an optimizer's moments.
+        tx = gradrail.skip_nonfinite(build(name)) if name in OPTIMIZERS else build(name)
+        outputs, _ = unrolled(tx, params, grads)
         kept = [*outputs[:6], *outputs[9:]]
         return sum(x.square().sum() for x in optree.tree_leaves(kept))
 
@@ -90,12 +100,12 @@ def test_it_compiles_as_one_graph_and_only_once(name):
     torch.compiler.reset()
     tx, params = build(name), tree(0)
     update = torch.compile(
-        lambda grads, state: tx.update(grads, state, params=params), fullgraph=True
+        lambda grads, state, more: tx.update(grads, state, params=params, **more), fullgraph=True
     )
     state, outputs = tx.init(params), []
     with torch._dynamo.config.patch(error_on_recompile=True):
         for grads in steps():
-            updates, state = update(grads, state)
+            updates, state = update(grads, state, extras(tx, grads))
             assert_close(grads, updates)
             outputs.append(copy(updates))
     assert_close((outputs, state), run(tx, params, steps()))

@@ -111,6 +111,39 @@ def test_a_bare_guard_after_an_optimizer_warns(optimizer):
     assert not caught
 
 
+@pytest.mark.parametrize("count", [0, tensor(0, torch.int64), tensor(0.0)])
+def test_a_pair_that_only_counts_steps_is_no_optimizer(count):
+    def update(updates, state, params=None, *, inplace=True):
+        return updates, state + 1
+
+    tx = gradrail.chain((lambda params: count, update), gradrail.skip_nonfinite())
+    with warnings.catch_warnings(record=True) as caught:
+        warnings.simplefilter("always")
+        assert tx.update(PARAMS, tx.init(PARAMS))[1]["inner"][0] == 1
+    assert not caught
+
+
+def test_params_go_by_position_and_a_pair_in_optaxs_style_needs_no_inplace(way, inplace):
+    def decay(updates, state, params=None):
+        return optree.tree_map(torch.add, updates, params), state
+
+    tx = gradrail.chain(
+        gradrail.skip_nonfinite(backend=way),
+        gradrail.clip_by_param_norm(1.0, backend=way),
+        (lambda params: (), decay),
+    )
+    params = [tensor([3.0])]
+    assert tx.update([tensor([9.0])], tx.init(params), params, inplace=inplace)[0] == [6]
+
+
+def test_a_foreign_member_is_not_allowed_to_overwrite_a_leaf_that_autograd_follows():
+    grad = tensor([3.0]).requires_grad_()
+    result, _ = once(gradrail.chain(torchopt.sgd(0.5)), grad)
+    assert_same(
+        [grad, result, *torch.autograd.grad(result, grad)], [tensor([x]) for x in (3, -1.5, -0.5)]
+    )
+
+
 def batches():
     return 5 * torch.randn(
         12, 8, 4, dtype=torch.float64, generator=torch.Generator().manual_seed(2)

@@ -9,7 +9,7 @@ import torchopt
 
 import gradrail
 from tests.conformance.subjects import FACTORIES, build, converted, steps, tree
-from tests.support import assert_close, assert_rounds_to, once, reference_clip, run, tensor
+from tests.support import assert_close, assert_rounds_to, extras, once, reference_clip, run, tensor
 
 pytestmark = [pytest.mark.xla, pytest.mark.filterwarnings("ignore::DeprecationWarning")]
 
@@ -40,7 +40,7 @@ def test_it_matches_the_cpu_with_no_fallback_and_no_recompile(xla, name, inplace
     xla.sync(wait=True)
     report.clear_all()
     for step in grads:
-        updates, state = tx.update(step, state, params=params, inplace=inplace)
+        updates, state = tx.update(step, state, params=params, inplace=inplace, **extras(tx, step))
         outputs.append(updates)
         assert optree.tree_leaves(gradrail.metrics(state))
         xla.sync(wait=True)

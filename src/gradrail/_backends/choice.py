@@ -1,6 +1,8 @@
-"""Which backend serves a leaf."""
+"""Which backend serves a leaf. No other module knows which backends there are."""
 
 from __future__ import annotations
+
+from collections.abc import Callable
 
 from torch import Tensor
 
@@ -9,22 +11,49 @@ from gradrail._backends.native import Native
 from gradrail._backends.per_leaf import PerLeaf
 
 # In order of preference. The last refuses nothing.
-BACKENDS: dict[str, type[PerLeaf]] = {kind.name: kind for kind in (Native, Foreach, PerLeaf)}
+BACKENDS: list[type[PerLeaf]] = [Native, Foreach, PerLeaf]
 
 
 def check_backend(backend: str) -> str:
-    if backend != "auto" and backend not in BACKENDS:
-        names = ", ".join(map(repr, ["auto", *BACKENDS]))
-        raise ValueError(f"backend must be one of {names}, but is {backend!r}.")
+    names = ["auto", *(kind.name for kind in BACKENDS)]
+    if backend not in names:
+        raise ValueError(
+            f"backend must be one of {', '.join(map(repr, names))}, but is {backend!r}."
+        )
     return backend
+
+
+def first_choice(backend: str = "auto") -> type[PerLeaf]:
+    """The backend that is asked first. Only it is offered a whole tree before any leaf is seen."""
+    if backend == "auto":
+        return BACKENDS[0]
+    return next(kind for kind in BACKENDS if kind.name == backend)
 
 
 def choose(leaf: Tensor) -> tuple[type[PerLeaf], str]:
     """The backend that "auto" picks for a leaf, and why."""
     reasons = []
-    for kind in BACKENDS.values():
+    for kind in BACKENDS:
         refusal = kind.refusal(leaf, forced=False)
         if refusal is None:
             break
         reasons.append(f"not {kind.name}: {refusal}")
     return kind, "; ".join([kind.description, *reasons])
+
+
+def serve(leaf: Tensor, backend: str, name: Callable[[], str]) -> type[PerLeaf]:
+    """The backend for a leaf under a `backend=` argument. `name` says which leaf, in an error."""
+    if backend == "auto":
+        return choose(leaf)[0]
+    kind = first_choice(backend)
+    refusal = kind.refusal(leaf, forced=True)
+    if refusal:
+        raise RuntimeError(
+            f"backend={backend!r} cannot serve {name()}: {refusal}. Use backend='auto'."
+        )
+    return kind
+
+
+def for_derivatives(group: PerLeaf, differentiable: bool) -> PerLeaf:
+    """The group itself, or the reference backend where autograd must see the operations."""
+    return PerLeaf(group.tensors) if differentiable else group

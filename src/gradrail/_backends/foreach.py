@@ -11,10 +11,17 @@ from collections.abc import Iterator
 import torch
 from torch import Tensor
 
-from gradrail._backends.interface import Factor, Norm, Per
-from gradrail._backends.per_leaf import Entrywise, PerLeaf, on_reals, row_norms, sums_are_in_range
+from gradrail._backends.norm import Factor, Norm, Per, TensorNorm, concatenate, in_range
+from gradrail._backends.per_leaf import (
+    Entrywise,
+    Operation,
+    PerLeaf,
+    norms_of_rows,
+    on_reals,
+    sums_are_in_range,
+)
 from gradrail._base.checks import COMMON_DTYPES
-from gradrail._base.numbers import INF, cast, move, wide_dtype
+from gradrail._base.numbers import INF, Number, cast, move, wide_dtype
 from gradrail._base.torch_internals import (
     PLAIN_TYPES,
     foreach,
@@ -54,20 +61,24 @@ class Foreach(PerLeaf):
             return f"it has no fast kernels for {leaf.dtype}"
         return None if has_foreach(leaf.device) else f"{leaf.device.type} has no such kernels"
 
-    def norms(self, p: float, per: int) -> Norm:
-        first = self.tensors[0]
-        fused = sums_are_in_range(first, p) or (p == INF and first.dtype in COMMON_DTYPES)
-        if per not in (Per.TREE, Per.LEAF) or not (fused or per == Per.TREE):
-            return super().norms(p, per)
+    def norm(self, p: float) -> Norm:
         with torch.no_grad():
-            if per == Per.LEAF:
-                return self._fused_norms(self.tensors, p)
-            if not fused:
+            if not self._has_fused_norm(p):
                 buckets = self._buckets(self.tensors)
-                return Norm.cat([row_norms(_join(b).unsqueeze(0), p) for b in buckets]).pooled()
-            on_cpu = first.is_cpu and p != INF
-            norms = self._cpu_norms(p) if on_cpu else self._fused_norms(self.tensors, p).magnitude
-            return Norm.exactly(torch.linalg.vector_norm(norms, p), p)
+                return concatenate([norms_of_rows(_join(b)[None], p) for b in buckets]).pooled()
+            on_cpu = self.tensors[0].is_cpu and p != INF
+            norms = self._cpu_norms(p) if on_cpu else self._fused_norms(p)
+            return in_range(torch.linalg.vector_norm(norms, p), p)
+
+    def row_norms(self, p: float, per: Per) -> TensorNorm:
+        if per != "leaf" or not self._has_fused_norm(p):
+            return super().row_norms(p, per)
+        with torch.no_grad():
+            return in_range(self._fused_norms(p), p)
+
+    def _has_fused_norm(self, p: float) -> bool:
+        first = self.tensors[0]
+        return sums_are_in_range(first, p) or (p == INF and first.dtype in COMMON_DTYPES)
 
     def _cpu_norms(self, p: float) -> Tensor:
         """A CPU sums in float64 through a copy, so one scratch buffer is kept warm for it."""
@@ -80,28 +91,23 @@ class Foreach(PerLeaf):
             norms.append(wide.dot(wide).sqrt_() if p == 2 else wide.abs_().sum())
         return torch.stack(norms)
 
-    @staticmethod
-    def _fused_norms(tensors: list[Tensor], p: float) -> Norm:
-        wide = wide_dtype(tensors[0].device)
+    def _fused_norms(self, p: float) -> Tensor:
+        tensors, wide = self.tensors, wide_dtype(self.tensors[0].device)
         if p == INF:  # an empty tensor has no maximum
             tensors = [t if t.numel() else t.new_zeros(1) for t in tensors]
         norms = foreach("norm")(tensors, p, dtype=None if p == INF else wide)
-        return Norm.exactly(torch.stack(norms).to(wide), p)
+        return torch.stack(norms).to(wide)
 
-    def scale(self, factor: Factor, per: int, inplace: bool) -> list[Tensor]:
-        if per != Per.TREE:
+    def scale(self, factor: Factor, per: Per, inplace: bool) -> list[Tensor]:
+        if per != "tree":
             return super().scale(factor, per, inplace)
         device, dtype = self.tensors[0].device, self.tensors[0].dtype
         working = torch.float64 if dtype in (torch.float64, torch.complex128) else torch.float32
         first = cast(move(factor.first, device), working)
         second = cast(move(factor.second, device), working)
         if dtype != working:  # _foreach_mul would round the factor to the leaves' precision
-            if (
-                device.type == "cpu"
-                and type(first) is float
-                and second == 1
-                and dtype in COMMON_DTYPES
-            ):  # mul does not
+            whole = type(first) is float and second == 1
+            if whole and device.type == "cpu" and dtype in COMMON_DTYPES:  # mul does not
                 return [t.mul_(first) if inplace else t * first for t in self.tensors]
             return self.map(lambda t: on_reals(lambda x: x * first * second, t, working), inplace)
         if inplace:
@@ -126,6 +132,20 @@ class Foreach(PerLeaf):
             shaped = [part.view(t.shape) for part, t in zip(parts, targets, strict=True)]
             foreach("copy_")(targets, shaped)
         return results
+
+    @staticmethod
+    def copy(targets: list[Tensor], sources: list[Tensor]) -> None:
+        foreach("copy_")(targets, sources)
+
+    @staticmethod
+    def compute(
+        operation: Operation, tensors: list[Tensor], other: list[Tensor] | Number | None
+    ) -> list[Tensor]:
+        operands = [] if other is None else [cast(other, tensors[0].dtype)]
+        if isinstance(other, Tensor) and operation == "add":
+            # Without alpha, torch picks the overload that reads the tensor on the host.
+            return list(foreach("add")(tensors, *operands, alpha=1))
+        return list(foreach(operation)(tensors, *operands))
 
     def _capacity(self) -> int:
         return _CPU_BUCKET if self.tensors[0].is_cpu else _DEVICE_BUCKET

@@ -1,33 +1,56 @@
 """The reference backend: ordinary torch operations, one leaf at a time.
 
 It never reads a value on the host, so it serves vmap, torch.compile and lazy devices, and its
-`scale`, `clamp` and `map` are what autograd sees. The other backends subclass it.
+operations are the ones that autograd sees. The other backends subclass it.
 """
 
 from __future__ import annotations
 
 from collections.abc import Callable
+from typing import Literal, TypeAlias
 
 import torch
 from torch import Tensor
 
-from gradrail._backends.interface import Factor, Norm, Per, as_rows, count_rows
+from gradrail._backends.norm import (
+    Factor,
+    Norm,
+    Per,
+    TensorNorm,
+    as_rows,
+    concatenate,
+    count_rows,
+    in_range,
+)
 from gradrail._backends.rounding import round_inward
-from gradrail._base.numbers import INF, Number, cast, move, peak, wide_dtype
+from gradrail._base.numbers import INF, Flag, Number, Value, as_tensor, cast, move, peak, wide_dtype
+from gradrail._base.trees import Tree
 
-Entrywise = Callable[[Tensor], Tensor]
+Entrywise: TypeAlias = Callable[[Tensor], Tensor]
+Operation: TypeAlias = Literal["add", "sub", "mul", "div", "reciprocal", "sign", "sqrt"]
+# A limit, or a function from a finite norm to a limit. Anything but a float declines.
+Limit: TypeAlias = float | Callable[[float], object]
+# The norm, the factor, whether it clipped and whether all entries were finite.
+Shrunk: TypeAlias = tuple[Number, Number, Flag, Flag]
 
 
 class PerLeaf:
     """A group of dense tensors on one device, and the primitives over it.
 
     Primitives that write return the tensors themselves if `inplace`, and new ones otherwise.
+
+    Attributes:
+        name: What `backend=` calls it.
+        description: Why it is chosen, for `backend_report`.
+        mixes_dtypes: Whether one group may hold several dtypes.
+        reads_on_host: Whether, when it is asked for by name, norms on the CPU may become floats.
     """
 
     __slots__ = ("tensors",)
     name = "per_leaf"
     description = "it serves any tensor"
     mixes_dtypes = False
+    reads_on_host = False
 
     def __init__(self, tensors: list[Tensor]) -> None:
         self.tensors = tensors
@@ -43,26 +66,32 @@ class PerLeaf:
         return tensor
 
     @classmethod
-    def of(cls, tensors: list[Tensor]) -> PerLeaf | None:
-        """The group of prepared tensors, unless a closer look shows that it cannot be served."""
+    def of(cls, tensors: list[Tensor]) -> PerLeaf:
+        """The group of some prepared tensors."""
         return cls(tensors)
 
-    def norms(self, p: float, per: int) -> Norm:
-        """The norms of all the rows, leaf after leaf, or the tree's one. They carry no graph."""
-        norms = Norm.cat([row_norms(as_rows(t.detach(), per), p) for t in self.tensors])
-        return norms.pooled() if per == Per.TREE else norms
+    # The primitives
 
-    def scale(self, factor: Factor, per: int, inplace: bool) -> list[Tensor]:
+    def norm(self, p: float) -> Norm:
+        """The norm of all the tensors together. It carries no graph."""
+        return PerLeaf.row_norms(self, p, "leaf").pooled()
+
+    def row_norms(self, p: float, per: Per) -> TensorNorm:
+        """The norms of all the rows, tensor after tensor. They carry no graph."""
+        return concatenate([norms_of_rows(as_rows(t.detach(), per), p) for t in self.tensors])
+
+    def scale(self, factor: Factor, per: Per, inplace: bool) -> list[Tensor]:
         """Multiplies by one factor, or each row by its own."""
         device = self.tensors[0].device
-        first, second = move(factor.first, device), move(factor.second, device)
-        if per == Per.TREE:
+        if per == "tree":
+            first, second = move(factor.first, device), move(factor.second, device)
             return self.map(lambda tensor: scaled(tensor, first, second), inplace)
         counts = [count_rows(tensor, per) for tensor in self.tensors]
-        rows = zip(self.tensors, first.split(counts), second.split(counts), strict=True)
-        return [self._keep(t, scaled(t, a, b), inplace) for t, a, b in rows]
+        firsts, seconds = as_tensor(factor.first, device), as_tensor(factor.second, device)
+        rows = zip(self.tensors, firsts.split(counts), seconds.split(counts), strict=True)
+        return [_store(t, scaled(t, a, b), inplace) for t, a, b in rows]
 
-    def clamp(self, low: Number, high: Number, inplace: bool) -> tuple[list[Tensor], Number]:
+    def clamp(self, low: Number, high: Number, inplace: bool) -> tuple[list[Tensor], Flag]:
         """Clamps to bounds rounded inward, and says whether any entry was outside them."""
         device = self.tensors[0].device
         dtypes = {tensor.dtype for tensor in self.tensors}
@@ -85,11 +114,61 @@ class PerLeaf:
 
     def map(self, function: Entrywise, inplace: bool) -> list[Tensor]:
         """Applies an entrywise function that returns a new tensor of the same dtype."""
-        return [self._keep(tensor, function(tensor), inplace) for tensor in self.tensors]
+        return [_store(tensor, function(tensor), inplace) for tensor in self.tensors]
 
     @staticmethod
-    def _keep(tensor: Tensor, result: Tensor, inplace: bool) -> Tensor:
-        return tensor.copy_(result) if inplace else result
+    def copy(targets: list[Tensor], sources: list[Tensor]) -> None:
+        for target, source in zip(targets, sources, strict=True):
+            target.copy_(source)
+
+    @staticmethod
+    def compute(
+        operation: Operation, tensors: list[Tensor], other: list[Tensor] | Number | None
+    ) -> list[Tensor]:
+        """A torch operation on real tensors: alone, with a number, or each with a partner."""
+        function = getattr(torch, operation)
+        if other is None:
+            return [function(tensor) for tensor in tensors]
+        if isinstance(other, list):
+            return [function(*pair) for pair in zip(tensors, other, strict=True)]
+        return [function(tensor, cast(other, tensor.dtype)) for tensor in tensors]
+
+    # Optional kernels, which do several jobs at once. None means declined, with nothing written.
+
+    @classmethod
+    def take_all(
+        cls, leaves: list[Tensor], writing: bool, forced: bool
+    ) -> tuple[PerLeaf, bool] | None:
+        """Unchecked CPU leaves as one group, and whether autograd follows any of them.
+
+        It must decline unless each is a gradient that it serves and, if `writing`, may overwrite.
+        """
+        return None
+
+    @staticmethod
+    def clip_by_norm(tree: Tree, p: float, limit: Limit) -> tuple[Shrunk, bool] | None:
+        """Clips a finite tree of CPU tensors in place. It also says whether a leaf is float64."""
+        return None
+
+    @staticmethod
+    def clip_by_value(tree: Tree, bound: float) -> bool | None:
+        """Clamps a tree of CPU tensors in place, and says whether any entry was outside."""
+        return None
+
+    @staticmethod
+    def project(
+        tensors: list[Tensor], others: list[Tensor], norm: float, factor: float
+    ) -> tuple[list[Tensor], float] | None:
+        """The backward pass of a clip, given the 2-norm of `tensors`.
+
+        Returns `factor` times the part of `others` that is orthogonal to `tensors`, and the length
+        of the part that is parallel.
+        """
+        return None
+
+
+def _store(tensor: Tensor, result: Tensor, inplace: bool) -> Tensor:
+    return tensor.copy_(result) if inplace else result
 
 
 def as_reals(tensor: Tensor, least: torch.dtype | None = None) -> Tensor:
@@ -113,7 +192,7 @@ def on_reals(function: Entrywise, tensor: Tensor, least: torch.dtype | None = No
     return from_reals(function(as_reals(tensor, least)), tensor.dtype)
 
 
-def along_rows(vector: Number, tensor: Tensor) -> Number:
+def along_rows(vector: Value, tensor: Tensor) -> Value | Tensor:
     """One value for each row of `tensor`, or a single value, shaped to broadcast against it."""
     if not isinstance(vector, Tensor) or vector.dim() == 0:
         return vector
@@ -130,15 +209,15 @@ def sums_are_in_range(tensor: Tensor, p: float) -> bool:
     return narrow and p in (1, 2, INF) and wide_dtype(tensor.device) == torch.float64
 
 
-def row_norms(rows: Tensor, p: float) -> Norm:
+def norms_of_rows(rows: Tensor, p: float) -> TensorNorm:
     """The norm of each row of a matrix."""
     wide = wide_dtype(rows.device)
     if rows.numel() == 0:
-        return Norm.exactly(torch.zeros(rows.shape[0], dtype=wide, device=rows.device), p)
+        return in_range(torch.zeros(rows.shape[0], dtype=wide, device=rows.device), p)
     reals = as_reals(rows)
     if sums_are_in_range(rows, p):
         value = peak(reals.abs(), 1) if p == INF else torch.linalg.vector_norm(reals, p, dim=1)
-        return Norm.exactly(value, p)
+        return in_range(value, p)
     magnitude = peak(reals.abs().flatten(1), 1)
     if rows.is_complex():
         # The largest modulus, unless that overflows although both parts are finite.
@@ -147,4 +226,4 @@ def row_norms(rows: Tensor, p: float) -> Norm:
     reals = reals / along_rows(magnitude, reals)
     sizes = torch.hypot(*reals.unbind(-1)) if rows.is_complex() else reals.abs()
     total = sizes.amax(1) if p == INF else (sizes**p).sum(1)
-    return Norm(magnitude, torch.where((magnitude > 0) & (magnitude < INF), total, 1.0), p)
+    return TensorNorm(magnitude, torch.where((magnitude > 0) & (magnitude < INF), total, 1.0), p)

@@ -34,10 +34,11 @@ def round_down(value: Number, dtype: torch.dtype) -> Number:
     size = held.abs().clamp(min=info.tiny)
     # log2 may be off by one at a power of two, and float32 absorbs the error of the power.
     binade = (2.0 ** size.log2().floor().clamp(max=127)).float().to(value.dtype)
-    binade = where(binade > size, binade / 2, where(binade * 2 <= size, binade * 2, binade))
+    binade = torch.where(binade * 2 <= size, binade * 2, binade)
+    binade = torch.where(binade > size, binade / 2, binade)
     rounded = (held / binade / eps).floor() * eps * binade
     finite = value.detach().abs() < INF
-    slope = where(finite, value, 0.0)
+    slope = torch.where(finite, value, 0.0)
     return where(finite, rounded + (slope - slope.detach()), value)
 
 

@@ -1,1 +1,1 @@
-"""The bottom layer: the protocol, trees, numbers and argument checks."""
+"""The bottom layer: trees, numbers, argument checks and the private parts of torch."""

@@ -9,6 +9,8 @@ from typing import Any
 import torch
 from torch import Tensor
 
+from gradrail._base.torch_internals import PLAIN_TYPES, is_eager
+
 COMMON_DTYPES = (torch.float32, torch.float64, torch.bfloat16, torch.float16)
 _GRADIENT_DTYPES = (
     *COMMON_DTYPES,
@@ -40,6 +42,22 @@ def integer(name: str, value: Any, low: int) -> int:
     if int(value) < low:
         raise ValueError(f"{name} must be at least {low}, but is {value}.")
     return int(value)
+
+
+def known_now(value: Any) -> Any:
+    """A number or 0-d tensor as a number, or None if the host cannot tell at no cost."""
+    if isinstance(value, Tensor):
+        return value.item() if type(value) in PLAIN_TYPES and value.is_cpu and is_eager() else None
+    return None if callable(value) else value
+
+
+def leaf_count(found: int, expected: int) -> None:
+    """That the updates have as many leaves as a state was made for."""
+    if found != expected:
+        raise ValueError(
+            f"updates has {found} leaves but init saw {expected}; "
+            f"keep the structure, with None for a leaf that has no gradient."
+        )
 
 
 def norm_order(norm_type: Any) -> float:

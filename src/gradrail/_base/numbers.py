@@ -8,15 +8,17 @@ operators, one formula serves both. Both sides of a `where` are evaluated, so ea
 from __future__ import annotations
 
 import math
-from typing import Any, TypeAlias
+from collections.abc import Sequence
+from typing import TypeAlias, TypeVar
 
 import torch
 from torch import Tensor
 
 from gradrail._base.torch_internals import foreach
 
-# A float, int or bool, or a tensor. Type checkers cannot follow operators across that union.
-Number: TypeAlias = Any
+Number: TypeAlias = float | Tensor
+Flag: TypeAlias = bool | Tensor
+Value = TypeVar("Value")
 
 INF = math.inf
 CPU = torch.device("cpu")
@@ -29,22 +31,19 @@ def wide_dtype(device: torch.device) -> torch.dtype:
 
 def widen(value: Number) -> Number:
     """A real value in the widest float of its device."""
-    if type(value) is int or type(value) is float:
-        return value
-    return value.to(wide_dtype(value.device))
+    return value.to(wide_dtype(value.device)) if isinstance(value, Tensor) else value
 
 
-def cast(value: Number, dtype: torch.dtype) -> Number:
+def cast(value: Value, dtype: torch.dtype) -> Value | Tensor:
     return value.to(dtype) if isinstance(value, Tensor) else value
 
 
-def move(value: Number, device: torch.device) -> Number:
+def move(value: Value, device: torch.device) -> Value | Tensor:
     """A value made usable on `device`. Only a move to the CPU waits."""
     if not isinstance(value, Tensor) or value.device == device:
         return value
-    if value.dtype == torch.float64:
-        value = value.to(wide_dtype(device))
-    return value.to(device, non_blocking=device.type != "cpu")
+    fitting = value.to(wide_dtype(device)) if value.dtype == torch.float64 else value
+    return fitting.to(device, non_blocking=device.type != "cpu")
 
 
 def as_tensor(value: Number, device: torch.device) -> Tensor:
@@ -54,11 +53,16 @@ def as_tensor(value: Number, device: torch.device) -> Tensor:
     return move(value, device).to(wide_dtype(device))
 
 
-def detach(value: Number) -> Number:
+def as_flag(value: Flag, device: torch.device) -> Tensor:
+    """A bool as a tensor on `device`. A tensor stays where it is."""
+    return value if isinstance(value, Tensor) else torch.full((), value, device=device)
+
+
+def detached(value: Value) -> Value | Tensor:
     return value.detach() if isinstance(value, Tensor) else value
 
 
-def where(condition: Number, yes: Number, no: Number) -> Number:
+def where(condition: Flag, yes: Number, no: Number) -> Number:
     if condition is True:
         return yes
     if condition is False:
@@ -68,8 +72,8 @@ def where(condition: Number, yes: Number, no: Number) -> Number:
     return torch.where(condition, yes, no)
 
 
-def negate(condition: Number) -> Number:
-    return not condition if type(condition) is bool else ~condition
+def negate(condition: Flag) -> Flag:
+    return not condition if isinstance(condition, bool) else ~condition
 
 
 def minimum(a: Number, b: Number) -> Number:
@@ -91,20 +95,13 @@ def times(ratio: Number, value: Number) -> Number:
     return where(finite, where(finite, ratio, 1.0) * value, INF)
 
 
-def power(base: Number, exponent: float) -> Number:
-    try:
-        return base**exponent
-    except OverflowError:
-        return INF
-
-
 def root(square: Number) -> Number:
     """The square root, with slope 0 in place of an infinite one at 0."""
     positive = square > 0
     return where(positive, where(positive, square, 1.0) ** 0.5, 0.0)
 
 
-def constants(values: list[float], device: torch.device) -> Tensor:
+def constants(values: Sequence[float], device: torch.device) -> Tensor:
     """A wide vector of known values."""
     if device.type != "cuda" or not values or torch.compiler.is_compiling():
         return torch.tensor(values, dtype=wide_dtype(device), device=device)

@@ -8,15 +8,15 @@ compiling, the built-in containers are walked here, in optree's order.
 from __future__ import annotations
 
 from collections.abc import Iterator
-from typing import Any
+from typing import Any, TypeAlias
 
 import optree
 from torch import Tensor
 from torch.compiler import is_compiling
 
-from gradrail._base.protocol import Tree
-
-Path = tuple[Any, ...]
+Tree: TypeAlias = Any
+State: TypeAlias = Any
+Path: TypeAlias = tuple[Any, ...]
 
 
 def flatten(tree: Tree) -> list[Any]:
@@ -44,11 +44,6 @@ def paths(tree: Tree) -> list[Path]:
     if is_compiling():
         return [path for path, _ in _walk(tree, ())]
     return optree.tree_paths(tree, none_is_leaf=True)
-
-
-def sorts_dicts() -> bool:
-    """Whether optree takes a dict's leaves in sorted order, as it does unless told otherwise."""
-    return not optree._C.is_dict_insertion_ordered("")
 
 
 def spell(path: Path) -> str:

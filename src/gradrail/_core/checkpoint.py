@@ -11,16 +11,14 @@ import torch
 from torch import Tensor
 
 from gradrail._base.numbers import wide_dtype
-from gradrail._base.protocol import State
-from gradrail._core.foreign import holds_momentum
+from gradrail._base.trees import State
 from gradrail._core.metrics import owner_of
+from gradrail._core.torchopt_quirks import forgets, holds_momentum
 from gradrail._tensors import shards
 
 VERSION = 1
 
 _EMPTY = "<empty>"
-# These states of torchopt's swap a buffer for None when its leaf has no gradient.
-_FORGETFUL = ("TraceState.trace", "ScaleByAdamaxState.nu")
 _MOST_NAMED = 6
 
 
@@ -136,7 +134,7 @@ def _stored_entries(saved: Mapping[str, Any]) -> Mapping[str, Any]:
 
 def _fits(path: str, stored: Any, fresh: Any) -> bool:
     if not (isinstance(stored, Tensor) and isinstance(fresh, Tensor)):
-        forgotten = stored is None and any(name in path for name in _FORGETFUL)
+        forgotten = stored is None and forgets(path)
         return (
             forgotten or type(stored) is type(fresh) or {type(stored), type(fresh)} == {int, float}
         )

@@ -1,118 +1,98 @@
-"""Transformations from elsewhere, as rules."""
+"""Any other `(init, update)` pair, as a stage."""
 
 from __future__ import annotations
 
-import contextlib
-import functools
 import inspect
-from collections.abc import Iterator
-from types import CellType, FunctionType, MethodType
+from collections.abc import Callable
 from typing import Any
 
-import optree
-from torchopt.transform.trace import TraceState
+from torch import Tensor
 
 from gradrail._base import trees
-from gradrail._base.protocol import State, Tree
-from gradrail._core.rule import Rule
+from gradrail._base.numbers import detached
+from gradrail._base.torch_internals import needs_grad, wait_for
+from gradrail._base.trees import State, Tree
+from gradrail._core import torchopt_quirks
+from gradrail._core.rule import treats_as_constants
+from gradrail._core.stage import INEXACT_SKIP, Run, Stage, unless_skipped
 from gradrail._tensors.leaves import Leaves
 
 
-class Foreign(Rule):
-    """Any `(init, update)` pair.
+class Foreign(Stage):
+    """It gets real tensors, with nothing pending, and may overwrite them and its state."""
 
-    torchopt's momentum keeps a first-call flag in a closure, outside its state, where neither a
-    skip nor a checkpoint can restore it. Without dampening, the first step on a zero buffer equals
-    any other bit for bit, so the flag is cleared at once. With dampening it matters, and is kept.
-    """
-
-    def __init__(self, init: Any, update: Any) -> None:
+    def __init__(self, init: Callable[..., State], update: Callable[..., Any]) -> None:
         self._init, self._update = init, update
-        self._first_call_flags: list[CellType] = []
-        self._is_torchopt_optimizer = getattr(update, "__module__", None) == "torchopt.combine"
-        for cells in _closures(update, set()):
-            if "first_call" in cells and "dampening" in cells:
-                if cells["dampening"].cell_contents:
-                    self._first_call_flags.append(cells["first_call"])
-                else:
-                    cells["first_call"].cell_contents = False
-        self.has_hidden_state = bool(self._first_call_flags)
+        self._takes_inplace = _takes_inplace(update)
+        self._flags = torchopt_quirks.FirstCallFlags(update)
+        self._is_torchopt_optimizer = torchopt_quirks.is_optimizer(update)
 
-    def init(self, params: Tree) -> State:
-        return self._init(params)
+    def init(self, params: Leaves) -> State:
+        return self._init(params._as_tree())
 
-    def check(self, leaves: Leaves, state: State) -> None:
-        pass
+    def is_optimizer(self, params: Leaves) -> bool:
+        """A guess: it is one of torchopt's, or it keeps floats shaped like each parameter."""
+        if self._is_torchopt_optimizer:
+            return True
+        entries = [x for x in trees.flatten(self.init(params)) if isinstance(x, Tensor)]
+        kept = {x.shape for x in entries if x.is_floating_point() or x.is_complex()}
+        shapes = {x.shape for _, x in params.items() if isinstance(x, Tensor)}
+        return bool(shapes) and shapes <= kept
 
-    def apply(self, leaves: Leaves, state: State) -> State:
-        for flag in self._first_call_flags:
-            if flag.cell_contents and holds_momentum(state):  # restored from a checkpoint
-                flag.cell_contents = False
-        params, inplace = leaves.params, leaves.inplace
+    def plan(self, leaves: Leaves, state: State) -> Run:
+        return lambda leaves: self._run(leaves, state)
+
+    def _run(self, leaves: Leaves, state: State) -> State:
+        if isinstance(leaves._keep, Tensor) and self._keeps_python_values(state):
+            leaves._keep = wait_for(leaves._keep, INEXACT_SKIP)
+        keep, call = leaves._keep, leaves._call
+        if keep is False:
+            return state
+        self._flags.agree_with(state)
+        leaves._release()
+        inputs = leaves._present
+        allowed = call.inplace and leaves._is_writable and keep is True and not call.holds
+        inplace = allowed and self._takes_inplace and not any(map(needs_grad, inputs.values()))
+        mode = {"inplace": inplace} if self._takes_inplace else {}
+        params = _params_of(leaves, call.inplace and not inplace and treats_as_constants(leaves))
         if self._is_torchopt_optimizer:
             # It flattens anyway, and would crash torch.compile by holding a dict's spec meanwhile.
             params = None if params is None else trees.flatten(params)
-            flat, state = self._update(leaves.flat, state, params=params, inplace=inplace)
-            leaves.replace(flat)
+            flat, following = self._update(leaves._flat(), state, params=params, **mode)
+            leaves._swap({index: leaf for index, leaf in enumerate(flat) if leaf is not None})
         else:
-            tree, state = self._update(leaves.tree(), state, params=params, inplace=inplace)
-            leaves.replace_tree(tree)
-        return state
+            tree, following = self._update(leaves._as_tree(), state, params=params, **mode)
+            leaves._swap(leaves._load(tree))
+        # Its results may be parts of its state, unless it was free to overwrite that.
+        leaves._is_fresh, leaves._is_writable = False, inplace
+        for index, leaf in inputs.items() if inplace else ():
+            if call.overwritable.get(index) is leaf:  # what it did with them stands
+                del call.overwritable[index]
+        return unless_skipped(keep, following, state)
 
-    def is_optimizer(self, params: Tree) -> bool:
-        """A guess: it is one of torchopt's optimizers, or it remembers something."""
-        return self._is_torchopt_optimizer or any(
-            leaf is not None for leaf in trees.flatten(self.init(params))
-        )
+    def _keeps_python_values(self, state: State) -> bool:
+        return self._flags.matter or any(isinstance(x, (int, float)) for x in trees.flatten(state))
 
     def __repr__(self) -> str:
         return f"<{getattr(self._update, '__qualname__', type(self._update).__name__)}>"
 
 
-def holds_momentum(state: State) -> bool:
-    """Whether a state has a buffer of torchopt's momentum that is no longer zero."""
-    nodes = optree.tree_leaves(state, is_leaf=lambda node: isinstance(node, TraceState))
-    buffers = trees.flatten([node for node in nodes if isinstance(node, TraceState)])
-    return any(x is not None and not x.is_meta and bool(x.any()) for x in buffers)
+def _takes_inplace(update: Callable[..., Any]) -> bool:
+    """An `update` in optax's style does not, and is taken to be pure."""
+    try:
+        parameters = inspect.signature(update).parameters.values()
+    except ValueError:
+        return True
+    return any(each.name == "inplace" or each.kind is each.VAR_KEYWORD for each in parameters)
 
 
-def _closures(item: Any, seen: set[int]) -> Iterator[dict[str, CellType]]:
-    """The closure variables of each of torchopt's functions that `item` can reach."""
-    if id(item) in seen:
-        return
-    seen.add(id(item))
-    reachable: list[Any] = []
-    if isinstance(item, FunctionType):
-        cells = dict(zip(item.__code__.co_freevars, item.__closure__ or (), strict=True))
-        if (item.__module__ or "").startswith("torchopt."):
-            yield cells
-        for cell in cells.values():
-            with contextlib.suppress(ValueError):  # a variable that has no value yet
-                reachable.append(cell.cell_contents)
-        named = (item.__globals__.get(name) for name in item.__code__.co_names)
-        reachable.extend(value for value in named if isinstance(value, tuple))
-    elif isinstance(item, MethodType):
-        reachable = [item.__func__, *getattr(item.__self__, "__dict__", {}).values()]
-    elif isinstance(item, functools.partial):
-        reachable = [item.func, *item.args, *item.keywords.values()]
-    elif isinstance(item, tuple):
-        reachable = list(item)
-    for other in reachable:
-        yield from _closures(other, seen)
-
-
-def as_rule(given: Any, name: str) -> Rule:
-    """The rule for an argument that should be a transformation."""
-    if not (isinstance(given, (tuple, list)) and len(given) == 2 and all(map(callable, given))):
-        if inspect.isfunction(given):
-            raise TypeError(
-                f"{name} is the function {given.__name__}, not a transformation; "
-                f"call it, as in {given.__name__}(...)."
-            )
-        raise TypeError(
-            f"{name} must be a transformation, an (init, update) pair, not {type(given).__name__}."
-        )
-    init, update = given
-    owner = getattr(update, "__self__", None)
-    ours = isinstance(owner, Rule) and getattr(init, "__self__", None) is owner
-    return owner if ours else Foreign(init, update)  # type: ignore[return-value]
+def _params_of(leaves: Leaves, constant: bool) -> Tree:
+    """The parameters, with `None` for those that a partition routes elsewhere."""
+    params, positions = leaves._call.params, leaves._positions
+    if params is None or (positions is None and not constant):
+        return params
+    given = trees.flatten(params)
+    flat: list[Any] = [None] * len(given)
+    for index in range(len(given)) if positions is None else positions:
+        flat[index] = detached(given[index]) if constant else given[index]
+    return trees.rebuild(params, flat)

@@ -7,8 +7,8 @@ from typing import Any
 
 from torch import Tensor
 
-from gradrail._base.protocol import State
-from gradrail._core.rule import FACTORIES
+from gradrail._base.trees import State
+from gradrail._core.stage import FACTORIES
 
 
 def owner_of(node: Any) -> str | None:

@@ -1,163 +1,221 @@
-"""The inside of a transformation, and the decorator that makes a factory of a function."""
+"""A transformation that is written as an `init` and one `apply`."""
 
 from __future__ import annotations
 
-import functools
-from abc import ABC, abstractmethod
-from collections.abc import Callable, Iterator
-from typing import Any, ParamSpec
+from collections.abc import Callable, Mapping, Sequence
+from typing import Any, TypeAlias
 
-from gradrail._base.protocol import GradientTransformation, State, Tree
-from gradrail._tensors import shards
+import torch
+from torch import Tensor
+
+from gradrail._backends.choice import check_backend
+from gradrail._backends.scalars import Fields, read_fields, write_fields
+from gradrail._base import checks, trees
+from gradrail._base.numbers import CPU, Number, as_tensor, detached, move, wide_dtype
+from gradrail._base.trees import State
+from gradrail._core import moments
+from gradrail._core.hyperparameters import Hyperparameter, Schedulable
+from gradrail._core.stage import Run, Stage, unless_skipped
+from gradrail._tensors.call import Call, Settings
+from gradrail._tensors.inspection import norm_dtype
 from gradrail._tensors.leaves import Leaves
 
-Arguments = ParamSpec("Arguments")
-
-# Every public factory, by name. The name is also the key of its state and its metrics' prefix.
-FACTORIES: dict[str, Callable[..., GradientTransformation]] = {}
+# A rule's state as the rule sees it: each value is a number, a tensor or `Leaves`.
+Values: TypeAlias = dict[str, Any]
 
 
-class Rule(ABC):
-    """A transformation that works on `Leaves`, so that composed rules share one of them.
+class Rule(Stage):
+    """What a `factory` returns: an `init` and one `apply`. See [Write your own](write-your-own.md).
 
-    Its state is `{name: fields}`, plus `"inner"` if it wraps other rules.
-
-    Attributes:
-        inners: The rules that it wraps.
-        norm_type: The p of the global norm that it takes first, which a guard can share.
-        process_group: The ranks that it communicates with, beyond the leaves' meshes.
-        may_fail: Whether `apply` can raise on account of the data.
-        reshapes: Whether it changes the shapes of the leaves.
-        has_hidden_state: Whether it remembers something outside its state.
-        is_bare_guard: Whether, in a chain, it takes charge of the rules after it.
-        extras: The further keyword arguments of `update` that it reads.
+    Args:
+        init: `init(params) -> dict`, the first state. A value is a bool, a number, a tensor, or
+            `Leaves` for a moment. Moments and names that start with `_` are working memory. The
+            rest are metrics, and must be single values.
+        apply: `apply(grads, state, **arguments) -> (updates, dict)`, where the dict holds the
+            values that changed. `grads` and `updates` are `Leaves`, and may be the same object.
+        hyperparameters: By name, each a number, a 0-d tensor or a schedule. `apply` gets their
+            values as keyword arguments. Schedules count the steps in `state["_step"]`, which goes
+            up by 1 unless `apply` returns it.
+        ranges: `(low, high)` for a hyperparameter that is not simply at least 0.
+        needs: The arguments of `update` that `apply` also gets: `"params"`, as `Leaves`, or any new
+            name, such as `"loss"`.
+        check: `check(grads, state, **hyperparameters)` raises on a mistake. It runs before any rule
+            of the chain, so it should look only at shapes and the like. If `apply` may still raise
+            at this step it returns True, and nothing is overwritten until `apply` has returned.
+        norm_type: The p of every norm that `apply` takes.
+        process_group: Ranks that hold other leaves, which then count in the norm of the tree.
+        backend: `"auto"`, `"native"`, `"foreach"` or `"per_leaf"`.
+        python_numbers: Let single values arrive as Python numbers where that is free, which is
+            much quicker on a small tree. `apply` must then work with numbers and tensors alike.
     """
 
-    name = ""
-    recipe: tuple[tuple[Any, ...], dict[str, Any]] = ((), {})
-    inners: tuple[Rule, ...] = ()
-    norm_type: float | None = None
-    process_group: Any = None
-    may_fail = False
-    reshapes = False
-    has_hidden_state = False
-    is_bare_guard = False
-    extras: tuple[str, ...] = ()
-
-    @abstractmethod
-    def init(self, params: Tree) -> State:
-        """The first state."""
-
-    @abstractmethod
-    def apply(self, leaves: Leaves, state: State) -> State:
-        """Rewrites the leaves and returns the next state."""
-
-    def check(self, leaves: Leaves, state: State) -> None:
-        """Raises on a mistake that can be seen before any rule has written anything."""
-        if not self.owns(state):
-            raise self._wrong_state(state)
-
-    def owns(self, state: State) -> bool:
-        return type(state) is dict and self.name in state
-
-    def reshape(self, leaves: Leaves) -> None:  # noqa: B027
-        """Gives the leaves the shapes that `apply` would, for a step that does not run it."""
-
-    def shortcut(self, updates: Tree, state: State) -> State | None:
-        """Does a whole in-place `update` more quickly, or returns None without writing.
-
-        A rule with a `norm_type` must decline a tree that holds NaN or inf.
-        """
-        return None
-
-    def update(
+    def __init__(
         self,
-        updates: Tree,
-        state: State,
+        init: Callable[[Leaves], Values],
+        apply: Callable[..., tuple[Leaves, Values]],
         *,
-        params: Tree = None,
-        inplace: bool = True,
-        **extras: Any,
-    ) -> tuple[Tree, State]:
-        if extras:
-            self._check_extras(extras)
-        # Sharded params can call for a collective that the updates alone do not show.
-        elif inplace and (params is None or not shards.in_use()):
-            following = self.shortcut(updates, state)
-            if following is not None:
-                return updates, following
-        leaves = Leaves(updates, params, inplace, extras)
-        self.check(leaves, state)
-        state = self.apply(leaves, state)
-        return leaves.tree(), state
-
-    def wrap(self, *inners: Rule) -> None:
-        """Records the rules that this one runs, and inherits what follows from them."""
-        self.inners = inners
-        self.may_fail = self.may_fail or any(inner.may_fail for inner in inners)
-        self.reshapes = any(inner.reshapes for inner in inners)
-        self.has_hidden_state = any(inner.has_hidden_state for inner in inners)
-
-    def guarding(self, rest: list[Rule]) -> Rule:
-        """For a bare guard, the same guard around the rest of a chain."""
-        raise NotImplementedError
-
-    def walk(self) -> Iterator[Rule]:
-        """This rule and all those inside it."""
-        yield self
-        for inner in self.inners:
-            yield from inner.walk()
-
-    def transformation(self) -> GradientTransformation:
-        return GradientTransformation(self.init, self.update)
-
-    def remade(self) -> Rule:
-        """Another rule from the same factory and arguments."""
-        return _remake(self.name, *self.recipe)
-
-    def _wrong_state(self, state: State) -> Exception:
-        owners = [key for key in FACTORIES if isinstance(state, dict) and key in state]
-        found = f"that of another {owners[0]}" if owners else f"some other {type(state).__name__}"
-        return TypeError(
-            f"{self.name} needs the state that its own init returned, but got {found}. "
-            f"The order of the arguments is update(updates, state)."
+        hyperparameters: Mapping[str, Schedulable] | None = None,
+        ranges: Mapping[str, tuple[float, float]] | None = None,
+        needs: Sequence[str] = (),
+        check: Callable[..., bool | None] | None = None,
+        norm_type: float | str = 2.0,
+        process_group: Any = None,
+        backend: str = "auto",
+        python_numbers: bool = False,
+    ) -> None:
+        if isinstance(needs, str):
+            raise TypeError(f"needs must be a list of names, such as [{needs!r}].")
+        self._init, self.apply, self._check = init, apply, check
+        self._needs = tuple(needs)
+        self.extras = tuple(name for name in needs if name != "params")
+        self._hyperparameters = [
+            Hyperparameter(name, given, *(ranges or {}).get(name, ()))
+            for name, given in (hyperparameters or {}).items()
+        ]
+        varies = any(each.varies for each in self._hyperparameters)
+        self.constants = (
+            None if varies else {each.name: each.given for each in self._hyperparameters}
+        )
+        self.settings = Settings(
+            check_backend(backend),
+            checks.norm_order(norm_type),
+            checks.process_group(process_group),
+            python_numbers,
         )
 
-    def _check_extras(self, extras: dict[str, Any]) -> None:
-        for key in extras:
-            if not any(key in rule.extras for rule in self.walk()):
-                raise TypeError(f"update() got the argument {key!r}, which {self!r} does not take.")
+    def init(self, params: Leaves) -> State:
+        values = {**self._init(params), **({"_step": 0} if self._hyperparameters else {})}
+        first = {k: moments.first(v) for k, v in values.items() if isinstance(v, Leaves)}
+        fields = first_fields({k: v for k, v in values.items() if k not in first}, params)
+        return {self.name: fields, "moments": first} if first else {self.name: fields}
 
-    def __repr__(self) -> str:
-        args, kwargs = self.recipe
-        shown = [*map(repr, args), *(f"{key}={value!r}" for key, value in kwargs.items())]
-        return f"{self.name}({', '.join(shown)})"
+    def is_optimizer(self, params: Leaves) -> bool:
+        return "moments" in self.init(params)
 
-    def __reduce__(self) -> tuple[Any, ...]:
-        return _remake, (self.name, *self.recipe)
+    def plan(self, leaves: Leaves, state: State) -> Run:
+        fields, call = self.fields_of(state), leaves._call
+        leaves._use(self.settings)
+        grouping = leaves._grouped()
+        python_numbers = self.settings.python_numbers
+        values: Values = read_fields(fields) if grouping.on_host and python_numbers else fields
+        arguments = self.constants
+        if arguments is None:
+            arguments = self._evaluate(values["_step"], grouping.device, grouping.on_host)
+        if not python_numbers:
+            arguments = {name: as_tensor(x, grouping.device) for name, x in arguments.items()}
+        if self._needs or "moments" in state:
+            self._check_arguments(leaves, state)
+        holds = bool(self._check and self._check(leaves, values, **arguments))
+        call.holds += holds
+
+        def run(leaves: Leaves) -> State:
+            keep, following = leaves._keep, state
+            if keep is not False:
+                leaves._use(self.settings)
+                following = self._run(leaves, state, values, arguments, grouping.on_host)
+            call.holds -= holds
+            return following
+
+        return run
+
+    def apply_on_host(self, grads: Any, values: Values) -> tuple[Leaves, Values]:
+        """Both phases at once, for the fusion table. `grads` stands in for the leaves."""
+        arguments = self.constants
+        if arguments is None:
+            arguments = self._evaluate(values["_step"], CPU, True)
+        if self._check:
+            self._check(grads, values, **arguments)
+        return self.apply(grads, values, **arguments)
+
+    def _evaluate(self, step: Number, device: torch.device, on_host: bool) -> Values:
+        return {each.name: each.at(step, device, on_host) for each in self._hyperparameters}
+
+    def _check_arguments(self, leaves: Leaves, state: State) -> None:
+        call = leaves._call
+        for name in self.extras:
+            if name not in call.extras:
+                raise TypeError(f"{self.name} needs {name}; call update(..., {name}={name}).")
+        if "params" in self._needs and call.params is not None:
+            moments.check_shapes(leaves, call.flat_params(len(leaves)), "its parameter is")
+        elif "params" in self._needs and leaves._present:
+            raise ValueError(f"{self.name} needs params; call update(updates, state, params).")
+        for moment in state.get("moments", {}).values():
+            moments.check_shapes(leaves, trees.flatten(moment), "init saw")
+
+    def _run(
+        self, leaves: Leaves, state: State, values: Values, arguments: Values, on_host: bool
+    ) -> State:
+        keep, fields, old_moments = leaves._keep, state[self.name], state.get("moments")
+        values = {**values, **moments.opened(leaves, old_moments)} if old_moments else dict(values)
+        if self._needs:
+            arguments = {**arguments, **{name: _needed(leaves, name) for name in self._needs}}
+        leaves._must_be_new = True
+        returned = self.apply(leaves, values, **arguments)
+        if not _is_a_result(returned):
+            raise TypeError(
+                f"the apply of {self.name} must return the updates as Leaves, and a dict of the "
+                f"values of its state that changed."
+            )
+        updates, changed = returned[0], dict(returned[1])
+        # Whatever is read from the old moments is copied before any of them is overwritten.
+        moved = moments.take_out(changed, old_moments) if old_moments else {}
+        if updates is not leaves:
+            leaves._become(updates)
+        if self._hyperparameters and "_step" not in changed:
+            changed["_step"] = values["_step"] + 1
+        following = {
+            self.name: unless_skipped(keep, write_fields(fields, changed, on_host), fields)
+        }
+        if old_moments:
+            following["moments"] = moments.following(leaves, old_moments, moved, keep)
+        return following
 
 
-def rule_of(transformation: Any) -> Rule:
-    """The rule inside a transformation that one of our factories made."""
-    return transformation.update.__self__
+def _is_a_result(returned: Any) -> bool:
+    pair = isinstance(returned, tuple) and len(returned) == 2
+    return pair and isinstance(returned[0], Leaves) and isinstance(returned[1], dict)
 
 
-def _remake(name: str, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Rule:
-    return rule_of(FACTORIES[name](*args, **kwargs))
+def first_fields(values: Values, params: Leaves) -> Fields:
+    """Each first value as a tensor of its own, on the device where the norms will be."""
+    device, metric_dtype = params.device, norm_dtype(params)
+    fields = {}
+    for name, value in values.items():
+        if not (isinstance(value, Tensor) or _is_number(value)):
+            raise TypeError(
+                f"init gave {name!r} a {type(value).__name__}; use a number or a tensor."
+            )
+        is_metric = not name.startswith("_")
+        dtype = metric_dtype if is_metric else wide_dtype(device)
+        if not isinstance(value, Tensor):
+            real = isinstance(value, float)
+            fields[name] = torch.full((), value, dtype=dtype if real else None, device=device)
+        elif is_metric and value.dim():
+            raise ValueError(f"the metric {name!r} must be a single value; or call it '_{name}'.")
+        else:
+            own = move(value.detach() if is_metric else value, device)
+            fields[name] = own.to(dtype if own.is_floating_point() else own.dtype, copy=True)
+    return fields
 
 
-def factory(
-    make: Callable[Arguments, GradientTransformation],
-) -> Callable[Arguments, GradientTransformation]:
-    """Names a factory's rules after it and records their arguments, for `repr` and pickling."""
-    name = make.__name__
+def treats_as_constants(leaves: Leaves) -> bool:
+    """As in torchopt, a plain in-place update takes no graph from its other arguments."""
+    return leaves._call.inplace and not leaves._grouped().differentiable
 
-    @functools.wraps(make)
-    def named(*args: Arguments.args, **kwargs: Arguments.kwargs) -> GradientTransformation:
-        transformation = make(*args, **kwargs)
-        rule = rule_of(transformation)
-        rule.name, rule.recipe = name, (args, kwargs)
-        return transformation
 
-    FACTORIES[name] = named
-    return named
+def _is_number(value: object) -> bool:
+    return isinstance(value, (int, float))
+
+
+def _needed(leaves: Leaves, name: str) -> Any:
+    """The argument of `update` that a rule `needs`."""
+    call, constant = leaves._call, treats_as_constants(leaves)
+    if name != "params":
+        value = detached(call.extras[name]) if constant else call.extras[name]
+        return move(leaves._shown(value) if _is_number(value) else value, leaves.device)
+    # The parameters of the leaves that are present, on this rank or another.
+    indices = sorted([*leaves._present, *leaves._elsewhere()])
+    flat = call.flat_params(len(leaves)) if indices else []
+    params = leaves._like({i: detached(flat[i]) if constant else flat[i] for i in indices}, False)
+    params._call = Call(root="params")
+    return params

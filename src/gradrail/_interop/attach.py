@@ -12,15 +12,15 @@ import torch
 from torch import Tensor
 from torch.optim import LBFGS, Optimizer
 
-from gradrail._backends.interface import Factor
+from gradrail._backends.norm import Factor
 from gradrail._base import trees
 from gradrail._base.numbers import widen
-from gradrail._base.protocol import Pair, State, Tree
+from gradrail._base.trees import State, Tree
 from gradrail._core import checkpoint
-from gradrail._core.chain import inner_rule
-from gradrail._core.conditional import SKIP_AS_NONE
 from gradrail._core.metrics import metrics
+from gradrail._core.transformation import Pair, Runner, stage_of
 from gradrail._interop.dropins import gradients_of
+from gradrail._tensors.call import Call
 from gradrail._tensors.leaves import Leaves
 
 _REEVALUATES = (
@@ -38,8 +38,8 @@ def attach(optimizer: Optimizer, tx: Pair) -> Attachment:
     a step; a clip alone does not.
 
     `tx` sees the parameters as one list, or as a dict by name if the optimizer was built from
-    `named_parameters()`. Groups may be added later. `optimizer.step` passes `weight=` and `flush=`
-    on to `accumulate`.
+    `named_parameters()`. Groups may be added later. `optimizer.step` passes on the further
+    arguments that `tx` takes, such as the `weight=` and `flush=` of `accumulate`.
 
     Args:
         optimizer: Any torch.optim optimizer but LBFGS, which re-evaluates its closure.
@@ -72,8 +72,7 @@ class Attachment:
     """The handle that `attach` returns."""
 
     def __init__(self, optimizer: Optimizer, tx: Pair) -> None:
-        self._optimizer, self._rule = optimizer, inner_rule(tx, "tx")
-        self._extras = {key for rule in self._rule.walk() for key in rule.extras}
+        self._optimizer, self._runner = optimizer, Runner(stage_of(tx, "tx"), attached=True)
         self._members: list[int] = []
         self._state: State = None
         self._refresh()
@@ -95,7 +94,7 @@ class Attachment:
 
     def load_state_dict(self, saved: Mapping[str, Any]) -> None:
         """Restores what `state_dict` returned. After an error the state is as it was."""
-        self._state = checkpoint.load_state_dict(self._rule.init(self._refresh()[1]), saved)
+        self._state = checkpoint.load_state_dict(self._runner.init(self._refresh()[1]), saved)
 
     def remove(self) -> None:
         """Leaves the optimizer as it was before `attach`."""
@@ -115,7 +114,7 @@ class Attachment:
         tree = OrderedDict((names[id(p)], p) for p in params) if named else params
         members = list(map(id, params))
         if members != self._members or self._state is None:
-            fresh = self._rule.init(tree)
+            fresh = self._runner.init(tree)
             self._state = fresh if self._state is None else _grown(self._state, fresh)
             self._members = members
         return params, tree
@@ -127,7 +126,7 @@ class Attachment:
         if self._is_within_step(caller):  # a subclass's step is calling its parent's
             return None
         self._hidden, self._step_frame = [], caller
-        extras = {key: kwargs[key] for key in self._extras & kwargs.keys()}
+        extras = {key: kwargs[key] for key in self._runner.extras & kwargs.keys()}
         kwargs = {key: value for key, value in kwargs.items() if key not in extras}
         # The gradients may not exist until the closure has run, as in Lightning.
         if kwargs.get("closure") is not None:
@@ -166,33 +165,29 @@ class Attachment:
     def _transform(self, extras: dict[str, Any]) -> None:
         params, tree = self._refresh()
         grads = gradients_of(params)
-        leaves = Leaves(
-            trees.rebuild(tree, grads), tree, True, {**extras, SKIP_AS_NONE: True}, "grads"
-        )
-        self._rule.check(leaves, self._state)
-        if self._unscale(leaves):
-            self._state = self._rule.apply(leaves, self._state)
-        else:
-            leaves.replace([None] * len(params))
-        for param, grad, result in zip(params, grads, leaves.flat, strict=True):
+        optimizer: Any = self._optimizer
+        results: list[Any] = [None] * len(params)
+        # GradScaler leaves the skipping and the unscaling to a fused optimizer.
+        if not getattr(optimizer, "found_inf", None):
+            updates = trees.rebuild(tree, grads)
+            if getattr(optimizer, "grad_scale", None) is not None:
+                # Planning raises any error while the gradients are still unwritten.
+                untouched = Leaves(updates, Call(tree, False, extras, "grads"))
+                self._runner.stage.plan(untouched, self._state)
+                updates, optimizer.grad_scale = _unscaled(updates, optimizer.grad_scale), None
+            updates, self._state = self._runner.update(updates, self._state, tree, **extras)
+            results = trees.flatten(updates)
+        for param, grad, result in zip(params, grads, results, strict=True):
             if result is not grad:
                 if result is None or grad is None:
                     self._hidden.append((param, param.grad))
                 param.grad = result
 
-    def _unscale(self, leaves: Leaves) -> bool:
-        """Does for a fused optimizer what GradScaler does for the others before calling `step`.
 
-        Returns whether the step should go ahead.
-        """
-        optimizer: Any = self._optimizer
-        if getattr(optimizer, "found_inf", None):
-            return False
-        if getattr(optimizer, "grad_scale", None) is not None:
-            inverse = 1 / widen(optimizer.grad_scale.reshape(()))
-            leaves.scale(Factor(inverse, 1.0, inverse != 1))
-            optimizer.grad_scale = None
-        return True
+def _unscaled(grads: Tree, scale: Tensor) -> Tree:
+    leaves, inverse = Leaves(grads, Call(inplace=True)), 1 / widen(scale.reshape(()))
+    leaves._factor = Factor(inverse, 1.0, inverse != 1)
+    return leaves._finish()
 
 
 def _grown(old: State, fresh: State) -> State:
@@ -205,9 +200,8 @@ def _grown(old: State, fresh: State) -> State:
             return kept
         if kept.shape == entry.shape:
             return kept.to(entry.device, entry.dtype)
-        longer = kept.dim() == entry.dim() == 1 and len(kept) < len(
-            entry
-        )  # one value for each leaf
+        # A vector with one value for each leaf grows at its end.
+        longer = kept.dim() == entry.dim() == 1 and len(kept) < len(entry)
         return torch.cat([kept.to(entry.device), entry[len(kept) :]]) if longer else entry
 
     return checkpoint.map_entries(carried, fresh)

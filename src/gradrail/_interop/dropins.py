@@ -9,11 +9,14 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from gradrail._backends.native import express
+from gradrail._backends.choice import first_choice
+from gradrail._backends.scalars import reported_norm
 from gradrail._base import checks
-from gradrail._base.numbers import as_tensor, detach
-from gradrail._base.thresholds import Threshold
+from gradrail._base.numbers import Number, as_tensor
 from gradrail._base.torch_internals import has_foreach
+from gradrail._core.hyperparameters import Hyperparameter
+from gradrail._tensors import shards
+from gradrail._tensors.call import Call, Settings
 from gradrail._tensors.inspection import norm_dtype
 from gradrail._tensors.leaves import Leaves
 from gradrail._transforms.global_norm import require_finite
@@ -51,17 +54,18 @@ def clip_grad_norm_(
     """
     p, params = checks.norm_order(norm_type), _listed(parameters)
     if foreach is None and not isinstance(max_norm, Tensor):
-        result = express.shrink_gradients(params, p, checks.real("max_norm", max_norm))
-        if result is not None:
-            return result
-    params, grads, leaves = _gather(params, foreach)
-    limit, norm = _limit(leaves, "max_norm", max_norm), leaves.norm(p)
+        max_norm = checks.real("max_norm", max_norm)
+        found = first_choice().clip_by_norm(_bare_gradients(params), p, max_norm)
+        if found is not None:
+            return reported_norm(float(found[0][0]), double=found[1])
+    params, grads, leaves = _gather(params, foreach, p)
+    limit = _limit(leaves, "max_norm", max_norm)
     if error_if_nonfinite:
-        require_finite(leaves, norm.finite)
-    result = as_tensor(norm.value, leaves.layout.device).to(norm_dtype(grads))
-    leaves.scale(norm.factor(limit))
-    put_back(params, grads, leaves.flat)
-    return result
+        require_finite(leaves)
+    norm = as_tensor(leaves.norm(), leaves.device).to(norm_dtype(leaves))
+    leaves.shrink_to_(limit)
+    _put_back(params, grads, leaves._finish())
+    return norm
 
 
 def clip_grad_value_(
@@ -79,13 +83,14 @@ def clip_grad_value_(
         tensor([ 0.5000, -1.0000])
     """
     params = _listed(parameters)
-    plain = foreach is None and not isinstance(clip_value, Tensor)
-    if plain and express.clamp_gradients(params, checks.real("clip_value", clip_value)):
-        return
+    if foreach is None and not isinstance(clip_value, Tensor):
+        limit = checks.real("clip_value", clip_value)
+        if first_choice().clip_by_value(_bare_gradients(params), limit) is not None:
+            return
     params, grads, leaves = _gather(params, foreach)
     bound = _limit(leaves, "clip_value", clip_value)
-    leaves.clamp(-bound, bound, agree=False)
-    put_back(params, grads, leaves.flat)
+    leaves._clamp(-bound, bound)
+    _put_back(params, grads, leaves._finish())
 
 
 def gradients_of(params: list[Tensor]) -> list[Any]:
@@ -94,17 +99,26 @@ def gradients_of(params: list[Tensor]) -> list[Any]:
     return [g.detach() if g is not None and g.requires_grad else g for g in grads]
 
 
-def put_back(params: list[Tensor], grads: list[Any], results: list[Any]) -> None:
+def _bare_gradients(params: list[Tensor]) -> list[Tensor | None]:
+    """The gradients unchecked, for a kernel, or else an empty list, which it declines."""
+    try:
+        return [] if shards.any_in(params) else [param.grad for param in params]
+    except AttributeError:
+        return []
+
+
+def _put_back(params: list[Tensor], grads: list[Any], results: list[Any]) -> None:
     """Sets `.grad` where the result could not be written into the old gradient."""
     for param, grad, result in zip(params, grads, results, strict=True):
         if result is not grad:
             param.grad = result
 
 
-def _limit(leaves: Leaves, name: str, value: Any) -> Any:
+def _limit(leaves: Leaves, name: str, value: float | Tensor) -> Number:
     if not isinstance(value, Tensor):
         return checks.real(name, value)
-    return leaves.threshold(Threshold(name, detach(value).squeeze()), 0)
+    grouping = leaves._grouped()
+    return Hyperparameter(name, value.detach().squeeze()).at(0, grouping.device, grouping.on_host)
 
 
 def _listed(parameters: Tensor | Iterable[Tensor]) -> list[Tensor]:
@@ -118,7 +132,9 @@ def _listed(parameters: Tensor | Iterable[Tensor]) -> list[Tensor]:
     return params
 
 
-def _gather(params: list[Tensor], foreach: bool | None) -> tuple[list[Tensor], list[Any], Leaves]:
+def _gather(
+    params: list[Tensor], foreach: bool | None, p: float = 2.0
+) -> tuple[list[Tensor], list[Any], Leaves]:
     """The distinct parameters, their gradients, and those as checked leaves."""
     for index, param in enumerate(params):
         if not isinstance(param, Tensor):
@@ -129,8 +145,9 @@ def _gather(params: list[Tensor], foreach: bool | None) -> tuple[list[Tensor], l
     params = list({id(param): param for param in params}.values())
     grads = gradients_of(params)
     _check(params, grads, foreach)
-    leaves = Leaves(grads, params, inplace=True, root="parameters")
-    leaves.bind(_BACKENDS[foreach if foreach is None else bool(foreach)])
+    leaves = Leaves(grads, Call(params, inplace=True, root="parameters"))
+    leaves._use(Settings(_BACKENDS[foreach if foreach is None else bool(foreach)], p))
+    leaves._grouped()
     return params, grads, leaves
 
 

@@ -1,4 +1,4 @@
-"""Finds the leaves that cannot be overwritten because they share memory."""
+"""Finds the leaves that cannot be overwritten, most of them because they share memory."""
 
 from __future__ import annotations
 
@@ -10,13 +10,31 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from gradrail._base.torch_internals import LAZY_DEVICES, PLAIN_TYPES, base_of, is_eager
+from gradrail._base.torch_internals import (
+    LAZY_DEVICES,
+    PLAIN_TYPES,
+    base_of,
+    is_eager,
+    is_immutable,
+    needs_grad,
+)
+from gradrail._tensors import shards
 
 # Telling interleaved views from overlapping ones is done in pairs, so only for this many.
 _MOST_INTERLEAVED = 64
 
 
-def shared(tensors: dict[int, Tensor]) -> list[int]:
+def unsafe_to_overwrite(leaves: dict[int, Tensor]) -> set[int]:
+    """The indices of the leaves that need a copy before anything is written in place."""
+    unsafe = set(_overlapping({index: shards.local(leaf) for index, leaf in leaves.items()}))
+    for index, leaf in leaves.items():
+        # One that autograd is following is never written to, so it needs no copy.
+        if is_immutable(leaf) or (leaf.requires_grad and not needs_grad(leaf)):
+            unsafe.add(index)
+    return unsafe
+
+
+def _overlapping(tensors: dict[int, Tensor]) -> list[int]:
     """The keys of the tensors that overlap another one or themselves. It errs towards yes."""
     eager = is_eager()
     found: list[int] = []

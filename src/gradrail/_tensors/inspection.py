@@ -8,20 +8,20 @@ import torch
 from torch import Tensor
 
 from gradrail._backends.choice import choose
-from gradrail._backends.interface import Per
 from gradrail._base import checks, trees
-from gradrail._base.numbers import as_tensor
-from gradrail._base.protocol import Tree
+from gradrail._base.numbers import CPU, as_flag, as_tensor
+from gradrail._base.trees import Tree
 from gradrail._tensors import shards
+from gradrail._tensors.call import Call, Settings
 from gradrail._tensors.leaves import Leaves
 
 _DOUBLE = (torch.float64, torch.complex128)
 _MOST_NAMED = 8
 
 
-def norm_dtype(flat: list[Any]) -> torch.dtype:
+def norm_dtype(leaves: Leaves) -> torch.dtype:
     """The dtype in which the norm of some leaves is reported."""
-    double = any(getattr(leaf, "dtype", None) in _DOUBLE for leaf in flat)
+    double = any(getattr(leaf, "dtype", None) in _DOUBLE for leaf in leaves._present.values())
     return torch.float64 if double else torch.float32
 
 
@@ -43,9 +43,9 @@ def global_norm(tree: Tree, norm_type: float | str = 2.0, *, process_group: Any 
         >>> gradrail.global_norm({"w": torch.tensor([48000, 64000], dtype=torch.float16)})
         tensor(80000.)
     """
-    leaves = Leaves(tree, root="tree")
-    norm = leaves.exact_norm(checks.norm_order(norm_type), checks.process_group(process_group))
-    return as_tensor(norm.value, leaves.layout.device).to(norm_dtype(leaves.flat))
+    leaves = Leaves(tree, Call(root="tree"))
+    leaves._use(Settings("auto", checks.norm_order(norm_type), checks.process_group(process_group)))
+    return as_tensor(leaves.norm(), leaves.device).to(norm_dtype(leaves))
 
 
 def nonfinite_leaves(tree: Tree) -> list[str]:
@@ -56,16 +56,16 @@ def nonfinite_leaves(tree: Tree) -> list[str]:
         ["['b'][0]"]
     """
     with torch.no_grad():
-        finite = Leaves(tree, root="tree").row_norms(2.0, Per.LEAF).finite.tolist()
+        finite = as_flag(Leaves(tree, Call(root="tree")).is_finite("leaf"), CPU).tolist()
     return [trees.spell(path) for path, ok in zip(trees.paths(tree), finite, strict=True) if not ok]
 
 
 def describe_nonfinite(leaves: Leaves) -> str:
     """Says where the NaN or inf entries are, for an error. It needs no other rank."""
-    local = trees.rebuild(leaves.tree(), [shards.local(leaf) for leaf in leaves.flat])
-    names = [leaves.root + path for path in nonfinite_leaves(local)]
-    more = f" and {len(names) - _MOST_NAMED} more" if len(names) > _MOST_NAMED else ""
-    return f"NaN or inf in {', '.join(names[:_MOST_NAMED]) or 'the leaves of another rank'}{more}"
+    bad = [index for index, leaf in leaves.items() if nonfinite_leaves(shards.local(leaf))]
+    names = ", ".join(map(leaves.name, bad[:_MOST_NAMED])) or "the leaves of another rank"
+    more = f" and {len(bad) - _MOST_NAMED} more" if len(bad) > _MOST_NAMED else ""
+    return f"NaN or inf in {names}{more}"
 
 
 def backend_report(tree: Tree) -> dict[tuple[torch.device, torch.dtype], str]:
@@ -77,8 +77,9 @@ def backend_report(tree: Tree) -> dict[tuple[torch.device, torch.dtype], str]:
         (device(type='cpu'), torch.float32) native (dense CPU tensors in eager mode, ...)
     """
     choices: dict[tuple[torch.device, torch.dtype], dict[str, None]] = {}
-    for leaf in Leaves(tree, root="tree").checked():
-        if leaf is not None:
-            kind, why = choose(shards.local(leaf))
-            choices.setdefault((leaf.device, leaf.dtype), {})[f"{kind.name} ({why})"] = None
+    leaves = Leaves(tree, Call(root="tree"))
+    leaves._check_leaves()
+    for _, leaf in leaves.items():
+        kind, why = choose(shards.local(leaf))
+        choices.setdefault((leaf.device, leaf.dtype), {})[f"{kind.name} ({why})"] = None
     return {group: " and ".join(found) for group, found in choices.items()}

@@ -2,213 +2,491 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable
-from typing import Any, TypeVar
+from collections.abc import Callable, ItemsView, Sequence
+from typing import Any, Literal, TypeAlias
 
 import torch
 from torch import Tensor
 
-from gradrail._backends.interface import UNCHANGED, Factor, Norm, Per
-from gradrail._backends.native import flatten
-from gradrail._backends.per_leaf import Entrywise, PerLeaf, on_reals
+from gradrail._backends.norm import UNCHANGED, Factor, Norm, Per
+from gradrail._backends.per_leaf import Operation, Shrunk
 from gradrail._base import trees
-from gradrail._base.checks import COMMON_DTYPES
-from gradrail._base.numbers import Number, detach, move, where
-from gradrail._base.thresholds import Threshold
-from gradrail._base.torch_internals import needs_grad
-from gradrail._tensors import norms, ranks, shards, sparse
-from gradrail._tensors.fused import can_fuse, fused_clip
-from gradrail._tensors.held_tree import HeldTree
+from gradrail._base.checks import leaf_fault, real
+from gradrail._base.numbers import CPU, Flag, Number, as_flag, as_tensor, constants, detached, where
+from gradrail._base.torch_internals import is_transformed, needs_grad
+from gradrail._base.trees import Tree
+from gradrail._tensors import aliasing, arithmetic, clip_node, norms, ranks, sparse, writing
+from gradrail._tensors.call import Call, Settings
+from gradrail._tensors.grouping import Grouping, Present, as_one_group, group
 
-Result = TypeVar("Result")
+Scope: TypeAlias = Literal["tree", "leaf", "unit"]
+_DEFAULTS = Settings()
 
 
-class Leaves(HeldTree):
-    """A tree that transformations measure and rewrite without regard to devices, dtypes or modes.
+class Leaves:
+    """A tree of tensors as one value, whatever its devices, dtypes and ranks.
 
-    One object passes through a whole chain, so its members share the look at the leaves and the
-    norm: a guard and a clip read the gradients once.
+    A `Rule` gets its gradients, parameters and moments in this form. `len` counts the leaves.
+
+    `+`, `-`, `*` and `/` take a number, a 0-d tensor or other `Leaves`, and return new `Leaves`.
+    They compute in float32 at least, on complex entries as pairs of reals, and on sparse leaves as
+    if dense. A leaf that is `None` in either operand is `None` in the result.
+
+    A method whose name ends in `_` changes this object. Whether that overwrites any tensor is
+    decided by `update`'s `inplace`.
+
+    `per` says what one norm covers. With `"leaf"` there is a vector of `len(leaves)` of them, 0 for
+    `None`. With `"unit"` the vector has one for each slice along axis 0 of each leaf that is
+    present, and a leaf of under two dimensions is one unit.
     """
 
-    __slots__ = ()
+    # Names that start with `_` are for gradrail's own core. docs/architecture.md explains them.
 
-    # Working on the side
+    def __init__(
+        self, tree: Tree, call: Call, present: Present | None = None, count: int = 0
+    ) -> None:
+        self._tree, self._count, self._call, self._settings = tree, count, call, _DEFAULTS
+        self._present = self._load(tree) if present is None else present
+        self._positions: Sequence[int] | None = None  # the indices that a partition routes here
+        self._grouping: Grouping | None = None
 
-    def draft(self) -> Leaves:
-        """A view of these leaves that writes to nothing. `commit` makes its result count."""
-        params = self.params
-        if params is not None and not self.differentiates_params():
-            params = trees.rebuild(params, [detach(leaf) for leaf in flatten(params)])
-        layout = self.layout
-        draft = Leaves(self.tree(), params, False, self.extras, self.root)
-        draft._backend, draft._layout, draft._norms = self._backend, layout, self._norms
-        return draft
+        # What has been decided but has not reached memory yet
+        self._factor: Factor | None = None
+        self._keep: Flag = True
+        self._is_filled = True  # whether the entries that `_keep` may reject are harmless yet
+        self._originals: Present = {}  # what each widened leaf is to be narrowed back to
+        self._must_be_new = False  # whether a rule has seen the leaves without writing any
 
-    def commit(self, draft: Leaves) -> None:
-        self.assign(draft.flat)
-        self._tree = draft._tree
+        # Whose the tensors are
+        self._is_edited = present is not None  # whether they are others than those in `_tree`
+        self._is_fresh = False  # whether all were made in this call, and nothing else holds them
+        self._is_writable = call.inplace
+        if present is None and call.inplace and not is_transformed():
+            call.overwritable = dict(self._present)
 
-    def densely(self, work: Callable[[Leaves], Result]) -> Result:
-        """Does some work that needs whole rows, with sparse leaves made dense meanwhile."""
-        if not self.sparse():
-            return work(self)
-        flat, draft = self.flat, self.draft()
-        draft.replace([None if leaf is None else leaf.to_dense() for leaf in flat])
-        result = work(draft)
-        draft.replace(list(map(sparse.in_layout_of, flat, draft.flat)))
-        self.commit(draft)
-        return result
+    # Looking
+
+    def __len__(self) -> int:
+        return self._count
+
+    @property
+    def device(self) -> torch.device:
+        """Where norms and the state are kept: the first device that is not the CPU."""
+        leaves = self._present.values()
+        return next((x.device for x in leaves if isinstance(x, Tensor) and not x.is_cpu), CPU)
+
+    def items(self) -> ItemsView[int, Tensor]:
+        """The index and tensor of each leaf that is not `None`. Do not write to them."""
+        self._settle()
+        return self._present.items()
+
+    def name(self, index: int) -> str:
+        """How an error should refer to a leaf, such as `updates['encoder'][0]`."""
+        return self._call.root + trees.spell(trees.paths(self._tree)[index])
+
+    def sizes(self) -> Tensor:
+        """A vector of each leaf's number of entries, which is 0 for `None`."""
+        sizes = [0] * self._count
+        for index, leaf in {**self._elsewhere(), **self._present}.items():
+            sizes[index] = leaf.numel()
+        return constants(sizes, self._grouped().device)
+
+    def norm(self, per: Scope = "tree", *, detach: bool = False) -> Number:
+        """The norm, in the widest float of the device. Nothing overflows on the way to it."""
+        return self._shown(self._norm(per, exact=not detach).value)
+
+    def is_finite(self, per: Scope = "tree") -> Flag:
+        """Whether no entry is NaN or inf. It shares its pass over the entries with `norm`."""
+        return self._shown(self._norm(per, exact=False).finite)
+
+    # Changing
+
+    def shrink_to_(self, limit: Number, per: Scope = "tree", *, detach: bool = False) -> Shrunk:
+        """Multiplies by `min(1, limit / norm)`. What holds NaN or inf is left as it is.
+
+        Args:
+            limit: Not negative. Unless `per` is `"tree"`, it may be a vector like the norm.
+            per: What one norm covers.
+            detach: Treat the factor as a constant when differentiating.
+
+        Returns:
+            For metrics, all detached: the norm before, the smallest factor, whether it clipped, and
+            whether all entries were finite.
+        """
+        limit, grouping = detached(limit) if detach else limit, self._grouped()
+        if not isinstance(limit, Tensor):
+            limit = real("limit", limit)
+        if needs_grad(limit) or grouping.differentiable:
+            norm, factor = self._shrink_now(limit, per, detach)
+        else:
+            norm, factor = self._shrink_later(limit, per)
+        if per == "tree":
+            scale, clipped, finite = detached(factor.value), factor.clipped, norm.finite
+        else:
+            scale, clipped, finite = norms.summarize(grouping, per, norm, factor)
+        shown = self._shown
+        return shown(norm.value), shown(scale), shown(clipped), shown(finite)
+
+    def keep_if_(self, condition: Flag) -> None:
+        """Skips this step unless `condition` holds. Call it last.
+
+        The updates are then zeros, and the rules after this one in the chain keep their states.
+        """
+        if not isinstance(condition, Tensor):
+            condition = bool(condition)
+        elif condition.dim() or condition.dtype != torch.bool:
+            raise TypeError(
+                "condition must be a bool or a 0-d tensor of one; use .all() or .any()."
+            )
+        elif self._call.skips_as_none or (condition.is_cpu and self._grouped().on_host):
+            condition = bool(condition)
+        if condition is not True and self._keep is not False:
+            alone = self._keep is True or condition is False
+            self._keep, self._is_filled = condition if alone else self._keep & condition, False
+
+    def clamp_(self, low: Number, high: Number) -> Flag:
+        """Clamps to bounds that are rounded inward, and says whether any entry was outside them."""
+        grouping, clamped = self._grouped(), self._clamp(low, high)
+        if grouping.shardings():
+            clamped = norms.largest_anywhere(grouping, [clamped])[0] > 0
+        return self._shown(clamped)
+
+    def map_(self, function: Callable[[Tensor], Tensor]) -> Leaves:
+        """Applies an entrywise function that returns a new tensor of the same dtype.
+
+        It sees only the stored entries of a sparse leaf. Returns this object.
+        """
+        self._settle()
+        inplace = self._may_overwrite()
+        self._take(writing.map_entries(self._grouped(), function, inplace), inplace)
+        return self
+
+    # Arithmetic
+
+    def zeros(self) -> Leaves:
+        """Zeros shaped like these leaves, in float32 at least: a first moment, for `init`."""
+        leaves = self._present.items()
+        return self._like({i: arithmetic.wide_zeros(x) for i, x in leaves if not leaf_fault(x)})
+
+    def lerp(self, other: Leaves, weight: Number) -> Leaves:
+        """`self + weight * (other - self)`, without the difference that could overflow."""
+        return self * (1 - weight) + other * weight
+
+    def sqrt(self) -> Leaves:
+        """The square root, whose slope at 0 is taken to be 0."""
+        return self._compute("sqrt")
+
+    def sign(self) -> Leaves:
+        """-1, 0 or 1."""
+        return self._compute("sign")
+
+    def __add__(self, other: Leaves | Number) -> Leaves:
+        return self._compute("add", other)
+
+    def __sub__(self, other: Leaves | Number) -> Leaves:
+        return self._compute("sub", other) if isinstance(other, Leaves) else self + -other
+
+    def __mul__(self, other: Leaves | Number) -> Leaves:
+        return self._compute("mul", other)
+
+    def __truediv__(self, other: Leaves | Number) -> Leaves:
+        return self._compute("div", other)
+
+    def __neg__(self) -> Leaves:
+        return self * -1.0
+
+    def __rsub__(self, other: Number) -> Leaves:
+        return -self + other
+
+    def __rtruediv__(self, other: Number) -> Leaves:
+        return self._compute("reciprocal") * other
+
+    __radd__, __rmul__ = __add__, __mul__
+
+    # The tree
+
+    def _load(self, tree: Tree) -> Present:
+        """Takes another tree's structure, and returns its leaves."""
+        flat = trees.flatten(tree)
+        self._tree, self._count = tree, len(flat)
+        return {index: leaf for index, leaf in enumerate(flat) if leaf is not None}
+
+    def _flat(self) -> list[Any]:
+        flat: list[Any] = [None] * self._count
+        for index, leaf in self._present.items():
+            flat[index] = leaf
+        return flat
+
+    def _as_tree(self) -> Tree:
+        return trees.rebuild(self._tree, self._flat()) if self._is_edited else self._tree
+
+    def _like(self, present: Present, fresh: bool = True) -> Leaves:
+        """Other leaves in the same structure. Unless `fresh`, they are never overwritten."""
+        other = Leaves(self._tree, self._call, present, self._count)
+        other._positions, other._settings = self._positions, self._settings
+        other._is_fresh = other._is_writable = fresh
+        return other
+
+    def _part(self, positions: Sequence[int]) -> Leaves:
+        """These settled leaves, with `None` everywhere but at some positions."""
+        present = self._present
+        part = self._like({i: present[i] for i in positions if i in present}, self._is_fresh)
+        part._positions, part._keep, part._is_writable = positions, self._keep, self._is_writable
+        return part
+
+    def _join(self, present: Present, parts: list[Leaves]) -> None:
+        """Takes the leaves of its released parts, along with those that were in none."""
+        self._swap({index: present[index] for index in sorted(present)})
+        self._is_writable = all(leaves._is_writable for leaves in [self, *parts])
+        self._is_fresh = all(leaves._is_fresh for leaves in [self, *parts])
+        self._is_filled = False  # a part may have ended a skip of its own
+
+    def _swap(self, present: Present) -> None:
+        """Takes other tensors, which are as fresh and as writable as the old ones."""
+        self._present, self._grouping, self._is_edited = present, None, True
+
+    def _replace(self, present: Present) -> None:
+        """Takes fresh tensors."""
+        self._swap(present)
+        self._is_fresh = self._is_writable = True
+
+    def _finish(self) -> Tree:
+        """Ends the call: writes whatever is pending, and returns the updates."""
+        self._end_skip(True)
+        self._release()
+        if self._is_edited and self._call.overwritable and not self._call.holds:
+            self._swap(writing.overwrite(self._call.overwritable, self._present))
+        return self._as_tree()
+
+    # The groups
+
+    def _use(self, settings: Settings) -> None:
+        if settings.backend != self._settings.backend:
+            self._apply_factor()
+            self._grouping = None
+        self._settings = settings
+
+    def _grouped(self) -> Grouping:
+        """Checks the leaves and hands them to backends, unless that has been done."""
+        if self._grouping is None:
+            count, backend, elsewhere = self._count, self._settings.backend, self._elsewhere()
+            writing = self._is_writable and not self._is_fresh
+            grouping = None if elsewhere else as_one_group(self._present, count, backend, writing)
+            if grouping is None:
+                self._check_leaves()
+                if writing and not is_transformed():
+                    self._copy_unsafe_leaves()
+                grouping = group(self._present, elsewhere, count, backend, self.name)
+            self._grouping = grouping
+        return self._grouping
+
+    def _elsewhere(self) -> Present:
+        """The sharded parameters that have no gradient on this rank."""
+        sharded = self._call.sharded_params(self._count)
+        if not sharded:
+            return sharded
+        own = sharded if self._positions is None else self._positions
+        return {i: sharded[i] for i in own if i in sharded and i not in self._present}
+
+    def _check_leaves(self) -> None:
+        for index, leaf in self._present.items():
+            fault = leaf_fault(leaf)
+            if fault:
+                raise TypeError(f"{self.name(index)} {fault}")
+
+    def _copy_unsafe_leaves(self) -> None:
+        present = self._present
+        copies = {index: present[index].clone() for index in aliasing.unsafe_to_overwrite(present)}
+        for index in copies:
+            self._call.overwritable.pop(index, None)
+        if copies:
+            self._swap({**present, **copies})
 
     # Measuring
 
-    def threshold(self, threshold: Threshold, step: Number) -> Number:
-        if not threshold.varies:
-            return threshold.given
-        return threshold.at(step, self.layout.device, self.layout.host)
+    def _shown(self, value: Any) -> Any:
+        """A number as the running rule wants it."""
+        if self._settings.python_numbers or isinstance(value, Tensor):
+            return value
+        return (as_flag if isinstance(value, bool) else as_tensor)(value, self.device)
 
-    def norm(self, p: float, process_group: Any = None) -> Norm:
-        """The norm of the whole tree, without derivatives."""
-        layout = self._layout or self.layout
-        norm = self._norms.get(p if process_group is None else (p, process_group))
-        if norm is not None:
+    def _norm_in_memory(self, per: Per) -> Norm:
+        """The norm before the pending factor, without derivatives."""
+        if per not in ("tree", "leaf", "unit"):
+            raise ValueError(f"per must be 'tree', 'leaf' or 'unit', but is {per!r}.")
+        if self._originals:
+            self._settle()
+        if per == "unit":
+            self._convert(sparse.made_dense(self._present))
+        _, p, process_group, _ = self._settings
+        norm = norms.measure(self._grouped(), per, p, process_group if per == "tree" else None)
+        if not isinstance(self._keep, Tensor):
             return norm
-        if process_group is None:
-            return self._remember(p, norms.measure_tree(layout, p))
-        norm = ranks.across_group(self.norm(p), process_group, layout.shardings())
-        return self._remember((p, process_group), norm)
+        # A skipped step is thrown away, but must not raise or give a NaN derivative meanwhile.
+        return Norm(where(self._keep, norm.magnitude, 1.0), where(self._keep, norm.total, 1.0), p)
 
-    def _remember(self, key: Any, norm: Norm) -> Norm:
-        if type(norm.magnitude) is not float and self.layout.host and norm.magnitude.is_cpu:
-            norm = Norm(norm.magnitude.item(), norm.total.item(), norm.p)
-        self._norms[key] = norm
-        return norm
+    def _norm(self, per: Per, exact: bool) -> Norm:
+        if not (exact and self._grouped().differentiable):
+            norm = self._norm_in_memory(per)
+            return norm if self._factor is None else norm.after(self._factor)
+        self._settle()
+        norm, grouping = self._norm_in_memory(per), self._grouped()
+        key = (per, norm.p, self._settings.process_group if per == "tree" else None)
+        if key not in grouping.exact_norms:
+            grouping.exact_norms[key] = norms.with_derivatives(grouping, norm, per, key[2])
+        return grouping.exact_norms[key]
 
-    def exact_norm(self, p: float, process_group: Any = None) -> Norm:
-        """The norm of the whole tree, differentiable if the leaves are."""
-        return self._with_derivatives(self.norm(p, process_group), Per.TREE, process_group)
+    # Writing
 
-    def factor_for(self, limit: Number, p: float, process_group: Any = None) -> Factor:
-        """The differentiable factor that would bring the tree's norm down to `limit`."""
-        factor = self.exact_norm(p, process_group).factor(limit)
-        if process_group is None or not needs_grad(factor.first):
-            return factor
-        if ranks.count_mesh_peers(process_group, self.layout.shardings()) > 1:
-            raise RuntimeError(
-                "cannot differentiate where process_group overlaps a leaf's device mesh; "
-                "pass a group of only the ranks that hold other leaves."
-            )
-        return ranks.shared_factor(factor, [process_group])
+    def _shrink_later(self, limit: Number, per: Per) -> tuple[Norm, Factor]:
+        """Makes a factor pending. One for each leaf or unit is applied at once."""
+        norm = self._norm_in_memory(per)
+        if isinstance(limit, Tensor) and limit.is_cpu and type(norm.magnitude) is float:
+            limit = limit.item()
+        own = whole = norm.factor(limit)
+        if self._factor is not None:
+            # Not the product of the two factors, which could underflow.
+            norm = norm.after(self._factor)
+            own = norm.factor(limit)
+            whole = whole.where(own.clipped, self._factor)
+        self._factor = None if whole is UNCHANGED else whole
+        if per != "tree":
+            self._apply_factor(per)
+        return norm, own
 
-    def row_norms(self, p: float, per: int) -> Norm:
-        """The differentiable norm of each leaf (0 for `None`), or of each unit."""
-        norm = norms.measure_rows(self.layout, p, per)
-        if per == Per.LEAF and self.layout.parts and p not in self._norms:
-            self._remember(p, norm.pooled())
-        return self._with_derivatives(norm, per)
+    def _shrink_now(self, limit: Number, per: Per, detach: bool) -> tuple[Norm, Factor]:
+        """Scales where autograd can see it."""
+        self._settle()
+        norm, grouping = self._norm_in_memory(per), self._grouped()
+        process_group = self._settings.process_group if per == "tree" else None
+        if process_group is None and clip_node.serves(grouping, norm):
+            factor = norm.factor(float(detached(limit)))
+            self._take([clip_node.clip(grouping, norm, factor, limit, detach)], inplace=False)
+            return norm, factor
+        factor = (norm if detach else self._norm(per, exact=True)).factor(limit)
+        shared = ranks.shared_by_stages(factor, process_group, grouping.shardings())
+        self._take(writing.scale(self._grouped(), shared, per, False, True), inplace=False)
+        return norm, factor
 
-    def weights(self) -> Leaves:
-        """The parameters of the leaves that are present."""
-        live = self.differentiates_params()
-        pairs = zip(self.layout.dense(), flatten(self.params), strict=True)
-        params = [None if x is None else param if live else param.detach() for x, param in pairs]
-        weights = Leaves(trees.rebuild(self.params, params), root="params")
-        weights.bind(self._backend)
-        return weights
-
-    def largest(self, values: list[Number]) -> list[Number]:
-        """The largest of each non-negative value over the ranks that share the leaves."""
-        return norms.largest_anywhere(self.layout, values)
-
-    def _with_derivatives(self, norm: Norm, per: int, process_group: Any = None) -> Norm:
-        layout = self.layout
-        return norms.with_derivatives(layout, norm, per, process_group) if layout.tracked else norm
-
-    # Rewriting
-
-    def shrink_to(
-        self, limit: Number, p: float, process_group: Any = None, constant: bool = False
-    ) -> Factor:
-        """Scales the tree so that its norm is at most `limit`, by a `constant` factor or not."""
-        layout, norm = self._layout or self.layout, self.norm(p, process_group)
-        if constant:
-            limit = detach(limit)
-        if layout.tracked or needs_grad(limit):
-            if process_group is None and can_fuse(layout, norm):
-                factor = norm.factor(float(detach(limit)))
-                self._take([fused_clip(layout.parts[0][0], norm, factor, limit, constant)], False)
-                return factor
-            factor = norm.factor(limit) if constant else self.factor_for(limit, p, process_group)
-        else:
-            factor = norm.factor(limit)
-        self.scale(factor)
-        return factor
-
-    def scale(self, factor: Factor, per: int = Per.TREE) -> None:
-        """Multiplies by one factor, or by one for each leaf or unit."""
-        layout = self._layout or self.layout
-        tracked = layout.tracked or needs_grad(factor.first)
-        inplace = self.inplace and not tracked
-        if factor is UNCHANGED and inplace:
-            return
-        if per == Per.TREE and not tracked:
-            self._take([group.scale(factor, per, inplace) for group, _, _ in layout.parts], inplace)
-            return
-        firsts, seconds = layout.share_out(factor.first, per), layout.share_out(factor.second, per)
-        results = []
-        for (group, _, sharding), first, second in zip(layout.parts, firsts, seconds, strict=True):
-            own = Factor(first, second, factor.clipped)
-            own = ranks.shared_factor(own, shards.summing_groups(sharding, per))
-            results.append(_for(group, tracked).scale(own, per, inplace))
+    def _clamp(self, low: Number, high: Number) -> Flag:
+        """`clamp_`, with no word to the other ranks."""
+        self._settle()
+        grouping = self._grouped()
+        for index in sparse.indices_in(self._present) if grouping.copied else ():
+            sparse.require_zero_within(low, high, self.name(index))
+        differentiable = grouping.differentiable or needs_grad(low) or needs_grad(high)
+        inplace = self._may_overwrite() and not differentiable
+        results, clamped = writing.clamp(grouping, low, high, inplace, differentiable)
         self._take(results, inplace)
-
-    def clamp(self, low: Number, high: Number, *, agree: bool = True) -> Number:
-        """Clamps every entry. Says whether any was out of bounds: on any rank, if they `agree`."""
-        layout = self.layout
-        tracked = layout.tracked or needs_grad(low) or needs_grad(high)
-        inplace, results, clamped = self.inplace and not tracked, [], False
-        for group, _, sharding in layout.parts:
-            sharing = shards.summing_groups(sharding, Per.TREE)
-            bounds = ranks.shared_by(low, sharing), ranks.shared_by(high, sharing)
-            own, outside = _for(group, tracked).clamp(*bounds, inplace)
-            results.append(own)
-            clamped = move(outside, layout.device) | clamped
-        self._take(results, inplace)
-        if agree and layout.is_sharded():
-            return norms.largest_anywhere(layout, [clamped])[0] > 0
         return clamped
 
-    def map(self, function: Entrywise) -> None:
-        """Applies an entrywise function that returns a new tensor of the same dtype."""
-        tracked = self.layout.tracked
-        inplace = self.inplace and not tracked
-        self._take(
-            [_for(g, tracked).map(function, inplace) for g, _, _ in self.layout.parts], inplace
+    def _may_overwrite(self) -> bool:
+        allowed = self._is_writable and (self._is_fresh or not self._call.holds)
+        return not self._grouped().differentiable and allowed
+
+    def _take(self, results: list[list[Tensor]], inplace: bool) -> None:
+        """Takes each group's new dense tensors, which are the old ones if `inplace`."""
+        grouping, present, self._must_be_new = self._grouped(), self._present, False
+        if not inplace:
+            self._replace(grouping.repacked(present, results))
+        elif grouping.copied:
+            self._swap(writing.overwrite(present, grouping.repacked(present, results)))
+        else:
+            grouping.norms = {}
+
+    # What is pending
+
+    def _apply_factor(self, per: Per = "tree") -> None:
+        if self._factor is not None:
+            factor, self._factor, inplace = self._factor, None, self._may_overwrite()
+            self._take(writing.scale(self._grouped(), factor, per, inplace, False), inplace)
+
+    def _select(self, filler: float) -> None:
+        inplace = self._may_overwrite()
+        self._take(writing.select(self._grouped(), self._keep, filler, inplace), inplace)
+
+    def _settle(self, narrow: bool = True) -> None:
+        """Makes the entries in memory the true ones, for whoever needs to read them."""
+        self._apply_factor()
+        if not self._is_filled and isinstance(self._keep, Tensor):
+            # Ones, because zeros give Adam a NaN derivative, which where() would pass back.
+            measured, self._is_filled = self._grouped().norms, True
+            self._select(1.0)
+            self._grouped().norms = measured
+        if narrow and self._originals:
+            originals, self._originals = self._originals, {}
+            self._swap(arithmetic.narrowed(self._present, originals))
+
+    def _release(self) -> None:
+        """Settles the leaves before they leave gradrail's hands."""
+        self._settle()
+        if self._must_be_new and not self._is_fresh:
+            if self._grouped().differentiable:
+                self._replace({index: leaf.clone() for index, leaf in self._present.items()})
+            elif not self._is_writable:
+                self._take(writing.scale(self._grouped(), UNCHANGED, "tree", False, False), False)
+        self._must_be_new = False
+
+    def _end_skip(self, outer: Flag) -> None:
+        """Turns a skip into zeros where its guard's reach ends, leaving the `outer` one pending."""
+        if self._keep is outer:
+            return
+        if self._keep is False:
+            self._factor = None
+        if self._keep is False and self._call.skips_as_none:
+            self._replace({})
+        elif self._keep is not True:
+            self._apply_factor()
+            self._select(0.0)
+        self._keep, self._is_filled = outer, False
+
+    # Arithmetic's wide leaves
+
+    def _convert(self, copies: Present) -> None:
+        """Puts copies in another dtype or layout in place of some leaves, until `_settle`."""
+        if copies:
+            present = self._present
+            self._originals = {**{i: present[i] for i in copies}, **self._originals}
+            self._swap({**present, **copies})
+
+    def _wide(self) -> Present:
+        # Widening comes first, so that the pending factor does not round to half precision.
+        self._convert(arithmetic.widened(self._present, self._grouped()))
+        self._settle(narrow=False)
+        return self._present
+
+    def _compute(self, operation: Operation, other: Leaves | Number | None = None) -> Leaves:
+        if isinstance(other, Tensor) and other.dim():
+            raise ValueError(
+                f"Leaves take only a 0-d tensor, not one of shape {tuple(other.shape)}."
+            )
+        present, operand = self._wide(), other._wide() if isinstance(other, Leaves) else other
+        both = [self, other] if isinstance(other, Leaves) else [self]
+        differentiable = needs_grad(other) or any(x._grouped().differentiable for x in both)
+        for leaves in both if differentiable else ():
+            if not leaves._grouped().differentiable:  # autograd may save them all the same
+                leaves._is_writable = False
+                leaves._call.holds += 1
+        return self._like(
+            arithmetic.compute(operation, present, self._grouped(), operand, differentiable)
         )
 
-    def zero(self) -> None:
-        """Sets every entry to 0. The zeros have no history for a NaN to flow back through."""
-        inplace = self.inplace and not self.layout.tracked
-        self._take([group.zero(inplace) for group, _, _ in self.layout.parts], inplace)
+    def _give_away(self) -> Present:
+        """The wide leaves, in tensors that nothing else holds."""
+        present = self._wide()
+        if not self._is_fresh:
+            return {index: leaf.clone() for index, leaf in present.items()}
+        self._is_fresh, self._is_writable, self._must_be_new = False, False, True
+        return present
 
-    def keep_if(self, condition: Tensor, filler: float) -> None:
-        """Keeps the leaves if `condition` holds, and sets every entry to `filler` otherwise."""
-        known = self._norms if self._layout else {}
-
-        def selected(tensor: Tensor) -> Tensor:
-            return torch.where(move(condition, tensor.device), tensor, filler)
-
-        self.map(lambda x: selected(x) if x.dtype in COMMON_DTYPES else on_reals(selected, x))
-        if known and filler:
-            # What follows from ones is thrown away, so any usable norm saves measuring again.
-            self.bind(self._backend)
-            for key, norm in known.items():
-                magnitude, total = (
-                    where(condition, norm.magnitude, 1.0),
-                    where(condition, norm.total, 1.0),
-                )
-                self._norms[key] = Norm(magnitude, total, norm.p)
-
-
-def _for(group: PerLeaf, tracked: bool) -> PerLeaf:
-    """The group itself, or the reference backend where autograd must see the operations."""
-    return PerLeaf(group.tensors) if tracked else group
+    def _become(self, result: Leaves) -> None:
+        """Takes what a rule returned. It is narrowed like these leaves when it is settled."""
+        originals = {**self._present, **self._originals}
+        present = {i: leaf for i, leaf in result._give_away().items() if i in originals}
+        self._replace(present)
+        self._factor = None
+        unlike = [
+            i for i in present if writing.form_of(present[i]) != writing.form_of(originals[i])
+        ]
+        self._originals = {index: originals[index] for index in unlike}
+        self.keep_if_(result._keep)

@@ -7,108 +7,167 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from gradrail._backends.interface import Norm, Per, as_rows, count_rows
+from gradrail._backends.norm import (
+    Factor,
+    Norm,
+    Per,
+    TensorNorm,
+    as_rows,
+    concatenate,
+    count_rows,
+    in_range,
+)
 from gradrail._backends.per_leaf import along_rows, as_reals
-from gradrail._base.numbers import INF, Number, as_tensor, move
+from gradrail._base.numbers import INF, Flag, Number, as_flag, as_tensor, move
 from gradrail._tensors import ranks
-from gradrail._tensors.layout import Layout
+from gradrail._tensors.grouping import Grouping
 from gradrail._tensors.shards import Sharding, summing_groups
 
 
-def measure_tree(layout: Layout, p: float) -> Norm:
-    """The norm of all the leaves."""
-    parts = layout.parts
-    if len(parts) == 1 and parts[0][2] is None:
-        return parts[0][0].norms(p, Per.TREE)
-    norms = [group.norms(p, Per.TREE).on(layout.device).reshape(1, 1) for group, _, _ in parts]
-    return _pool(layout, norms, Per.TREE, 1, p).reshape()
+def measure(grouping: Grouping, per: Per, p: float, process_group: Any = None) -> Norm:
+    """The norm of the tree, or of each leaf or unit, without derivatives."""
+    key = (per, p, process_group)
+    norm = grouping.norms.get(key)
+    if norm is not None:
+        return norm
+    if per != "tree":
+        norm = _measure_rows(grouping, p, per)
+    elif process_group is not None:
+        norm = ranks.across_group(measure(grouping, per, p), process_group, grouping.shardings())
+    elif grouping.groups and ("leaf", p, None) in grouping.norms:
+        norm = measure(grouping, "leaf", p).on(grouping.device).pooled()
+    else:
+        norm = _measure_tree(grouping, p)
+    if per == "tree" and grouping.on_host and isinstance(norm, TensorNorm) and norm.total.is_cpu:
+        norm = Norm(norm.magnitude.item(), norm.total.item(), p)
+    grouping.norms[key] = norm
+    return norm
 
 
-def measure_examples(layout: Layout, p: float, examples: int) -> Norm:
+def _measure_tree(grouping: Grouping, p: float) -> Norm:
+    groups = grouping.groups
+    if len(groups) == 1 and groups[0][2] is None:
+        return groups[0][0].norm(p)
+    norms = [backend.norm(p).on(grouping.device).reshape(1, 1) for backend, _, _ in groups]
+    return _pool(grouping, norms, "tree", 1, p).reshape()
+
+
+def measure_examples(grouping: Grouping, p: float, examples: int) -> TensorNorm:
     """The norm of each example, over all the leaves."""
     norms = [
-        group.norms(p, Per.EXAMPLE).on(layout.device).reshape(len(group.tensors), examples)
-        for group, _, _ in layout.parts
+        backend.row_norms(p, "example").on(grouping.device).reshape(len(backend.tensors), examples)
+        for backend, _, _ in grouping.groups
     ]
-    return _pool(layout, norms, Per.EXAMPLE, examples, p)
+    return _pool(grouping, norms, "example", examples, p)
 
 
-def _pool(layout: Layout, tables: list[Norm], per: int, width: int, p: float) -> Norm:
+def _pool(
+    grouping: Grouping, tables: list[TensorNorm], per: Per, width: int, p: float
+) -> TensorNorm:
     # Every rank must send the same slots, whichever backends and leaves it has.
-    nothing = Norm.exactly(torch.zeros(1, width, device=layout.device), p).on(layout.device)
-    if not layout.is_sharded():
-        return Norm.cat([nothing, *tables]).pooled()
-    slots: dict[Sharding | None, list[Norm]] = {None: [nothing]}
-    for (_, _, sharding), table in zip(layout.parts, tables, strict=True):
+    nothing = in_range(torch.zeros(1, width, device=grouping.device), p).on(grouping.device)
+    if not grouping.shardings():
+        return concatenate([nothing, *tables]).pooled()
+    slots: dict[Sharding | None, list[TensorNorm]] = {None: [nothing]}
+    for (_, _, sharding), table in zip(grouping.groups, tables, strict=True):
         slots.setdefault(sharding, []).append(table)
-    local = [Norm.cat(members).pooled() for members in slots.values()]
+    local = [concatenate(members).pooled() for members in slots.values()]
     return (
-        Norm.cat(ranks.across_meshes(local, list(slots), per)).reshape(len(slots), width).pooled()
+        concatenate(ranks.across_meshes(local, list(slots), per))
+        .reshape(len(slots), width)
+        .pooled()
     )
 
 
-def measure_rows(layout: Layout, p: float, per: int) -> Norm:
-    """The norm of each leaf, or of each unit."""
-    norms = [group.norms(p, per) for group, _, _ in layout.parts]
-    magnitudes = layout.collect([norm.magnitude for norm in norms], per, absent=0.0)
-    norm = Norm(magnitudes, layout.collect([norm.total for norm in norms], per, absent=1.0), p)
-    if not layout.is_sharded():
+def _measure_rows(grouping: Grouping, p: float, per: Per) -> TensorNorm:
+    norms = [backend.row_norms(p, per) for backend, _, _ in grouping.groups]
+    magnitudes = grouping.collect([norm.magnitude for norm in norms], per, absent=0.0)
+    norm = TensorNorm(
+        magnitudes, grouping.collect([norm.total for norm in norms], per, absent=1.0), p
+    )
+    if not grouping.shardings():
         return norm
-    return Norm.cat(ranks.across_meshes(norm.split(layout.rows(per)), layout.shardings(), per))
+    lengths = grouping.stretches(per)
+    known = {index: sharding for _, indices, sharding in grouping.groups for index in indices}
+    pieces, shardings = norm.split(list(lengths.values())), [known.get(i) for i in lengths]
+    return concatenate(ranks.across_meshes(pieces, shardings, per))
 
 
-def largest_anywhere(layout: Layout, values: list[Number]) -> list[Number]:
+def largest_anywhere(grouping: Grouping, values: list[Number]) -> list[Number]:
     """The largest of each non-negative value over the ranks that hold the leaves."""
-    if not layout.is_sharded():
+    if not grouping.shardings():
         return values
-    own = Norm.exactly(torch.stack([as_tensor(value, layout.device) for value in values]), INF)
+    own = in_range(torch.stack([as_tensor(value, grouping.device) for value in values]), INF)
     # Passed as if from a plain tensor, whose copies on all the meshes are compared.
-    shardings = [None, *dict.fromkeys(sharding for _, _, sharding in layout.parts if sharding)]
-    return list(ranks.across_meshes([own] * len(shardings), shardings, Per.TREE)[0].magnitude)
+    shardings = [None, *grouping.shardings()]
+    return list(ranks.across_meshes([own] * len(shardings), shardings, "tree")[0].magnitude)
 
 
-def with_derivatives(layout: Layout, norm: Norm, per: int, process_group: Any = None) -> Norm:
+def summarize(
+    grouping: Grouping, per: Per, norm: Norm, factor: Factor
+) -> tuple[Number, Flag, Flag]:
+    """Of some rows: the smallest factor, whether any clips, and whether all are finite."""
+    factors = as_tensor(factor.value, grouping.device).detach()
+    smallest = torch.cat([factors, factors.new_ones(1)]).amin(0)
+    clipped = as_flag(factor.clipped, grouping.device).any()
+    finite = as_flag(norm.finite, grouping.device).all()
+    if per == "unit" and grouping.shardings():  # each rank has seen only its own
+        inverse, clips, faults = largest_anywhere(grouping, [1 / smallest, clipped, ~finite])
+        return 1 / inverse, clips > 0, faults == 0
+    if grouping.on_host:
+        return smallest.item(), bool(clipped), bool(finite)
+    return smallest, clipped, finite
+
+
+def with_derivatives(
+    grouping: Grouping, measured: Norm, per: Per, process_group: Any = None
+) -> Norm:
     """The same norm, as a differentiable function of the leaves.
 
-    Any backend measures the value. The sum of powers is then stated in torch operations, in the
-    measured magnitude, and contributes its derivatives alone.
+    Any backend measures the value. The sum of powers is then stated in torch operations, relative
+    to the measured magnitude, and contributes its derivatives alone.
     """
-    if not layout.parts:
-        return norm
-    norm = norm.on(layout.device)
-    magnitudes, totals = layout.share_out(norm.magnitude, per), layout.share_out(norm.total, per)
+    if not grouping.groups:
+        return measured
+    norm = measured.on(grouping.device)
+    magnitudes, totals = (
+        grouping.share_out(norm.magnitude, per),
+        grouping.share_out(norm.total, per),
+    )
     terms = [
-        _terms(group.tensors, Norm(magnitude, total, norm.p).on(group.tensors[0].device), per)
-        for (group, _, _), magnitude, total in zip(layout.parts, magnitudes, totals, strict=True)
+        _terms(backend.tensors, Norm(magnitude, total, norm.p).on(backend.tensors[0].device), per)
+        for (backend, _, _), magnitude, total in zip(
+            grouping.groups, magnitudes, totals, strict=True
+        )
     ]
-    pooled = per in (Per.TREE, Per.EXAMPLE)
+    pooled = per in ("tree", "example")
     further = [] if process_group is None else [process_group]
     slopes = [
         ranks.slope_of(term, [*summing_groups(sharding, per), *further])
-        for (_, _, sharding), (term, _) in zip(layout.parts, terms, strict=True)
+        for (_, _, sharding), (term, _) in zip(grouping.groups, terms, strict=True)
     ]
 
-    def joined(values: list[Tensor]) -> Number:
+    def joined(values: list[Tensor]) -> Tensor:
         if pooled:
-            return sum(move(value, layout.device) for value in values)
-        return layout.collect(values, per, absent=0.0)
+            return torch.stack([move(value, grouping.device) for value in values]).sum(0)
+        return grouping.collect(values, per, absent=0.0)
 
     slope = joined(slopes)
     if norm.p == INF:  # entries that tie for the maximum share its derivative
         slope = slope / joined([ties for _, ties in terms]).clamp(min=1)
-    return Norm(norm.magnitude, norm.total + slope, norm.p)
+    return TensorNorm(norm.magnitude, norm.total + slope, norm.p)
 
 
-def _terms(tensors: list[Tensor], norm: Norm, per: int) -> tuple[Tensor, Any]:
+def _terms(tensors: list[Tensor], norm: TensorNorm, per: Per) -> tuple[Tensor, Any]:
     """One group's share of `norm.total` and, for p = inf, how many entries make it up."""
-    if per in (Per.TREE, Per.EXAMPLE):
+    if per in ("tree", "example"):
         own = [norm] * len(tensors)
     else:
         own = norm.split([count_rows(tensor, per) for tensor in tensors])
     sums = [_row_sums(as_rows(t, per), n) for t, n in zip(tensors, own, strict=True)]
 
     def joined(values: list[Tensor]) -> Tensor:
-        if per in (Per.TREE, Per.EXAMPLE):
+        if per in ("tree", "example"):
             return torch.stack(values).sum(0).reshape(norm.magnitude.shape)
         return torch.cat(values)
 
@@ -116,13 +175,12 @@ def _terms(tensors: list[Tensor], norm: Norm, per: int) -> tuple[Tensor, Any]:
     return joined([total for total, _ in sums]), ties
 
 
-def _row_sums(rows: Tensor, norm: Norm) -> tuple[Tensor, Any]:
+def _row_sums(rows: Tensor, norm: TensorNorm) -> tuple[Tensor, Any]:
     reals = as_reals(rows)
     # Unusable rows are replaced before any arithmetic, so that they pass back 0 and not NaN.
     usable = along_rows((norm.magnitude > 0) & norm.finite, reals)
-    reals = torch.where(usable, reals, 0.0) / torch.where(
-        usable, along_rows(norm.magnitude, reals), 1.0
-    )
+    magnitude = torch.where(usable, along_rows(norm.magnitude, reals), 1.0)
+    reals = torch.where(usable, reals, 0.0) / magnitude
     if norm.p == 2:
         return (reals * reals).flatten(1).sum(1), None
     # Likewise zeros, where the slope of a power or a modulus is infinite or undefined.

@@ -8,13 +8,13 @@ import torch
 import torch.distributed as dist
 from torch import Tensor
 
-from gradrail._backends.interface import Factor, Norm, Per
+from gradrail._backends.norm import Factor, Norm, Per, TensorNorm, concatenate
 from gradrail._base.numbers import CPU, INF, Number
 from gradrail._base.torch_internals import needs_grad
 from gradrail._tensors.shards import Sharding, summing_groups
 
 
-def _gather(norm: Norm, group: Any) -> Norm:
+def _gather(norm: TensorNorm, group: Any) -> TensorNorm:
     """Every rank's norms, along a new first axis.
 
     Each rank fills its own row of zeros, so the sum is exact, keeps NaN (gloo's MAX drops it) and
@@ -23,10 +23,12 @@ def _gather(norm: Norm, group: Any) -> Norm:
     table = norm.magnitude.new_zeros((dist.get_world_size(group), 2, *norm.magnitude.shape))
     table[dist.get_rank(group)] = torch.stack([norm.magnitude, norm.total])
     dist.all_reduce(table, group=group)
-    return Norm(table[:, 0], table[:, 1], norm.p)
+    return TensorNorm(table[:, 0], table[:, 1], norm.p)
 
 
-def across_meshes(norms: list[Norm], shardings: list[Sharding | None], per: int) -> list[Norm]:
+def across_meshes(
+    norms: list[TensorNorm], shardings: list[Sharding | None], per: Per
+) -> list[TensorNorm]:
     """Completes vectors of local norms, each from leaves that are sharded in one way.
 
     Shards add up. Replicas, and plain tensors, count once but are compared all the same, so that a
@@ -38,11 +40,11 @@ def across_meshes(norms: list[Norm], shardings: list[Sharding | None], per: int)
     for group in dict.fromkeys(group for sharding in kinds for group in sharding.groups()):
         adding = {sharding for sharding in kinds if group in pending[sharding]}
         # Ranks hold different numbers of units, so only those that are cut apart can be sent.
-        sent = [i for i, sharding in enumerate(shardings) if per != Per.UNIT or sharding in adding]
+        sent = [i for i, sharding in enumerate(shardings) if per != "unit" or sharding in adding]
         if not sent:
             continue
         copies = {None, *(s for s in kinds if _holds_copies(group, s, pending[s]))}
-        table = _gather(Norm.cat([norms[i] for i in sent]), group)
+        table = _gather(concatenate([norms[i] for i in sent]), group)
         sizes = [len(norms[i].magnitude) for i in sent]
         sums, largest = table.pooled().split(sizes), table.pooled(replicas=True).split(sizes)
         for i, added, agreed in zip(sent, sums, largest, strict=True):
@@ -62,17 +64,17 @@ def _holds_copies(group: Any, sharding: Sharding, pending: list[Any]) -> bool:
     return len(sharding.ranks().intersection(dist.get_process_group_ranks(group))) == 1
 
 
-def across_group(norm: Norm, group: Any, shardings: list[Sharding | None]) -> Norm:
+def across_group(own: Norm, group: Any, shardings: list[Sharding]) -> TensorNorm:
     """Adds the norms of ranks that hold other leaves."""
-    norm = norm.on(_device_of(group))
+    norm = own.on(_device_of(group))
     if norm.p != INF:
-        norm = Norm(norm.magnitude, norm.total / count_mesh_peers(group, shardings), norm.p)
+        norm = TensorNorm(norm.magnitude, norm.total / _count_mesh_peers(group, shardings), norm.p)
     return _gather(norm, group).pooled()
 
 
-def count_mesh_peers(group: Any, shardings: list[Sharding | None]) -> int:
+def _count_mesh_peers(group: Any, shardings: list[Sharding]) -> int:
     """How many ranks of a group report this rank's leaves, because they share a mesh with it."""
-    peers = {dist.get_rank()}.union(*(sharding.ranks() for sharding in set(shardings) if sharding))
+    peers = {dist.get_rank()}.union(*(sharding.ranks() for sharding in shardings))
     return len(peers.intersection(dist.get_process_group_ranks(group)))
 
 
@@ -81,6 +83,18 @@ def _device_of(group: Any) -> torch.device:
     if dist.get_backend(group) in ("gloo", "mpi") or not torch.accelerator.is_available():
         return CPU
     return torch.empty(0, device=torch.accelerator.current_accelerator()).device
+
+
+def shared_by_stages(factor: Factor, group: Any, shardings: list[Sharding]) -> Factor:
+    """A factor that the ranks of a `process_group=` each apply to their own leaves."""
+    if group is None or not needs_grad(factor.first):
+        return factor
+    if _count_mesh_peers(group, shardings) > 1:
+        raise RuntimeError(
+            "cannot differentiate where process_group overlaps a leaf's device mesh; "
+            "pass a group of only the ranks that hold other leaves."
+        )
+    return shared_factor(factor, [group])
 
 
 def shared_factor(factor: Factor, groups: list[Any]) -> Factor:

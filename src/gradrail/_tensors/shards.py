@@ -8,15 +8,18 @@ from typing import Any, NamedTuple
 import torch
 from torch import Tensor
 
-from gradrail._backends.interface import Per
+from gradrail._backends.norm import Per
 from gradrail._base.torch_internals import PLAIN_TYPES, needs_grad, shard_of
+from gradrail._base.trees import Tree, flatten
 
+# Importing it would take a second, and no DTensor exists until somebody has.
 _MODULE = "torch.distributed.tensor"
 
 
-def in_use() -> bool:
-    """Whether a DTensor can exist. Importing its module to find out would take a second."""
-    return _MODULE in sys.modules and torch.distributed.is_initialized()
+def any_in(tree: Tree) -> bool:
+    """Whether a tree holds a DTensor, at no cost in a program that cannot have one."""
+    possible = _MODULE in sys.modules and torch.distributed.is_initialized()
+    return possible and any(map(is_dtensor, flatten(tree)))
 
 
 def is_dtensor(leaf: object) -> bool:
@@ -43,12 +46,12 @@ class Sharding(NamedTuple):
         return set(self.mesh.mesh.flatten().tolist())
 
 
-def summing_groups(sharding: Sharding | None, per: int) -> list[Any]:
+def summing_groups(sharding: Sharding | None, per: Per) -> list[Any]:
     """The process groups whose ranks each hold a part of one norm."""
     if sharding is None:
         return []
     return sharding.groups(
-        [d for d in sharding.split if per != Per.UNIT or d not in sharding.by_unit]
+        [d for d in sharding.split if per != "unit" or d not in sharding.by_unit]
     )
 
 
@@ -71,7 +74,20 @@ def local(leaf: Any) -> Tensor:
 
 
 def is_partial(leaf: Any) -> bool:
-    return any(placement.is_partial() for placement in leaf.placements)
+    return is_dtensor(leaf) and any(placement.is_partial() for placement in leaf.placements)
+
+
+def whole_placements(leaf: Any) -> tuple[Any, ...]:
+    """A DTensor's placements once its partial sums are reduced."""
+    replicated = sys.modules[_MODULE].Replicate()
+    return tuple(replicated if p.is_partial() else p for p in leaf.placements)
+
+
+def local_like(leaf: Any, other: Tensor) -> Tensor:
+    """This rank's part of a leaf, cut as `other` is."""
+    if is_dtensor(leaf) and is_dtensor(other) and leaf.placements != whole_placements(other):
+        leaf = leaf.redistribute(placements=whole_placements(other))
+    return local(leaf)
 
 
 def empty_shard(param: Any) -> Tensor:
@@ -98,18 +114,14 @@ def reduce_partials(leaves: dict[int, Any]) -> dict[int, Tensor]:
     return reduced
 
 
-def with_local(leaf: Any, shard: Tensor) -> Tensor:
-    """A DTensor placed like `leaf` whose local value, partial sums included, is `shard`."""
+def with_local(leaf: Any, shard: Tensor, placements: tuple[Any, ...] | None = None) -> Tensor:
+    """A DTensor like `leaf` whose local value, partial sums included, is `shard`."""
+    placements = placements or leaf.placements
     coordinate = leaf.device_mesh.get_coordinate() or ()
-    for placement, position in zip(leaf.placements, coordinate, strict=False):
+    for placement, position in zip(placements, coordinate, strict=False):
         # The first rank carries a sum or a product alone. A mean or max of equals is right as is.
         if placement.is_partial() and position > 0 and placement.reduce_op in ("sum", "product"):
             shard = torch.full_like(shard, 0 if placement.reduce_op == "sum" else 1)
     return type(leaf).from_local(
-        shard,
-        leaf.device_mesh,
-        leaf.placements,
-        run_check=False,
-        shape=leaf.shape,
-        stride=leaf.stride(),
+        shard, leaf.device_mesh, placements, run_check=False, shape=leaf.shape, stride=leaf.stride()
     )

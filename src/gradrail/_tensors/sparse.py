@@ -5,12 +5,33 @@ from __future__ import annotations
 import torch
 from torch import Tensor
 
+from gradrail._base.numbers import Number
+from gradrail._base.torch_internals import require
+
 _ROW_COMPRESSED = (torch.sparse_csr, torch.sparse_bsr)
+
+
+def indices_in(leaves: dict[int, Tensor]) -> list[int]:
+    return [index for index, leaf in leaves.items() if leaf.layout != torch.strided]
+
+
+def made_dense(leaves: dict[int, Tensor]) -> dict[int, Tensor]:
+    """A dense copy of each sparse leaf."""
+    return {index: leaves[index].to_dense() for index in indices_in(leaves)}
 
 
 def canonical(leaf: Tensor) -> Tensor:
     """The leaf with repeated indices summed, so that its values are its entries."""
     return leaf.coalesce() if leaf.layout == torch.sparse_coo else leaf
+
+
+def require_zero_within(low: Number, high: Number, name: str) -> None:
+    """A clamp sees only the stored entries of the leaf called `name`."""
+    require(
+        (low <= 0) & (high >= 0),
+        f"{name} is sparse, so min and max must include the 0 of its absent entries; "
+        f"make it dense first.",
+    )
 
 
 def with_values(leaf: Tensor, values: Tensor) -> Tensor:
@@ -33,9 +54,9 @@ def with_values(leaf: Tensor, values: Tensor) -> Tensor:
     )
 
 
-def in_layout_of(leaf: Tensor | None, dense: Tensor | None) -> Tensor | None:
+def in_layout_of(leaf: Tensor, dense: Tensor) -> Tensor:
     """A dense result, made sparse again if `leaf` is."""
-    if leaf is None or dense is None or leaf.layout == torch.strided:
+    if leaf.layout == torch.strided:
         return dense
     if leaf.layout == torch.sparse_coo:
         return dense.to_sparse(min(leaf.sparse_dim(), dense.dim()))

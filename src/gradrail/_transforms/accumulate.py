@@ -9,22 +9,33 @@ import torch
 from torch import Tensor
 
 from gradrail._backends.choice import check_backend
+from gradrail._backends.scalars import read_fields, write_fields
 from gradrail._base import checks
-from gradrail._base.numbers import INF, Number, constants, detach, negate, where
-from gradrail._base.protocol import GradientTransformation, Pair, State, Tree
-from gradrail._base.thresholds import Threshold, call_schedule
-from gradrail._core.chain import inner_rule
-from gradrail._core.conditional import run_if, skips_as_none
-from gradrail._core.fields import Blanks, read, written
-from gradrail._core.rule import Rule, factory
-from gradrail._tensors import running_mean
+from gradrail._base.numbers import (
+    INF,
+    Flag,
+    Number,
+    constants,
+    detached,
+    negate,
+    where,
+)
+from gradrail._base.trees import State
+from gradrail._core.hyperparameters import Hyperparameter
+from gradrail._core.moments import check_shapes
+from gradrail._core.rule import Values, first_fields
+from gradrail._core.stage import Run, Stage, unless_skipped
+from gradrail._core.transformation import Pair, factory, stage_of
+from gradrail._tensors.call import Settings
+from gradrail._tensors.grouping import Grouping
 from gradrail._tensors.leaves import Leaves
+from gradrail._transforms import running_mean
 
 Every = int | Mapping[int, int] | Callable[[Tensor], "int | Tensor"]
 
 
 @factory
-def accumulate(inner: Pair, every: Every, *, backend: str = "auto") -> GradientTransformation:
+def accumulate(inner: Pair, every: Every, *, backend: str = "auto") -> Stage:
     """Runs `inner` on the mean of `every` micro-batches, and gives zeros in between.
 
     The mean is kept in float32 at least, with no buffer at `every=1`. It is reset after each
@@ -54,10 +65,10 @@ def accumulate(inner: Pair, every: Every, *, backend: str = "auto") -> GradientT
         >>> tx.update([torch.tensor([5.0])], state, weight=1, flush=True)[0]
         [tensor([-2.])]
     """
-    return Accumulate(inner_rule(inner, "inner"), every, backend).transformation()
+    return Accumulate(stage_of(inner, "inner"), every, backend)
 
 
-def _group_size(every: Every) -> Callable[[Leaves, Number], Number]:
+def _group_size(every: Every) -> Callable[[Number, torch.device, bool], Number]:
     """`every` as a checked function of the number of emitted steps."""
     if isinstance(every, Mapping):
         phases = sorted(
@@ -65,23 +76,22 @@ def _group_size(every: Every) -> Callable[[Leaves, Number], Number]:
             for start, size in every.items()
         )
 
-        def by_phase(leaves: Leaves, step: Number) -> Number:
-            current = 1
+        def by_phase(step: Number, device: torch.device, on_host: bool) -> Number:
+            current: Number = 1
             for start, size in phases:
                 current = where(step >= start, size, current)
             return current
 
         return by_phase
     if callable(every):
-        schedule = Threshold("every", lambda step: _whole(call_schedule(every, step)), least=1)
-        return lambda leaves, step: leaves.threshold(schedule, step)
+        return Hyperparameter("every", lambda step: _whole(every(step)), low=1).at
     if isinstance(every, (Tensor, float, str, type(None))):
         raise TypeError(
             f"every must be an int, a schedule or a dict {{first_step: n}}, "
             f"not {type(every).__name__}."
         )
     constant = checks.integer("every", every, 1)
-    return lambda leaves, step: constant
+    return lambda step, device, on_host: constant
 
 
 def _whole(size: Any) -> Any:
@@ -91,59 +101,67 @@ def _whole(size: Any) -> Any:
     return size.round() if isinstance(size, Tensor) and size.is_floating_point() else size
 
 
-class Accumulate(Rule):
+class Accumulate(Stage):
+    """Between groups, it is a guard that skips."""
+
     extras = ("weight", "flush")
 
-    def __init__(self, inner: Rule, every: Every, backend: str) -> None:
-        self._size, self._backend = _group_size(every), check_backend(backend)
+    def __init__(self, inner: Stage, every: Every, backend: str) -> None:
+        self._size, self.settings = _group_size(every), Settings(check_backend(backend))
         self._buffered = not (isinstance(every, int) and every == 1)
-        self._inner, self.may_fail = inner, callable(every)
-        self.wrap(inner)
-        if inner.reshapes:
+        self.inners = (inner,)
+        if any(stage.reshapes for stage in inner.walk()):
             raise ValueError(
                 "accumulate cannot hold a transformation that drops the batch axis; "
                 "use chain(clip_per_example(...), accumulate(...))."
             )
 
-    def init(self, params: Tree) -> State:
-        new = Blanks(params)
-        fields = {"emitted": new.flag(), "emitted_steps": new.count(), "pending": new.count()}
+    def init(self, params: Leaves) -> State:
+        values: Values = {"emitted": False, "emitted_steps": 0, "pending": 0}
         if self._buffered:
-            fields |= {"_weight": new.statistic(), "_seen": new.flag(new.leaf_count)}
+            seen = torch.zeros(len(params), dtype=torch.bool, device=params.device)
+            values |= {"_weight": 0.0, "_seen": seen}
         means = running_mean.start(params) if self._buffered else {}
-        return {self.name: fields, "inner": self._inner.init(params), **means}
+        return {
+            self.name: first_fields(values, params),
+            "inner": self.inners[0].init(params),
+            **means,
+        }
 
-    def check(self, leaves: Leaves, state: State) -> None:
-        super().check(leaves, state)
+    def plan(self, leaves: Leaves, state: State) -> Run:
+        fields = self.fields_of(state)
         if self._buffered != ("means" in state):
-            raise self._wrong_state(state)
-        leaves.bind(self._backend)
-        self._arguments(leaves)
+            raise self.wrong_state(state)
+        leaves._use(self.settings)
+        grouping = leaves._grouped()
         if self._buffered:
-            running_mean.check(leaves, state)
-        self._inner.check(leaves, state["inner"])
+            check_shapes(leaves, state["means"], "init saw")
+        old: Values = read_fields(fields) if grouping.on_host else fields
+        weight, flush = _weight_and_flush(leaves._call.extras, grouping)
+        size = self._size(old["emitted_steps"], grouping.device, grouping.on_host)
+        run_inner = self.inners[0].plan(leaves, state["inner"])
 
-    @staticmethod
-    def _arguments(leaves: Leaves) -> tuple[Number, Number]:
-        """This call's weight and flush."""
-        extras = leaves.extras or {}
-        weight, flush = extras.get("weight"), extras.get("flush", False)
-        if not (type(flush) is bool or (isinstance(flush, Tensor) and flush.dtype == torch.bool)):
-            raise TypeError(f"flush must be a bool, not {type(flush).__name__}.")
-        if weight is None:
-            return 1.0, flush
-        if isinstance(weight, float) and weight == INF:
-            raise ValueError("weight must be finite.")
-        return detach(leaves.threshold(Threshold("weight", weight), 0)), flush
+        def run(leaves: Leaves) -> State:
+            outer, own = leaves._keep, {key: state[key] for key in state if key != "inner"}
+            following = own
+            if outer is not False:
+                leaves._use(self.settings)
+                following = self._add(
+                    leaves, own, old, weight, (old["pending"] + 1 >= size) | flush
+                )
+            inner = run_inner(leaves)
+            leaves._end_skip(outer)
+            return {**state, **unless_skipped(outer, following, own), "inner": inner}
 
-    def apply(self, leaves: Leaves, state: State) -> State:
-        fields, host = state[self.name], leaves.bind(self._backend).host
-        old = read(fields, host)
-        weight, flush = self._arguments(leaves)
+        return run
+
+    def _add(self, leaves: Leaves, own: State, old: Values, weight: Number, closing: Flag) -> State:
+        """Takes in a micro-batch, and makes the leaves the mean or skips them."""
+        leaves._settle()
+        device, on_host = leaves._grouped().device, leaves._grouped().on_host
         total = old["_weight"] + weight if self._buffered else weight
-        closing = (old["pending"] + 1 >= self._size(leaves, old["emitted_steps"])) | flush
         emit = closing & (total > 0)
-        if isinstance(emit, Tensor) and (host or skips_as_none(leaves)):
+        if on_host or leaves._call.skips_as_none:
             emit, closing = bool(emit), bool(closing)
         staying = negate(closing)
         new = {
@@ -151,17 +169,27 @@ class Accumulate(Rule):
             "emitted_steps": old["emitted_steps"] + emit,
             "pending": (old["pending"] + 1) * staying,
         }
-        means = {}
-        work = leaves.draft() if self._inner.may_fail or isinstance(emit, Tensor) else leaves
         if self._buffered:
-            present = constants([leaf is not None for leaf in leaves.flat], leaves.layout.device)
+            present = constants([leaf is not None for leaf in leaves._flat()], device)
             seen = old["_seen"] | ((present > 0) & (weight > 0))
             new |= {"_weight": total * staying, "_seen": seen & staying}
-            means = running_mean.add(leaves, state, weight / where(total > 0, total, 1.0))
+            means = running_mean.add(leaves, own["means"], weight / where(total > 0, total, 1.0))
             if emit is not False:
-                running_mean.hand_over(work, means, seen.tolist() if emit is True else None)
-            means = running_mean.kept_if(means, staying)
-        inner = run_if(emit, self._inner, work, state["inner"])
-        if work is not leaves:
-            leaves.commit(work)
-        return {self.name: written(fields, new, host), "inner": inner, **means}
+                known = seen.tolist() if emit is True else None
+                running_mean.hand_over(leaves, means, own["dtypes"], known)
+            own = {**own, "means": running_mean.kept_if(means, staying)}
+        leaves.keep_if_(emit)
+        return {**own, self.name: write_fields(own[self.name], new, on_host)}
+
+
+def _weight_and_flush(extras: dict[str, Any], grouping: Grouping) -> tuple[Number, Flag]:
+    weight, flush = extras.get("weight"), extras.get("flush", False)
+    if not (type(flush) is bool or (isinstance(flush, Tensor) and flush.dtype == torch.bool)):
+        raise TypeError(f"flush must be a bool, not {type(flush).__name__}.")
+    if weight is None:
+        return 1.0, flush
+    if isinstance(weight, float) and weight == INF:
+        raise ValueError("weight must be finite.")
+    return detached(
+        Hyperparameter("weight", weight).at(0, grouping.device, grouping.on_host)
+    ), flush

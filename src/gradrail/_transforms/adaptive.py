@@ -9,24 +9,29 @@ from typing import Any
 
 import torch
 
-from gradrail._backends.interface import Factor, Per
+from gradrail._backends.window import check_length, quantile_of, record
 from gradrail._base import checks
-from gradrail._base.numbers import INF, Number, constants, minimum, root, times, where, widen
-from gradrail._base.protocol import GradientTransformation
-from gradrail._base.thresholds import Threshold, ThresholdLike
-from gradrail._core.fields import Blanks, Fields, Values
-from gradrail._core.rule import factory
+from gradrail._base.numbers import (
+    INF,
+    Number,
+    minimum,
+    negate,
+    root,
+    times,
+    where,
+    widen,
+)
+from gradrail._core.hyperparameters import Schedulable
+from gradrail._core.rule import Rule, Values
+from gradrail._core.transformation import factory
 from gradrail._tensors.leaves import Leaves
-from gradrail._transforms.clipper import Clipper, norm_fields
-from gradrail._transforms.global_norm import adaptive_clipper
-from gradrail._transforms.leafwise import scale_leaves
-from gradrail._transforms.window import check_length, quantile_of, record
+from gradrail._transforms.clip_metrics import MEASURING, report
 
 
 @factory
 def clip_by_quantile(
     quantile: float = 0.1, *, window: int = 1000, process_group: Any = None, backend: str = "auto"
-) -> GradientTransformation:
+) -> Rule:
     """AutoClip (Seetharaman et al. 2020): the limit is a quantile of the recent global norms.
 
     The quantile is linearly interpolated over the last `window` unclipped norms, this step's
@@ -44,31 +49,35 @@ def clip_by_quantile(
     """
     quantile, window = checks.real("quantile", quantile, 0, 1), checks.integer("window", window, 1)
 
-    def decide(norm: Number, state: Values) -> Values:
-        check_length(state["_norms"], window)
-        norms, count = record(state["_norms"], state["_step"], norm)
-        return {"limit": quantile_of(norms, count, quantile), "_norms": norms, "_step": count}
+    def init(params: Leaves) -> Values:
+        return {**MEASURING, "limit": 0.0, "_norms": torch.zeros(window, device=params.device)}
 
-    return adaptive_clipper(
-        lambda new: {"_norms": new.statistic(window)},
-        decide,
-        [],
-        process_group,
-        backend,
-        check=lambda _, state: check_length(state["_norms"], window),
+    def apply(grads: Leaves, state: Values) -> tuple[Leaves, Values]:
+        norms, count = record(state["_norms"], state["_step"], grads.norm())
+        limit = quantile_of(norms, count, quantile)
+        metrics = report(state, grads.shrink_to_(limit))
+        return grads, {**metrics, "limit": limit, "_norms": norms, "_step": count}
+
+    return Rule(
+        init,
+        apply,
+        check=lambda grads, state: check_length(state["_norms"], window),
+        process_group=process_group,
+        backend=backend,
+        python_numbers=True,
     )
 
 
 @factory
 def clip_by_zscore(
-    threshold: ThresholdLike = 2.5,
+    threshold: Schedulable = 2.5,
     *,
     decay: float = 0.97,
     warmup: int = 25,
-    max_norm: ThresholdLike = 1.0,
+    max_norm: Schedulable = 1.0,
     process_group: Any = None,
     backend: str = "auto",
-) -> GradientTransformation:
+) -> Rule:
     """ZClip (Kumar et al. 2025): the further a norm is above its mean, the harder it is cut.
 
     The first `warmup` steps set the mean and population variance of the global norm. After them,
@@ -87,46 +96,54 @@ def clip_by_zscore(
         >>> updates
         [tensor([2.2500])]
     """
-    thresholds = [Threshold("threshold", threshold), Threshold("max_norm", max_norm)]
     decay, warmup = checks.real("decay", decay, 0, 1), checks.integer("warmup", warmup, 1)
 
-    def memory(new: Blanks) -> Fields:
-        return {"_mean": new.statistic(), "_variance": new.statistic()}
-
-    def decide(norm: Number, state: Values, cutoff: Number, cap: Number) -> Values:
+    def apply(
+        grads: Leaves, state: Values, threshold: Number, max_norm: Number
+    ) -> tuple[Leaves, Values]:
         mean, variance, count = state["_mean"], state["_variance"], state["_step"]
-        finite, warming = norm < INF, count < warmup
-        norm, std = where(finite, norm, mean), root(variance)
+        measured = grads.norm()
+        finite, warming = measured < INF, count < warmup
+        norm, std = where(finite, measured, mean), root(variance)
         z = (norm - mean) / (std + 1e-6)
-        spike = (count >= warmup) & (z > cutoff) & (mean > 0)
-        cutoff = where(spike, cutoff, 0.0)
-        target = where(spike, mean + cutoff * cutoff * std / where(spike, z, 1.0), norm)
+        spike = (count >= warmup) & (z > threshold) & (mean > 0)
+        threshold = where(spike, threshold, 0.0)
+        target = where(spike, mean + threshold * threshold * std / where(spike, z, 1.0), norm)
+        limit = where(finite & (target < max_norm), target, max_norm)
 
         # Welford's update during the warm-up, and the moving averages after it.
         weight = where(warming, 1 / widen(count + 1), 1 - decay)
         new_mean = mean + weight * (target - mean)
         square = (target - where(warming, mean, new_mean)) * (target - new_mean)
         usable = finite & (square < INF)
-        return {
-            "limit": where(finite & (target < cap), target, cap),
+        return grads, {
+            **report(state, grads.shrink_to_(limit)),
+            "limit": limit,
             "_mean": where(usable, new_mean, mean),
             "_variance": where(usable, variance + weight * (square - variance), variance),
             "_step": count + usable,
         }
 
-    return adaptive_clipper(memory, decide, thresholds, process_group, backend)
+    return Rule(
+        lambda params: {**MEASURING, "limit": 0.0, "_mean": 0.0, "_variance": 0.0},
+        apply,
+        hyperparameters={"threshold": threshold, "max_norm": max_norm},
+        process_group=process_group,
+        backend=backend,
+        python_numbers=True,
+    )
 
 
 @factory
 def clip_by_leaf_ema(
-    ratio: ThresholdLike = 1.04,
+    ratio: Schedulable = 1.04,
     *,
     decay: float = 0.99,
     warmup: int = 100,
-    max_norm: ThresholdLike = 1.0,
+    max_norm: Schedulable = 1.0,
     process_group: Any = None,
     backend: str = "auto",
-) -> GradientTransformation:
+) -> Rule:
     """AdaGC (Wang et al. 2025): each leaf is held near the moving average of its own norm.
 
     The first `warmup` steps clip the global norm to `max_norm`, and each leaf keeps the least of
@@ -145,41 +162,39 @@ def clip_by_leaf_ema(
         >>> updates
         [tensor([0.5200])]
     """
-    share, cap = Threshold("ratio", ratio), Threshold("max_norm", max_norm)
     decay, warmup = checks.real("decay", decay, 0, 1), checks.integer("warmup", warmup, 0)
 
-    def init(new: Blanks) -> Fields:
-        return {**norm_fields(new), "_averages": new.statistic(new.leaf_count)}
+    def init(params: Leaves) -> Values:
+        return {**MEASURING, "_averages": torch.zeros(len(params), device=params.device)}
 
-    def step(leaves: Leaves, state: Values) -> Values:
-        averages, count = state["_averages"], state["_step"]
-        warming, known, most = count < warmup, averages > 0, leaves.threshold(cap, count)
-        norms = leaves.row_norms(2.0, Per.LEAF)
-        whole, shared = leaves.norm(2.0, process_group), leaves.factor_for(most, 2.0, process_group)
-        own = norms.factor(where(known, times(leaves.threshold(share, count), averages), most))
-        live = torch.ones_like(known) & whole.finite
-        factor = Factor(
-            where(live, where(warming, shared.first, own.first), 1.0),
-            where(live, where(warming, shared.second, own.second), 1.0),
-            live & where(warming, shared.clipped, own.clipped),
-        )
+    def check(grads: Leaves, state: Values, **_: Number) -> None:
+        checks.leaf_count(len(grads), state["_averages"].shape[-1])
 
-        clipped = where(live, norms.magnitude, 0.0) * factor.first * factor.second * norms.size
-        least = where(clipped > 0, minimum(averages, clipped), averages)
-        moved = where(warming, least, decay * averages + (1 - decay) * clipped)
-        present = constants([x is not None for x in leaves.layout.dense()], averages.device) > 0
-        averages = where(live & present & (clipped < INF), where(known, moved, clipped), averages)
-        return {**scale_leaves(leaves, state, factor, whole), "_averages": averages}
+    def apply(
+        grads: Leaves, state: Values, ratio: Number, max_norm: Number
+    ) -> tuple[Leaves, Values]:
+        averages, warming = state["_averages"], state["_step"] < warmup
+        grads.is_finite("leaf")  # the global norm then follows without another pass
+        norm, shared, clipped, finite = grads.shrink_to_(where(warming, max_norm, INF))
+        known = averages > 0
+        limits = where(known, times(ratio, averages), max_norm)
+        limits = where(finite & negate(warming), limits, INF)
+        norms = minimum(where(finite, grads.norm("leaf"), 0.0), limits)
+        _, own, clipped_leaves, _ = grads.shrink_to_(limits, "leaf")
 
-    varies = share.varies or cap.varies
-    return Clipper(
-        init, step, backend, check=_check_count, process_group=process_group, may_fail=varies
-    ).transformation()
+        usable = (grads.sizes() > 0) & (norms < INF) & finite
+        least = where(norms > 0, minimum(averages, norms), averages)
+        moved = where(warming, least, decay * averages + (1 - decay) * norms)
+        averages = where(usable, where(known, moved, norms), averages)
+        shrunk = norm, shared * own, clipped | clipped_leaves, finite
+        return grads, {**report(state, shrunk), "_averages": averages}
 
-
-def _check_count(leaves: Leaves, state: Fields) -> None:
-    if state["_averages"].shape[-1] != len(leaves.flat):
-        raise ValueError(
-            f"updates has {len(leaves.flat)} leaves but init saw {state['_averages'].shape[-1]}; "
-            f"keep the structure, with None for a leaf that has no gradient."
-        )
+    return Rule(
+        init,
+        apply,
+        hyperparameters={"ratio": ratio, "max_norm": max_norm},
+        check=check,
+        process_group=process_group,
+        backend=backend,
+        python_numbers=True,
+    )

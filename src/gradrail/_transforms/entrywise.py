@@ -5,27 +5,32 @@ from __future__ import annotations
 import torch
 from torch import Tensor
 
-from gradrail._backends.interface import UNCHANGED
-from gradrail._backends.native import express
 from gradrail._backends.per_leaf import as_reals, from_reals
-from gradrail._base.numbers import INF, Number, negate
-from gradrail._base.protocol import GradientTransformation, Tree
-from gradrail._base.thresholds import Threshold, ThresholdLike
+from gradrail._base import checks
+from gradrail._base.numbers import (
+    INF,
+    Number,
+    negate,
+)
 from gradrail._base.torch_internals import LAZY_DEVICES, require
-from gradrail._core.fields import Blanks, Fields, Values, read
-from gradrail._core.rule import factory
+from gradrail._core.hyperparameters import Schedulable
+from gradrail._core.rule import Rule, Values
+from gradrail._core.transformation import factory
+from gradrail._tensors import sparse
 from gradrail._tensors.leaves import Leaves
-from gradrail._transforms.clipper import Clipper, clip_fields, report
+from gradrail._transforms.clip_metrics import CLAMPING
+
+_DISORDER = "min must not be greater than max."
 
 
 @factory
 def clip_by_value(
-    bound: ThresholdLike | None = None,
+    bound: Schedulable | None = None,
     *,
-    min: ThresholdLike | None = None,
-    max: ThresholdLike | None = None,
+    min: Schedulable | None = None,
+    max: Schedulable | None = None,
     backend: str = "auto",
-) -> GradientTransformation:
+) -> Rule:
     """Clamps every entry to `[-bound, bound]`, or to either or both of `min` and `max`.
 
     NaN stays NaN, but inf becomes the bound, so put a guard before this. A bound that a leaf's
@@ -42,56 +47,45 @@ def clip_by_value(
     """
     if (bound is None) == (min is None and max is None):
         raise ValueError("clip_by_value takes either bound, or one or both of min and max.")
-    lower = Threshold("min", -INF if min is None else min, least=-INF)
-    upper = Threshold("max", INF if max is None else max, least=-INF)
     if bound is not None:
-        upper = Threshold("bound", bound)
-    varies = lower.varies or upper.varies
-    if lower.initial is not None and upper.initial is not None:
-        _require_order(lower.initial, upper.initial)
-
-    def bounds(leaves: Leaves, step: Number) -> tuple[Number, Number]:
-        high = leaves.threshold(upper, step)
-        if bound is not None:
-            return -high, high
-        low = leaves.threshold(lower, step)
-        if varies and leaves.layout.device.type not in LAZY_DEVICES:
-            _require_order(low, high)
-        return low, high
-
-    def check(leaves: Leaves, state: Fields) -> None:
-        for index in leaves.sparse() if bound is None else ():
-            low, high = bounds(leaves, state["_step"])
-            message = (
-                f"{leaves.name(index)} is sparse, so min and max must include the 0 of its absent "
-                f"entries; make it dense first."
-            )
-            require((low <= 0) & (high >= 0), message)
-
-    def step(leaves: Leaves, state: Values) -> Values:
-        return report(state, leaves.clamp(*bounds(leaves, state["_step"])), applied=True)
-
-    def shortcut(updates: Tree, fields: Fields) -> Values | None:
-        clipped = express.clamp(updates, upper.given)
-        return None if clipped is None else report(read(fields, True), clipped, True)
-
-    return Clipper(
-        clip_fields,
-        step,
-        backend,
-        check=check,
-        shortcut=None if bound is None else shortcut,
-        may_fail=varies,
-    ).transformation()
+        return Rule(
+            lambda params: CLAMPING,
+            lambda grads, state, bound: _clamp(grads, state, -bound, bound),
+            hyperparameters={"bound": bound},
+            backend=backend,
+            python_numbers=True,
+        )
+    bounds = {"min": -INF if min is None else min, "max": INF if max is None else max}
+    rule = Rule(
+        lambda params: CLAMPING,
+        _clamp,
+        hyperparameters=bounds,
+        ranges=dict.fromkeys(bounds, (-INF, INF)),
+        check=_check_bounds,
+        backend=backend,
+        python_numbers=True,
+    )
+    low, high = map(checks.known_now, bounds.values())
+    require(low is None or high is None or low <= high, _DISORDER)
+    return rule
 
 
-def _require_order(low: Number, high: Number) -> None:
-    message = "min must not be greater than max."
-    require(low <= high, message)
+def _clamp(grads: Leaves, state: Values, min: Number, max: Number) -> tuple[Leaves, Values]:
+    clipped = grads.clamp_(min, max)
+    steps = {"clipped_steps": state["clipped_steps"] + clipped, "_step": state["_step"] + 1}
+    return grads, {"clipped": clipped, **steps}
+
+
+def _check_bounds(grads: Leaves, state: Values, min: Number, max: Number) -> None:
+    ordered = min <= max
+    if ordered is not True and grads.device.type not in LAZY_DEVICES:  # an assert would stall these
+        require(ordered, _DISORDER)
+    for index in sparse.indices_in(dict(grads.items())):
+        sparse.require_zero_within(min, max, grads.name(index))
 
 
 @factory
-def zero_nonfinite(*, backend: str = "auto") -> GradientTransformation:
+def zero_nonfinite(*, backend: str = "auto") -> Rule:
     """Replaces each NaN or inf entry with 0 and keeps the others.
 
     This is no skip: the optimizer still steps. See `skip_nonfinite` for that.
@@ -105,18 +99,14 @@ def zero_nonfinite(*, backend: str = "auto") -> GradientTransformation:
         [tensor([0., 2., 0.])]
     """
 
-    def init(new: Blanks) -> Fields:
-        return {"zeroed": new.flag(), "zeroed_steps": new.count()}
+    def apply(grads: Leaves, state: Values) -> tuple[Leaves, Values]:
+        zeroed = negate(grads.is_finite())
+        if zeroed is not False:
+            grads.map_(_finite_entries)
+        return grads, {"zeroed": zeroed, "zeroed_steps": state["zeroed_steps"] + zeroed}
 
-    def step(leaves: Leaves, state: Values) -> Values:
-        zeroed = negate(leaves.norm(2.0).finite)
-        if zeroed is False:
-            leaves.scale(UNCHANGED)
-        else:
-            leaves.map(_finite_entries)
-        return {"zeroed": zeroed, "zeroed_steps": state["zeroed_steps"] + zeroed}
-
-    return Clipper(init, step, backend, norm_type=2.0).transformation()
+    first = {"zeroed": False, "zeroed_steps": 0}
+    return Rule(lambda params: first, apply, backend=backend, python_numbers=True)
 
 
 def _finite_entries(tensor: Tensor) -> Tensor:

@@ -2,33 +2,29 @@
 
 from __future__ import annotations
 
-from gradrail._backends.interface import Factor, Norm, Per
-from gradrail._base import checks, trees
-from gradrail._base.numbers import Number, constants, maximum, times
-from gradrail._base.protocol import GradientTransformation
-from gradrail._base.thresholds import Threshold, ThresholdLike
-from gradrail._core.fields import Fields, Values
-from gradrail._core.rule import factory
+from gradrail._base import checks
+from gradrail._base.numbers import (
+    Number,
+    maximum,
+    times,
+)
+from gradrail._core.hyperparameters import Schedulable
+from gradrail._core.rule import Rule, Values
+from gradrail._core.transformation import factory
 from gradrail._tensors.leaves import Leaves
-from gradrail._transforms.clipper import Clipper, norm_fields, report, scale_fields, strongest
+from gradrail._transforms.clip_metrics import MEASURING, SCALING, report, report_scaling
 
 
-def scale_leaves(leaves: Leaves, state: Values, factor: Factor, whole: Norm) -> Values:
-    """Applies a factor for each leaf, and returns the next values of `norm_fields`."""
-    leaves.scale(factor, Per.LEAF)
-    scale, clipped = strongest(factor)
-    return report(state, clipped, whole.finite, norm=whole.value, scale=scale)
-
-
-def _clip_leaves(leaves: Leaves, state: Values, limit: Number, p: float) -> Values:
-    factor = leaves.row_norms(p, Per.LEAF).factor(limit)
-    return scale_leaves(leaves, state, factor, leaves.norm(p))
+def _clip_leaves(grads: Leaves, state: Values, max_norm: Number) -> tuple[Leaves, Values]:
+    grads.is_finite("leaf")  # the global norm then follows without another pass
+    norm = grads.norm(detach=True)
+    return grads, {**report(state, grads.shrink_to_(max_norm, "leaf")), "norm": norm}
 
 
 @factory
 def clip_by_leaf_norm(
-    max_norm: ThresholdLike, norm_type: float | str = 2.0, *, backend: str = "auto"
-) -> GradientTransformation:
+    max_norm: Schedulable, norm_type: float | str = 2.0, *, backend: str = "auto"
+) -> Rule:
     """Holds the norm of each leaf to `max_norm`. A leaf with NaN or inf passes untouched.
 
     Metrics: `norm` (the global one), `scale` (the smallest factor), `clipped`, `clipped_steps`.
@@ -39,16 +35,18 @@ def clip_by_leaf_norm(
         >>> tx.update(grads, tx.init(grads))[0]
         [tensor([0.6000, 0.8000]), tensor([0.5000])]
     """
-    limit, p = Threshold("max_norm", max_norm), checks.norm_order(norm_type)
-
-    def step(leaves: Leaves, state: Values) -> Values:
-        return _clip_leaves(leaves, state, leaves.threshold(limit, state["_step"]), p)
-
-    return Clipper(norm_fields, step, backend, may_fail=limit.varies).transformation()
+    return Rule(
+        lambda params: MEASURING,
+        _clip_leaves,
+        hyperparameters={"max_norm": max_norm},
+        norm_type=norm_type,
+        backend=backend,
+        python_numbers=True,
+    )
 
 
 @factory
-def clip_by_leaf_rms(max_rms: ThresholdLike, *, backend: str = "auto") -> GradientTransformation:
+def clip_by_leaf_rms(max_rms: Schedulable, *, backend: str = "auto") -> Rule:
     """Holds the root mean square of each leaf to `max_rms`, as optax's `clip_by_block_rms` does.
 
     A leaf with NaN or inf passes untouched. The metrics are those of `clip_by_leaf_norm`.
@@ -59,22 +57,21 @@ def clip_by_leaf_rms(max_rms: ThresholdLike, *, backend: str = "auto") -> Gradie
         >>> tx.update(grads, tx.init(grads))[0]
         [tensor([1., 1., 1., 1.])]
     """
-    limit = Threshold("max_rms", max_rms)
-
-    def step(leaves: Leaves, state: Values) -> Values:
-        sizes = [0 if leaf is None else leaf.numel() for leaf in leaves.flat]
-        roots = constants(sizes, leaves.layout.device).sqrt()
-        return _clip_leaves(
-            leaves, state, times(leaves.threshold(limit, state["_step"]), roots), 2.0
-        )
-
-    return Clipper(norm_fields, step, backend, may_fail=limit.varies).transformation()
+    return Rule(
+        lambda params: MEASURING,
+        lambda grads, state, max_rms: _clip_leaves(
+            grads, state, times(max_rms, grads.sizes().sqrt())
+        ),
+        hyperparameters={"max_rms": max_rms},
+        backend=backend,
+        python_numbers=True,
+    )
 
 
 @factory
 def clip_by_param_norm(
-    ratio: ThresholdLike = 0.01, eps: float = 1e-3, *, backend: str = "auto"
-) -> GradientTransformation:
+    ratio: Schedulable = 0.01, eps: float = 1e-3, *, backend: str = "auto"
+) -> Rule:
     """Adaptive gradient clipping, AGC (Brock et al. 2021). `update` needs `params`.
 
     Each unit is held to `ratio * max(the norm of its weights, eps)`. A unit is a slice along axis
@@ -91,40 +88,17 @@ def clip_by_param_norm(
         [tensor([[0.5000, 0.0000],
                 [1.0000, 0.0000]])]
     """
-    share, eps = Threshold("ratio", ratio), checks.real("eps", eps)
+    eps = checks.real("eps", eps)
 
-    def clip(leaves: Leaves, state: Values) -> Values:
-        weights = maximum(leaves.weights().row_norms(2.0, Per.UNIT).value, eps)
-        norms = leaves.row_norms(2.0, Per.UNIT)
-        factor = norms.factor(times(leaves.threshold(share, state["_step"]), weights))
-        scale, clipped = strongest(factor)
-        shrink, clipped, bad = leaves.largest([1 / scale, clipped, ~norms.finite.all()])
-        leaves.scale(factor, Per.UNIT)
-        return report(state, clipped > 0, bad == 0, scale=1 / shrink)
+    def apply(grads: Leaves, state: Values, ratio: Number, params: Leaves) -> tuple[Leaves, Values]:
+        limits = times(ratio, maximum(params.norm("unit"), eps))
+        return grads, report_scaling(state, grads.shrink_to_(limits, "unit"))
 
-    def step(leaves: Leaves, state: Values) -> Values:
-        return leaves.densely(lambda dense: clip(dense, state))
-
-    return Clipper(
-        scale_fields, step, backend, check=_check_params, may_fail=share.varies
-    ).transformation()
-
-
-def _check_params(leaves: Leaves, state: Fields) -> None:
-    if leaves.params is None and any(leaf is not None for leaf in leaves.flat):
-        raise ValueError(
-            "clip_by_param_norm needs params; call update(updates, state, params=params)."
-        )
-    params = trees.flatten(leaves.params)
-    if leaves.params is not None and len(params) != len(leaves.flat):
-        raise ValueError(
-            f"params has {len(params)} leaves but updates has {len(leaves.flat)}; "
-            f"pass trees of the same structure."
-        )
-    for index, (leaf, param) in enumerate(zip(leaves.flat, params, strict=False)):
-        if leaf is not None and leaf.shape != getattr(param, "shape", None):
-            found = tuple(param.shape) if hasattr(param, "shape") else param
-            raise ValueError(
-                f"{leaves.name(index)} has shape {tuple(leaf.shape)} but its parameter is {found}; "
-                f"pass trees of the same structure and shapes."
-            )
+    return Rule(
+        lambda params: SCALING,
+        apply,
+        hyperparameters={"ratio": ratio},
+        needs=["params"],
+        backend=backend,
+        python_numbers=True,
+    )

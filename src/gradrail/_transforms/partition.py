@@ -8,14 +8,17 @@ from typing import Any
 import numpy as np
 
 from gradrail._base import trees
-from gradrail._base.protocol import GradientTransformation, Pair, State, Tree
-from gradrail._core.chain import inner_rule
-from gradrail._core.rule import Rule, factory
+from gradrail._base.trees import State, Tree
+from gradrail._core.stage import Run, Stage
+from gradrail._core.transformation import Pair, factory, stage_of
 from gradrail._tensors.leaves import Leaves
+
+# The key of the stage that each leaf goes to, by index. With None, it passes as it is.
+Keys = dict[int, str | None]
 
 
 @factory
-def masked(inner: Pair, mask: Tree | Callable[[trees.Path, Any], bool]) -> GradientTransformation:
+def masked(inner: Pair, mask: Tree | Callable[[trees.Path, Any], bool]) -> Stage:
     """Applies `inner` to the leaves where `mask` is true. The others pass as they are.
 
     `inner` sees `None` in place of the others, so they count in no norm and get no optimizer state.
@@ -25,7 +28,7 @@ def masked(inner: Pair, mask: Tree | Callable[[trees.Path, Any], bool]) -> Gradi
         inner: The transformation.
         mask: A tree of bools, each standing for the subtree at its place, or a function
             `(path, leaf) -> bool`. `path` is the tuple of keys down to the leaf. `leaf` is the
-            parameter, or the update if `update` is given no `params`.
+            parameter or, if `update` is given no `params`, the update as it was passed in.
 
     Examples:
         >>> tx = gradrail.masked(gradrail.clip_by_value(1.0), lambda path, leaf: path[-1] != "bias")
@@ -39,15 +42,13 @@ def masked(inner: Pair, mask: Tree | Callable[[trees.Path, Any], bool]) -> Gradi
             raise TypeError(f"{where} must be a bool, not {type(label).__name__}.")
         return "selected" if label else None
 
-    return Partition(
-        {"selected": inner_rule(inner, "inner")}, mask, "mask", key_of
-    ).transformation()
+    return Partition({"selected": stage_of(inner, "inner")}, mask, "mask", key_of)
 
 
 @factory
 def partition(
     transformations: Mapping[Hashable, Pair], labels: Tree | Callable[[trees.Path, Any], Hashable]
-) -> GradientTransformation:
+) -> Stage:
     """Applies to each leaf the transformation that its label names.
 
     Args:
@@ -78,12 +79,12 @@ def partition(
             raise ValueError(f"{where} is {label!r}, but transformations has only {list(keys)}.")
         return keys[label]
 
-    rules = {keys[k]: inner_rule(v, f"transformations[{k!r}]") for k, v in transformations.items()}
-    return Partition(rules, labels, "labels", key_of).transformation()
+    stages = {keys[k]: stage_of(v, f"transformations[{k!r}]") for k, v in transformations.items()}
+    return Partition(stages, labels, "labels", key_of)
 
 
-class Partition(Rule):
-    """Routes each leaf to the rule under its key, or to none.
+class Partition(Stage):
+    """Routes each leaf to the stage under its key, or to none.
 
     Args:
         argument: What errors call `labels`.
@@ -92,44 +93,85 @@ class Partition(Rule):
 
     def __init__(
         self,
-        rules: dict[str, Rule],
+        stages: dict[str, Stage],
         labels: Any,
         argument: str,
         key_of: Callable[[Any, str], str | None],
     ) -> None:
-        self._rules, self._argument, self._key_of = rules, argument, key_of
+        self._stages, self._argument, self._key_of = stages, argument, key_of
+        self.inners = tuple(stages.values())
+        self._reshapes_inside = any(stage.reshapes for stage in self.walk())
         self._function = labels if callable(labels) else None
         self._prefixes: dict[trees.Path, str | None] = {}
         if not callable(labels):
             for path, label in zip(trees.paths(labels), trees.flatten(labels), strict=True):
                 if label is not None or not path:
                     self._prefixes[path] = key_of(label, argument + trees.spell(path))
-        self.wrap(*rules.values())
-        self._drafts = any(rule.may_fail for rule in self.inners[1:])
 
-    def _route(self, tree: Tree, flat: list[Any]) -> list[str | None]:
-        """The key of each leaf."""
-        paths = trees.paths(tree)
+    def init(self, params: Leaves) -> State:
+        parts = self._split(params, self._route(params, {}))
+        return {
+            self.name: {},
+            "inner": {k: self._stages[k].init(part) for k, part in parts.items()},
+        }
+
+    def plan(self, leaves: Leaves, state: State) -> Run:
+        self.fields_of(state)
+        if set(state["inner"]) != set(self._stages):
+            raise self.wrong_state(state)
+        # Grouping the whole tree first separates leaves that share memory across the parts.
+        leaves._grouped()
+        keys, count = self._route(leaves, {}), len(leaves)
+        parts = self._split(leaves, keys)
+        runs = {k: self._stages[k].plan(part, state["inner"][k]) for k, part in parts.items()}
+        if self._reshapes_inside:
+            _merge(leaves, keys, parts)
+
+        def run(leaves: Leaves) -> State:
+            leaves._release()
+            leaves._grouped()
+            # An earlier stage may have brought in leaves that were None, or another tree.
+            current = self._route(leaves, keys if len(leaves) == count else {})
+            parts, states = self._split(leaves, current), {}
+            for key, part in parts.items():
+                states[key] = runs[key](part)
+                part._end_skip(leaves._keep)
+                part._release()
+            _merge(leaves, current, parts)
+            return {self.name: {}, "inner": states}
+
+        return run
+
+    def _route(self, leaves: Leaves, known: Keys) -> Keys:
+        """The key of each leaf that has an update or a parameter. Those `known` are not asked."""
+        judged = leaves._present
+        if leaves._call.params is not None:
+            flat = leaves._call.flat_params(len(leaves))
+            own = range(len(flat)) if leaves._positions is None else leaves._positions
+            judged = {index: flat[index] for index in own if flat[index] is not None}
+        if known and all(index in known for index in judged):
+            return known
+        paths = trees.paths(leaves._tree)
         if self._function is None:
-            return self._route_by_prefix(paths, flat)
-        return [
-            None
-            if leaf is None
-            else self._key_of(self._function(path, leaf), f"{self._argument}({path}, leaf)")
-            for path, leaf in zip(paths, flat, strict=True)
-        ]
+            return self._route_by_prefix(paths, judged)
+        keys = dict(known)
+        for index in [index for index in judged if index not in known]:
+            label = self._function(paths[index], judged[index])
+            keys[index] = self._key_of(label, f"{self._argument}({paths[index]}, leaf)")
+        return keys
 
-    def _route_by_prefix(self, paths: list[trees.Path], flat: list[Any]) -> list[str | None]:
-        keys, used = [], set()
-        for path, leaf in zip(paths, flat, strict=True):
+    def _route_by_prefix(self, paths: list[trees.Path], judged: dict[int, Any]) -> Keys:
+        keys, used = {}, set()
+        for index, path in enumerate(paths):
             found = [path[:n] for n in range(len(path) + 1) if path[:n] in self._prefixes]
-            if not found and leaf is not None:
+            if found:
+                keys[index] = self._prefixes[found[0]]
+            elif index in judged:
                 raise ValueError(
                     f"{self._argument} has no entry for the leaf at "
                     f"{trees.spell(path) or 'the root'}; make it a prefix of the tree."
                 )
             used.update(found)
-            keys.append(self._prefixes[found[0]] if found else None)
         for prefix in self._prefixes:
             if prefix and prefix not in used:
                 raise ValueError(
@@ -137,62 +179,20 @@ class Partition(Rule):
                 )
         return keys
 
-    def _split(self, leaves: Leaves) -> tuple[list[str | None], dict[str, Leaves]]:
-        """The key of each leaf, and the leaves that each rule is to see."""
-        tree, params = leaves.tree(), leaves.params
-        judged = leaves.flat if params is None else trees.flatten(params)
-        if len(judged) != len(leaves.flat):
-            raise ValueError(
-                f"params has {len(judged)} leaves but updates has {len(leaves.flat)}; "
-                f"pass trees of the same structure."
-            )
-        keys = self._route(tree, judged)
-        return keys, {
-            key: Leaves(
-                _only(tree, keys, key),
-                None if params is None else _only(params, keys, key),
-                leaves.inplace,
-                leaves.extras,
-                leaves.root,
-            )
-            for key in self._rules
-        }
-
-    def init(self, params: Tree) -> State:
-        keys = self._route(params, trees.flatten(params))
-        states = {key: rule.init(_only(params, keys, key)) for key, rule in self._rules.items()}
-        return {self.name: {}, "inner": states}
-
-    def check(self, leaves: Leaves, state: State) -> None:
-        super().check(leaves, state)
-        if set(state["inner"]) != set(self._rules):
-            raise self._wrong_state(state)
-        leaves.bind("auto")
-        for key, part in self._split(leaves)[1].items():
-            self._rules[key].check(part, state["inner"][key])
-
-    def reshape(self, leaves: Leaves) -> None:
-        keys, parts = self._split(leaves)
-        for key, part in parts.items():
-            self._rules[key].reshape(part)
-        _merge(leaves, keys, parts)
-
-    def apply(self, leaves: Leaves, state: State) -> State:
-        # Binding the whole tree first separates leaves that share memory across the parts.
-        leaves.bind("auto")
-        work = leaves.draft() if self._drafts and leaves.inplace else leaves
-        keys, parts = self._split(work)
-        states = {k: self._rules[k].apply(part, state["inner"][k]) for k, part in parts.items()}
-        _merge(work, keys, parts)
-        if work is not leaves:
-            leaves.commit(work)
-        return {self.name: {}, "inner": states}
+    def _split(self, leaves: Leaves, keys: Keys) -> dict[str, Leaves]:
+        """The leaves that each stage is to see."""
+        positions: dict[str, list[int]] = {key: [] for key in self._stages}
+        for index in sorted(keys) if leaves._positions is None else leaves._positions:
+            key = keys.get(index)
+            if key is not None:
+                positions[key].append(index)
+        return {key: leaves._part(own) for key, own in positions.items()}
 
 
-def _only(tree: Tree, keys: list[str | None], key: str) -> Tree:
-    flat = trees.flatten(tree)
-    return trees.rebuild(tree, [x if k == key else None for x, k in zip(flat, keys, strict=True)])
-
-
-def _merge(leaves: Leaves, keys: list[str | None], parts: dict[str, Leaves]) -> None:
-    leaves.replace([(leaves if k is None else parts[k]).flat[i] for i, k in enumerate(keys)])
+def _merge(leaves: Leaves, keys: Keys, parts: dict[str, Leaves]) -> None:
+    """Puts the parts' leaves in place of those that were routed to them."""
+    passed = {i: leaf for i, leaf in leaves._present.items() if keys.get(i) is None}
+    routed = {
+        i: x for k, part in parts.items() for i, x in part._present.items() if keys.get(i) == k
+    }
+    leaves._join({**passed, **routed}, list(parts.values()))

@@ -2,24 +2,23 @@
 
 from __future__ import annotations
 
-from gradrail._base.protocol import GradientTransformation
-from gradrail._base.thresholds import Threshold, ThresholdLike
-from gradrail._core.fields import Blanks, Fields, Values
-from gradrail._core.rule import factory
-from gradrail._tensors.examples import (
-    count_examples,
-    drop_batch_axis,
-    example_norms,
-    scale_examples,
+from gradrail._base.numbers import (
+    Number,
 )
+from gradrail._base.trees import State
+from gradrail._core.hyperparameters import Schedulable
+from gradrail._core.rule import Rule, Values
+from gradrail._core.stage import Run
+from gradrail._core.transformation import factory
+from gradrail._tensors.examples import clip_examples, count_examples, drop_batch_axis
 from gradrail._tensors.leaves import Leaves
-from gradrail._transforms.clipper import Clipper, report, scale_fields, strongest
+from gradrail._transforms.clip_metrics import SCALING, report_scaling
 
 
 @factory
 def clip_per_example(
-    max_norm: ThresholdLike, *, reduce: str | None = "mean", backend: str = "auto"
-) -> GradientTransformation:
+    max_norm: Schedulable, *, reduce: str | None = "mean", backend: str = "auto"
+) -> Rule:
     """Holds the global norm of each example to `max_norm`, then reduces over the examples.
 
     Every leaf carries a leading batch axis, as from `vmap(grad(loss))`. No example exceeds the
@@ -45,30 +44,39 @@ def clip_per_example(
         >>> tx.update(grads, tx.init([torch.zeros(2)]))[0]
         [tensor([0.7000, 0.8000])]
     """
-    limit = Threshold("max_norm", max_norm)
     if reduce not in ("mean", "sum", None):
         raise ValueError(f"reduce must be 'mean', 'sum' or None, but is {reduce!r}.")
 
-    def init(new: Blanks) -> Fields:
-        counts = {"clipped_examples": new.count(), "nonfinite_examples": new.count()}
-        return {**scale_fields(new), **counts}
+    def check(grads: Leaves, state: Values, max_norm: Number) -> None:
+        count_examples(grads)
 
-    def clip(leaves: Leaves, state: Values) -> Values:
-        norms = example_norms(leaves)
-        factor = norms.factor(leaves.threshold(limit, state["_step"]))
-        scale_examples(leaves, factor, norms.finite, reduce)
-        scale, clipped = strongest(factor)
-        counts = {
-            "clipped_examples": factor.clipped.sum(),
-            "nonfinite_examples": (~norms.finite).sum(),
-        }
-        return report(state, clipped, applied=True, scale=scale, **counts)
+    def apply(grads: Leaves, state: Values, max_norm: Number) -> tuple[Leaves, Values]:
+        scale, clipped, finite = clip_examples(grads, max_norm, reduce)
+        counts = {"clipped_examples": clipped.sum(), "nonfinite_examples": (~finite).sum()}
+        return grads, {**report_scaling(state, (0.0, scale, clipped.any(), True)), **counts}
 
-    return Clipper(
-        init,
-        lambda leaves, state: leaves.densely(lambda dense: clip(dense, state)),
-        backend,
-        check=lambda leaves, _: count_examples(leaves),
-        reshape=drop_batch_axis if reduce else None,
-        may_fail=limit.varies,
-    ).transformation()
+    return (_Reducing if reduce else Rule)(
+        lambda params: {**SCALING, "clipped_examples": 0, "nonfinite_examples": 0},
+        apply,
+        hyperparameters={"max_norm": max_norm},
+        check=check,
+        backend=backend,
+        python_numbers=True,
+    )
+
+
+class _Reducing(Rule):
+    """Drops the batch axis also for the checks of later stages, and on a skipped step."""
+
+    reshapes = True
+
+    def plan(self, leaves: Leaves, state: State) -> Run:
+        run = super().plan(leaves, state)
+        drop_batch_axis(leaves)
+
+        def reducing(leaves: Leaves) -> State:
+            if leaves._keep is False:
+                drop_batch_axis(leaves)
+            return run(leaves)
+
+        return reducing

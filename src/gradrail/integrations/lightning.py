@@ -6,7 +6,7 @@ from typing import Any
 
 from lightning.pytorch import Callback, LightningModule, Trainer
 
-from gradrail._base.protocol import Pair
+from gradrail._core.transformation import Pair
 from gradrail._interop.attach import Attachment, attach
 from gradrail.integrations._saving import whole_state
 

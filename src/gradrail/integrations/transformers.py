@@ -9,7 +9,7 @@ from typing import Any
 import torch
 from transformers import Trainer, TrainerCallback
 
-from gradrail._base.protocol import Pair
+from gradrail._core.transformation import Pair
 from gradrail._interop.attach import Attachment, attach
 from gradrail.integrations._saving import whole_state
 

@@ -3,40 +3,41 @@
 from __future__ import annotations
 
 import functools
-from typing import Any
 
 import torch
 from torch import Tensor
-from torch.compiler import is_compiling
 
-from gradrail._backends.interface import Factor, Norm, Per
+from gradrail._backends.foreach import Foreach
 from gradrail._backends.native import loader
-from gradrail._backends.per_leaf import PerLeaf
+from gradrail._backends.norm import Factor, Norm, Per, TensorNorm
+from gradrail._backends.per_leaf import Limit, PerLeaf, Shrunk
 from gradrail._backends.rounding import round_inward
-from gradrail._base import trees
 from gradrail._base.checks import COMMON_DTYPES
-from gradrail._base.numbers import CPU, Number, as_tensor
-from gradrail._base.protocol import Tree
+from gradrail._base.numbers import CPU, Flag, Number, as_flag, as_tensor
 from gradrail._base.torch_internals import PLAIN_TYPES, increment_versions, is_eager
+from gradrail._base.trees import Tree
 
+# Why the extension cannot be used, or None.
 MISSING = loader.MISSING
 if not MISSING:
-    from gradrail._backends.native import _kernels
+    from gradrail._backends.native import _kernels as _kernels
 
-# What a scan found. The values match those in csrc/scan.h.
-HAS_NONE, HAS_HISTORY, UNWRITABLE, SCATTERED_ROWS = 1, 2, 4, 8
+# These match the enums in csrc/scan.h and csrc/batch.h.
+_HAS_HISTORY, _UNWRITABLE, _SCATTERED_ROWS = 1, 2, 4
+_PER = {"tree": 0, "leaf": 1, "unit": 2, "example": 3}
 
 
 class Native(PerLeaf):
     """A group of dense CPU tensors, of any of the four common dtypes."""
 
-    __slots__ = ("batch", "flags")
+    __slots__ = ("_batch", "_flags")
     name = "native"
     description = f"dense CPU tensors in eager mode, with {loader.DESCRIPTION}"
     mixes_dtypes = True
+    reads_on_host = True
 
     def __init__(self, tensors: list[Tensor], batch: _kernels.Batch, flags: int) -> None:
-        self.tensors, self.batch, self.flags = tensors, batch, flags
+        self.tensors, self._batch, self._flags = tensors, batch, flags
 
     @staticmethod
     def refusal(leaf: Tensor, forced: bool) -> str | None:
@@ -54,92 +55,111 @@ class Native(PerLeaf):
 
     @staticmethod
     def prepare(tensor: Tensor) -> Tensor:
-        return tensor if Native.of([tensor]) else tensor.clone()
+        return tensor if _scan([tensor]) else tensor.clone()
 
     @classmethod
-    def of(cls, tensors: list[Any], writing: bool = False) -> Native | None:
-        """Also takes unchecked leaves, `None` among them, if the caller knows it is eager."""
-        if MISSING:
-            return None
-        batch, flags = _kernels.scan(tensors, writing)
-        if batch is None:
-            return None
-        if flags & HAS_NONE:
-            tensors = [tensor for tensor in tensors if tensor is not None]
-        return cls(tensors, batch, flags)
+    def of(cls, tensors: list[Tensor]) -> PerLeaf:
+        return _scan(tensors) or PerLeaf(tensors)
 
-    def norms(self, p: float, per: int) -> Norm:
-        if per == Per.TREE:
-            magnitude, total = _kernels.norm(self.batch, p)
-            return Norm(magnitude, total, p)
+    def norm(self, p: float) -> Norm:
+        magnitude, total = _kernels.norm(self._batch, p)
+        return Norm(magnitude, total, p)
+
+    def row_norms(self, p: float, per: Per) -> TensorNorm:
         if not self._has_runs(per):
-            return super().norms(p, per)
-        rows = _kernels.count_rows(self.batch, per)
+            return super().row_norms(p, per)
+        rows = _kernels.count_rows(self._batch, _PER[per])
         magnitudes = torch.empty(rows, dtype=torch.float64, device=CPU)
-        norms = Norm(magnitudes, torch.empty_like(magnitudes), p)
-        _kernels.norms(self.batch, p, per, norms.magnitude, norms.total)
-        return norms
+        totals = torch.empty_like(magnitudes)
+        _kernels.norms(self._batch, p, _PER[per], magnitudes, totals)
+        return TensorNorm(magnitudes, totals, p)
 
-    def scale(self, factor: Factor, per: int, inplace: bool) -> list[Tensor]:
+    def scale(self, factor: Factor, per: Per, inplace: bool) -> list[Tensor]:
         first, second = factor.first, factor.second
-        if not inplace and self.has_negative_views():
+        if not self._has_runs(per) or (not inplace and self._has_negative_views()):
             return super().scale(factor, per, inplace)
-        if per != Per.TREE or type(first) is not float:
-            if not self._has_runs(per):
-                return super().scale(factor, per, inplace)
-            if inplace and not factor.clipped.any():
+        if per != "tree" or type(first) is not float:
+            if inplace and not as_flag(factor.clipped, CPU).any():
                 return self.tensors
             first, second = as_tensor(first, CPU).contiguous(), as_tensor(second, CPU).contiguous()
-        outputs = None if inplace else self._blanks()
-        _kernels.scale(self.batch, outputs, per, first, second)
-        return self._written() if outputs is None else outputs
+        outputs = None if inplace else self._new_outputs()
+        _kernels.scale(self._batch, outputs, _PER[per], first, second)
+        return self._mark_changed() if outputs is None else outputs
 
-    def clamp(self, low: Number, high: Number, inplace: bool) -> tuple[list[Tensor], Number]:
+    def clamp(self, low: Number, high: Number, inplace: bool) -> tuple[list[Tensor], Flag]:
         low, high = float(low), float(high)
-        if (low != -high or not inplace) and self.has_negative_views():
+        if (low != -high or not inplace) and self._has_negative_views():
             return super().clamp(low, high, inplace)
-        outputs = None if inplace else self._blanks()
-        clamped = _kernels.clamp(self.batch, outputs, bounds_by_dtype(low, high))
+        outputs = None if inplace else self._new_outputs()
+        clamped = _kernels.clamp(self._batch, outputs, _bounds_by_dtype(low, high))
         if outputs is not None:
             return outputs, clamped
-        return self._written() if clamped else self.tensors, clamped
+        return self._mark_changed() if clamped else self.tensors, clamped
 
     def zero(self, inplace: bool) -> list[Tensor]:
-        outputs = None if inplace else self._blanks()
-        _kernels.scale(self.batch, outputs, Per.TREE, 0.0, 1.0)
-        return self._written() if outputs is None else outputs
+        outputs = None if inplace else self._new_outputs()
+        _kernels.scale(self._batch, outputs, _PER["tree"], 0.0, 1.0)
+        return self._mark_changed() if outputs is None else outputs
 
-    def project(self, other: Native, norm: float, factor: float) -> tuple[list[Tensor], float]:
-        """`factor` times the part of `other` that is orthogonal to these tensors, given their
-        2-norm, and the length of the part that is parallel. Both must be laid out alike."""
-        outputs = self._blanks()
-        return outputs, _kernels.project(self.batch, outputs, other.batch, 1 / norm, factor)
+    copy = staticmethod(Foreach.copy)
 
-    def has_negative_views(self) -> bool:
+    @classmethod
+    def take_all(
+        cls, leaves: list[Tensor], writing: bool, forced: bool
+    ) -> tuple[PerLeaf, bool] | None:
+        group = None if MISSING or not is_eager() else _scan(leaves, writing)
+        if group is None or group._flags & _UNWRITABLE or (forced and group._has_negative_views()):
+            return None
+        history, recording = bool(group._flags & _HAS_HISTORY), torch.is_grad_enabled()
+        return None if writing and history and not recording else (group, history and recording)
+
+    @staticmethod
+    def clip_by_norm(tree: Tree, p: float, limit: Limit) -> tuple[Shrunk, bool] | None:
+        return None if MISSING or not is_eager() else _kernels.clip_by_norm(tree, p, limit)
+
+    @staticmethod
+    def clip_by_value(tree: Tree, bound: float) -> bool | None:
+        if MISSING or not is_eager():
+            return None
+        return _kernels.clip_by_value(tree, _bounds_by_dtype(-bound, bound))
+
+    @staticmethod
+    def project(
+        tensors: list[Tensor], others: list[Tensor], norm: float, factor: float
+    ) -> tuple[list[Tensor], float] | None:
+        if not is_eager() or any(other.is_sparse for other in others):
+            return None
+        # Contiguous, so that both are laid out alike.
+        first, second = (_scan([x.contiguous() for x in xs]) for xs in (tensors, others))
+        if not (first and second) or first._has_negative_views() or second._has_negative_views():
+            return None
+        outputs = first._new_outputs()
+        return outputs, _kernels.project(first._batch, outputs, second._batch, 1 / norm, factor)
+
+    def _has_negative_views(self) -> bool:
         """Asking costs as much as the rest of the scan, so it is left until the sign matters: it
         does not for a norm, nor for scaling or a symmetric clamp in place."""
         return any(map(Tensor.is_neg, self.tensors))
 
-    def _has_runs(self, per: int) -> bool:
+    def _has_runs(self, per: Per) -> bool:
         """Whether each row is one run of memory, as it is not in a transposed leaf."""
-        return per in (Per.TREE, Per.LEAF) or not self.flags & SCATTERED_ROWS
+        return per in ("tree", "leaf") or not self._flags & _SCATTERED_ROWS
 
-    def _blanks(self) -> list[Tensor]:
+    def _new_outputs(self) -> list[Tensor]:
         return list(map(torch.empty_like, self.tensors))
 
-    def _written(self) -> list[Tensor]:
+    def _mark_changed(self) -> list[Tensor]:
         # So that autograd notices if it had saved one of them.
         increment_versions(self.tensors)
         return self.tensors
 
 
-def flatten(tree: Tree) -> list[Any]:
-    """`trees.flatten`, several times faster on dicts, lists and tuples of plain tensors."""
-    flat = None if MISSING or is_compiling() else _kernels.flatten(tree, trees.sorts_dicts)
-    return trees.flatten(tree) if flat is None else flat
+def _scan(tensors: list[Tensor], writing: bool = False) -> Native | None:
+    batch, flags = _kernels.scan(tensors, writing)
+    return None if batch is None else Native(tensors, batch, flags)
 
 
 @functools.lru_cache(maxsize=16)
-def bounds_by_dtype(low: float, high: float) -> tuple[float, ...]:
+def _bounds_by_dtype(low: float, high: float) -> tuple[Number, ...]:
     """The bounds, rounded inward for each dtype, as the extension takes them."""
     return tuple(bound for dtype in COMMON_DTYPES for bound in round_inward(low, high, dtype))

@@ -34,7 +34,9 @@ def scale(
     second: float | Tensor,
     /,
 ) -> None: ...
-def clamp(batch: Batch, outputs: list[Tensor] | None, bounds: tuple[float, ...], /) -> bool:
+def clamp(
+    batch: Batch, outputs: list[Tensor] | None, bounds: tuple[float | Tensor, ...], /
+) -> bool:
     """Takes low and high for float32, float64, bf16 and fp16, and says whether it clamped."""
 
 def project(
@@ -42,30 +44,37 @@ def project(
 ) -> float:
     """With `u = weight * batch`, writes `factor * (other - (u . other) u)`, returns `u . other`."""
 
-def flatten(tree: Any, sorts_dicts: Callable[[], bool], /) -> list[Any] | None:
-    """The leaves of dicts, lists and tuples of plain tensors and None. None for any other tree."""
-
 def read_fields(fields: dict[str, Tensor], /) -> dict[str, Any]:
     """The fields, with each 0-d CPU tensor that needs no gradient as a Python number."""
 
 def write_fields(
     fields: dict[str, Tensor],
     values: dict[str, Any],
-    otherwise: Callable[[str, Tensor, Any], Tensor],
+    otherwise: Callable[[str, Tensor | None, Any], Tensor],
     /,
 ) -> dict[str, Tensor]:
     """The fields with some replaced. What is not a number for a CPU field goes to `otherwise`."""
 
+def advance_fields(
+    fields: dict[str, Tensor],
+    apply: Callable[[Any, dict[str, Any]], tuple[Any, dict[str, Any]]],
+    grads: Any,
+    otherwise: Callable[[str, Tensor | None, Any], Tensor],
+    /,
+) -> dict[str, Tensor]:
+    """`read_fields`, `apply` and `write_fields`, looking at each tensor only once."""
+
 def scalar(value: float, double: bool, /) -> Tensor:
     """A 0-d float32 or float64 tensor."""
 
-def gradients(params: list[Any], /) -> list[Tensor] | None:
-    """The gradients that exist, or None unless all the parameters are plain tensors."""
+def clip_by_norm(
+    tree: Any, p: float, limit: float | Callable[[float], object], /
+) -> tuple[tuple[float, float, bool, bool], bool] | None:
+    """Takes dicts, lists and tuples of writable dense CPU tensors and None, if they are finite."""
 
-def express_shrink(
-    tree: Any, p: float, limit: float | Callable[[float], Any], /
-) -> tuple[float, float, bool, bool] | None: ...
-def express_clamp(tree: Any, bounds: tuple[float, ...], /) -> bool | None: ...
+def clip_by_value(tree: Any, bounds: tuple[float | Tensor, ...], /) -> bool | None:
+    """Takes the same trees, finite or not."""
+
 def ring_set(ring: Tensor, length: int, slot: int, value: float, /) -> None: ...
 def ring_quantile(ring: Tensor, length: int, filled: int, quantile: float, /) -> float: ...
 def ring_moments(ring: Tensor, length: int, filled: int, /) -> tuple[float, float]:

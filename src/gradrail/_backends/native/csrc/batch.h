@@ -6,7 +6,7 @@
 
 #include "formats.h"
 
-/* What one norm or one factor covers. The values match `Per` in ../../interface.py. */
+/* What one norm or one factor covers. The values match `_PER` in ../__init__.py. */
 typedef enum { PER_TREE, PER_LEAF, PER_UNIT, PER_EXAMPLE } Per;
 
 typedef struct {

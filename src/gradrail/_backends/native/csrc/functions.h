@@ -11,10 +11,10 @@ int to_bounds(PyObject *tuple, void *bounds);
 
 DEFINE(read_fields);
 DEFINE(write_fields);
+DEFINE(advance_fields);
 DEFINE(scalar);
-DEFINE(gradients);
-DEFINE(express_shrink);
-DEFINE(express_clamp);
+DEFINE(clip_by_norm);
+DEFINE(clip_by_value);
 DEFINE(ring_set);
 DEFINE(ring_quantile);
 DEFINE(ring_moments);

@@ -56,11 +56,6 @@ static DEFINE(choose_simd) {
     return PyUnicode_FromString(choose_kernels(widest));
 }
 
-static DEFINE(flatten) {
-    PyObject *tree, *sorts_dicts;
-    return PyArg_ParseTuple(args, "OO", &tree, &sorts_dicts) ? flatten(tree, sorts_dicts) : NULL;
-}
-
 static DEFINE(scan) {
     PyObject *list;
     int writing, flags = 0;
@@ -96,7 +91,8 @@ static DEFINE(norms) {
     if (!PyArg_ParseTuple(args, "O&diOO", to_batch, &in, &p, &per, &magnitude_tensor, &total_tensor))
         return NULL;
     size_t rows = count_rows(in, (Per)per);
-    if (!(magnitudes = doubles_of(magnitude_tensor, rows)) || !(totals = doubles_of(total_tensor, rows)))
+    if (!(magnitudes = doubles_of(magnitude_tensor, rows)) ||
+        !(totals = doubles_of(total_tensor, rows)))
         return NULL;
     RUN(status, in, batch_norms(in, (Per)per, p, magnitudes, totals, threads));
     return status < 0 ? NULL : Py_NewRef(Py_None);
@@ -160,7 +156,6 @@ static DEFINE(project) {
 static PyMethodDef functions[] = {
     FUNCTION(setup),
     FUNCTION(choose_simd),
-    FUNCTION(flatten),
     FUNCTION(scan),
     FUNCTION(count_rows),
     FUNCTION(norm),
@@ -170,10 +165,10 @@ static PyMethodDef functions[] = {
     FUNCTION(project),
     FUNCTION(read_fields),
     FUNCTION(write_fields),
+    FUNCTION(advance_fields),
     FUNCTION(scalar),
-    FUNCTION(gradients),
-    FUNCTION(express_shrink),
-    FUNCTION(express_clamp),
+    FUNCTION(clip_by_norm),
+    FUNCTION(clip_by_value),
     FUNCTION(ring_set),
     FUNCTION(ring_quantile),
     FUNCTION(ring_moments),

@@ -72,7 +72,8 @@ static Norm join(Norm a, Norm b, double p) {
 }
 
 static void report(Norm norm, double p, double *magnitude, double *total) {
-    if (norm.magnitude == 1 && (p == 2 || p == 1)) norm = (Norm){p == 2 ? sqrt(norm.total) : norm.total, 1};
+    if (norm.magnitude == 1 && (p == 2 || p == 1))
+        norm = (Norm){p == 2 ? sqrt(norm.total) : norm.total, 1};
     *magnitude = norm.magnitude;
     *total = norm.magnitude > 0 && isfinite(norm.magnitude) ? norm.total : 1;
 }

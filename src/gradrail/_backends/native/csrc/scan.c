@@ -2,50 +2,6 @@
 
 #include <stdlib.h>
 
-/* Deeper trees, and those that contain themselves, are left to optree. */
-#define DEEPEST 32
-
-static int gather(PyObject *node, PyObject *leaves, PyObject **sorts_dicts, int depth);
-
-static int gather_dict(PyObject *node, PyObject *leaves, PyObject **sorts_dicts, int depth) {
-    if (*sorts_dicts) {
-        PyObject *answer = PyObject_CallNoArgs(*sorts_dicts);
-        Py_XDECREF(answer);
-        if (answer != Py_True) return 0;
-        *sorts_dicts = NULL; /* asked once for the whole tree */
-    }
-    PyObject *keys = PyDict_Keys(node);
-    int ok = keys && PyList_Sort(keys) == 0;
-    for (Py_ssize_t i = 0; ok && i < PyList_Size(keys); i++)
-        ok = gather(PyDict_GetItem(node, PyList_GetItem(keys, i)), leaves, sorts_dicts, depth + 1);
-    Py_XDECREF(keys);
-    return ok;
-}
-
-static int gather(PyObject *node, PyObject *leaves, PyObject **sorts_dicts, int depth) {
-    if (!node || depth > DEEPEST) return 0;
-    if (node == Py_None || is_plain(node)) return PyList_Append(leaves, node) == 0;
-    int list = PyList_CheckExact(node), ok = list || PyTuple_CheckExact(node);
-    Py_INCREF(node); /* comparing keys can run Python code that edits the tree */
-    if (ok) {
-        Py_ssize_t size = list ? PyList_Size(node) : PyTuple_Size(node);
-        for (Py_ssize_t i = 0; ok && i < size; i++)
-            ok = gather((list ? PyList_GetItem : PyTuple_GetItem)(node, i), leaves, sorts_dicts, depth + 1);
-    } else if (PyDict_CheckExact(node)) {
-        ok = gather_dict(node, leaves, sorts_dicts, depth);
-    }
-    Py_DECREF(node);
-    return ok;
-}
-
-PyObject *flatten(PyObject *tree, PyObject *sorts_dicts) {
-    PyObject *leaves = PyList_New(0);
-    if (!leaves || gather(tree, leaves, &sorts_dicts, 0)) return leaves;
-    Py_DECREF(leaves);
-    PyErr_Clear();
-    Py_RETURN_NONE;
-}
-
 /* Whether the entries fill one run of memory, in any order of the axes. */
 static int is_dense(const View *view, size_t size) {
     int64_t filled = 1;
@@ -97,10 +53,6 @@ Batch *scan(PyObject *list, Purpose purpose, int *flags) {
     for (Py_ssize_t i = 0; i < length; i++) {
         PyObject *tensor = PyList_GetItem(list, i);
         Leaf *leaf = &batch->leaves[batch->count];
-        if (tensor == Py_None) {
-            *flags |= HAS_NONE;
-            continue;
-        }
         if (!tensor || !describe(tensor, leaf, flags)) {
             free(batch);
             return NULL;

@@ -1,4 +1,4 @@
-/* From Python's trees and tensors to batches. */
+/* From Python's tensors to batches. */
 #ifndef GRADRAIL_SCAN_H
 #define GRADRAIL_SCAN_H
 
@@ -7,17 +7,13 @@
 #include "batch.h"
 
 /* What a scan found. The values match those in ../__init__.py. */
-enum { HAS_NONE = 1, HAS_HISTORY = 2, UNWRITABLE = 4, SCATTERED_ROWS = 8 };
+enum { HAS_HISTORY = 1, UNWRITABLE = 2, SCATTERED_ROWS = 4 };
 
 /* How much a scan asks of each tensor. */
 typedef enum { TRUSTED, READING, WRITING } Purpose;
 
-/* The leaves of dicts, lists and tuples of plain tensors and None, in optree's order. For any
- * other tree it returns None. So it does at a dict if `sorts_dicts` is given and returns False. */
-PyObject *flatten(PyObject *tree, PyObject *sorts_dicts);
-
-/* Describes a list of tensors and Nones. Returns NULL, with no exception unless memory ran out, if
- * any is not a plain, dense CPU tensor of a known format. The caller frees the batch. */
+/* Describes a list of tensors. Returns NULL, with no exception unless memory ran out, if any is
+ * not a plain, dense CPU tensor of a known format. The caller frees the batch. */
 Batch *scan(PyObject *list, Purpose purpose, int *flags);
 
 /* The entries of a dense float64 CPU tensor of the given size, or NULL with an exception. */

@@ -8,7 +8,7 @@ static PyObject *tensor_type, *parameter_type, *to_dlpack, *from_dlpack;
 static PyObject *get_num_threads, *increment_version;
 
 /* Tensor's getters, called directly: looking them up would cost as much as running them. */
-static PyObject *requires_grad_getter, *version_getter, *grad_getter;
+static PyObject *requires_grad_getter, *version_getter;
 static descrgetfunc call_getter;
 
 static PyObject *attribute(PyObject *owner, const char *name) {
@@ -26,12 +26,10 @@ int meet_torch(PyObject *hooks) {
     to_dlpack = attribute(torch, "to_dlpack");
     get_num_threads = attribute(torch, "get_num_threads");
     tensor_type = attribute(torch, "Tensor");
-    grad_getter = attribute(tensor_type, "grad");
     Py_XDECREF(nn);
     if (PyErr_Occurred()) return -1;
     PyTypeObject *kind = &PyGetSetDescr_Type;
-    if (Py_TYPE(requires_grad_getter) != kind || Py_TYPE(version_getter) != kind ||
-        Py_TYPE(grad_getter) != kind) {
+    if (Py_TYPE(requires_grad_getter) != kind || Py_TYPE(version_getter) != kind) {
         PyErr_SetString(PyExc_TypeError, "torch.Tensor's attributes are not the expected getters");
         return -1;
     }
@@ -80,8 +78,6 @@ int is_inference(PyObject *tensor) {
     Py_XDECREF(version);
     return !version;
 }
-
-PyObject *grad_of(PyObject *tensor) { return call_getter(grad_getter, tensor, NULL); }
 
 /* A scalar's memory, behind the header of either version of DLPack. The tensor frees it. */
 typedef struct Scalar {

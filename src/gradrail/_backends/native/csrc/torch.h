@@ -19,8 +19,6 @@ int view_of(PyObject *tensor, View *view, PyObject **owner);
 int requires_grad(PyObject *tensor);
 int is_inference(PyObject *tensor);
 
-PyObject *grad_of(PyObject *tensor);
-
 /* A new 0-d CPU tensor with the dtype of `kind`, holding the bytes at `value`. */
 PyObject *new_scalar(const View *kind, const void *value);
 

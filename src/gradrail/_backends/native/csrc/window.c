@@ -1,4 +1,4 @@
-/* Statistics of a ring of norms. ../../../_transforms/window.py states the same in torch operations. */
+/* Statistics of a ring of norms. ../../window.py states the same in torch operations. */
 #include "functions.h"
 
 #include <math.h>

@@ -1,18 +1,18 @@
 """The last few norms, in a ring, and statistics of them. `count` is the number recorded so far.
 
-On eager CPU the extension does each of these in place of a dozen tensor operations.
+On eager CPU the extension does each of these in place of a dozen tensor operations, which would
+cost as much as the clip itself on a tree the size of LoRA's.
 """
 
 from __future__ import annotations
+
+from typing import TypeGuard
 
 import torch
 from torch import Tensor
 
 from gradrail._backends import native
 from gradrail._base.numbers import INF, Number, as_tensor, where
-
-if not native.MISSING:
-    from gradrail._backends.native import _kernels
 
 
 def check_length(ring: Tensor, window: int) -> None:
@@ -23,7 +23,7 @@ def check_length(ring: Tensor, window: int) -> None:
         )
 
 
-def _is_native(ring: Tensor, count: Number) -> bool:
+def _is_native(count: Number, ring: Tensor) -> TypeGuard[int]:
     return type(count) is int and not (native.MISSING or ring.requires_grad)
 
 
@@ -34,19 +34,23 @@ def _slots(ring: Tensor) -> Tensor:
 def record(ring: Tensor, count: Number, norm: Number) -> tuple[Tensor, Number]:
     """The ring and the count after one more norm. One that is not finite is left out."""
     finite, length = norm < INF, ring.numel()
-    if not (_is_native(ring, count) and type(norm) is float):
+    if not (_is_native(count, ring) and type(norm) is float):
         ring = torch.where((_slots(ring) == count % length) & finite, norm, ring)
     elif finite:
         ring = ring.clone()
-        _kernels.ring_set(ring, length, count % length, norm)
+        native._kernels.ring_set(ring, length, count % length, norm)
     return ring, count + finite
 
 
 def quantile_of(ring: Tensor, count: Number, quantile: float) -> Number:
     """The linearly interpolated quantile of the recorded norms, or inf if there are none."""
     length = ring.numel()
-    if _is_native(ring, count):
-        return _kernels.ring_quantile(ring, length, min(count, length), quantile) if count else INF
+    if _is_native(count, ring):
+        return (
+            native._kernels.ring_quantile(ring, length, min(count, length), quantile)
+            if count
+            else INF
+        )
     ordered = torch.where(_slots(ring) < count, ring, INF).sort().values
     place = quantile * (as_tensor(count, ring.device).clamp(1, length) - 1)
     below, above = ordered.gather(0, torch.stack([place.floor(), place.ceil()]).long()).unbind()
@@ -60,8 +64,8 @@ def mean_and_deviation(ring: Tensor, count: Number) -> tuple[Number, Number]:
     offset, so that no square overflows.
     """
     length = ring.numel()
-    if _is_native(ring, count):
-        return _kernels.ring_moments(ring, length, min(max(count, 2), length))
+    if _is_native(count, ring):
+        return native._kernels.ring_moments(ring, length, min(max(count, 2), length))
     filled, n = _slots(ring) < count, as_tensor(count, ring.device).clamp(2, length)
     offsets = torch.where(filled, ring - ring[0], 0.0)
     widest = offsets.abs().amax(0)

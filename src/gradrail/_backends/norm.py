@@ -1,0 +1,143 @@
+"""What backends measure and multiply by: norms and factors that cannot leave the float range."""
+
+from __future__ import annotations
+
+from typing import Literal, TypeAlias
+
+import torch
+from torch import Tensor
+
+from gradrail._base.numbers import INF, Flag, Number, as_tensor, peak, where
+
+# What one norm or one factor covers, which is called a row. An example is a slice along axis 0. So
+# is a unit, except that a leaf of under two dimensions is one unit.
+Per: TypeAlias = Literal["tree", "leaf", "unit", "example"]
+
+# A smaller factor could underflow in float32.
+_SMALLEST_WHOLE_FACTOR = 2.0**-100
+
+
+def count_rows(tensor: Tensor, per: Per) -> int:
+    """How many norms or factors a tensor has."""
+    sliced = per == "example" or (per == "unit" and tensor.dim() > 1)
+    return tensor.shape[0] if sliced else 1
+
+
+def as_rows(tensor: Tensor, per: Per) -> Tensor:
+    """A tensor as a matrix with one row for each of its norms."""
+    rows = count_rows(tensor, per)
+    return tensor.reshape(rows, tensor.numel() // rows if rows else 0)
+
+
+class Factor:
+    """The multiplier `first * second`, applied in that order.
+
+    A factor can underflow where the clipped entries would not, so a tiny one is split in two.
+    """
+
+    __slots__ = ("clipped", "first", "second")
+
+    def __init__(self, first: Number, second: Number, clipped: Flag) -> None:
+        self.first, self.second, self.clipped = first, second, clipped
+
+    @property
+    def value(self) -> Number:
+        return self.first * self.second
+
+    def where(self, condition: Flag, other: Factor) -> Factor:
+        """This factor where `condition` holds, and `other` elsewhere."""
+        first = where(condition, self.first, other.first)
+        return Factor(first, where(condition, self.second, other.second), condition | other.clipped)
+
+
+UNCHANGED = Factor(1.0, 1.0, False)
+
+
+class Norm:
+    """A p-norm, or a vector of them, held as `magnitude * total ** (1 / p)`.
+
+    `total` is the sum of `(|entry| / magnitude) ** p`, so neither part overflows, even where the
+    norm does. `magnitude` is NaN or inf exactly when an entry is, and 0 when all entries are;
+    `total` is then 1. Derivatives go through `total` alone. For p = inf, there is no root.
+    """
+
+    __slots__ = ("magnitude", "p", "total")
+
+    def __init__(self, magnitude: Number, total: Number, p: float) -> None:
+        self.magnitude, self.total, self.p = magnitude, total, p
+
+    @property
+    def finite(self) -> Flag:
+        """Whether all the entries are finite."""
+        return self.magnitude < INF
+
+    @property
+    def multiple(self) -> Number:
+        """The norm over its magnitude."""
+        try:
+            return self.total if self.p == INF else self.total ** (1 / self.p)
+        except OverflowError:
+            return INF
+
+    @property
+    def value(self) -> Number:
+        return self.magnitude * self.multiple
+
+    def factor(self, limit: Number) -> Factor:
+        """`min(1, limit / norm)`, or 1 where an entry is not finite."""
+        multiple = self.multiple
+        clipped = (self.magnitude < INF) & (self.magnitude * multiple > limit)
+        if clipped is False:
+            return UNCHANGED
+        # The inputs are made safe, not the quotient: where() would pass a NaN slope back.
+        magnitude = where(clipped, self.magnitude, 1.0)
+        ratio = where(clipped, limit, multiple) / multiple
+        whole = where(clipped, ratio / magnitude, 1.0)
+        tiny = (whole < _SMALLEST_WHOLE_FACTOR) & (ratio > 0)
+        if tiny is False:
+            return Factor(whole, 1.0, clipped)
+        half = where(tiny, ratio, 1.0) ** 0.5 / magnitude**0.5
+        return Factor(where(tiny, half, whole), where(tiny, half, 1.0), clipped)
+
+    def after(self, factor: Factor) -> Norm:
+        """The norm that the entries will have once they are multiplied by `factor`."""
+        return Norm(self.magnitude * factor.first * factor.second, self.total, self.p)
+
+    def on(self, device: torch.device) -> TensorNorm:
+        return TensorNorm(as_tensor(self.magnitude, device), as_tensor(self.total, device), self.p)
+
+
+class TensorNorm(Norm):
+    """A norm whose parts are tensors, so that it can be joined with others."""
+
+    __slots__ = ()
+    magnitude: Tensor
+    total: Tensor
+
+    def reshape(self, *shape: int) -> TensorNorm:
+        return TensorNorm(self.magnitude.reshape(shape), self.total.reshape(shape), self.p)
+
+    def split(self, sizes: list[int]) -> list[TensorNorm]:
+        pairs = zip(self.magnitude.split(sizes), self.total.split(sizes), strict=True)
+        return [TensorNorm(magnitude, total, self.p) for magnitude, total in pairs]
+
+    def pooled(self, *, replicas: bool = False) -> TensorNorm:
+        """The norm of the norms along axis 0, or their largest if they measure `replicas`."""
+        magnitude = peak(self.magnitude, 0)
+        usable = (magnitude > 0) & (magnitude < INF)
+        ratio = self.magnitude / magnitude
+        terms = self.total * (ratio if self.p == INF else ratio**self.p)
+        total = terms.amax(0) if replicas or self.p == INF else terms.sum(0)
+        return TensorNorm(magnitude, torch.where(usable, total, 1.0), self.p)
+
+
+def in_range(value: Tensor, p: float) -> TensorNorm:
+    """Norms whose values are known not to have overflowed."""
+    return TensorNorm(value, torch.ones_like(value), p)
+
+
+def concatenate(norms: list[TensorNorm]) -> TensorNorm:
+    if len(norms) == 1:
+        return norms[0]
+    magnitudes, totals = [norm.magnitude for norm in norms], [norm.total for norm in norms]
+    return TensorNorm(torch.cat(magnitudes), torch.cat(totals), norms[0].p)

@@ -1,0 +1,73 @@
+"""Between a state's 0-d tensors and Python numbers.
+
+On a small tree this is half of a clip's time, and the extension does it several times faster.
+"""
+
+from __future__ import annotations
+
+from collections.abc import Callable
+from typing import Any, TypeAlias
+
+import torch
+from torch import Tensor
+
+from gradrail._backends import native
+from gradrail._base.numbers import CPU, as_tensor, move
+
+# A rule's own tensors. One whose name starts with `_` keeps its autograd history, and the others
+# are metrics, which do not. None of them is ever written to.
+Fields: TypeAlias = dict[str, Tensor]
+
+
+def read_fields(fields: Fields) -> dict[str, Any]:
+    """The fields, with each 0-d one on the CPU as a Python number unless that loses a graph."""
+    if not native.MISSING:
+        return native._kernels.read_fields(fields)
+    return {
+        key: field.item() if field.is_cpu and not (field.dim() or field.requires_grad) else field
+        for key, field in fields.items()
+    }
+
+
+def write_fields(fields: Fields, values: dict[str, Any], on_host: bool) -> Fields:
+    """The fields with some replaced by new values, each in its old dtype."""
+    if on_host and not native.MISSING:
+        return native._kernels.write_fields(fields, values, _field)
+    return {**fields, **{key: _field(key, fields.get(key), new) for key, new in values.items()}}
+
+
+def advance_fields(fields: Fields, apply: Callable[..., tuple[Any, Any]], grads: object) -> Fields:
+    """Reads the fields, and writes the changes that `apply(grads, values)` returns."""
+    if not native.MISSING:
+        return native._kernels.advance_fields(fields, apply, grads, _field)
+    return write_fields(fields, apply(grads, read_fields(fields))[1], True)
+
+
+def reported_norm(norm: float, double: bool) -> Tensor:
+    """A norm as a 0-d float32 or float64 tensor."""
+    if not native.MISSING:
+        return native._kernels.scalar(norm, double)
+    return as_tensor(norm, CPU).to(torch.float64 if double else torch.float32)
+
+
+def _field(key: str, old: Tensor | None, value: object) -> Tensor:
+    if old is None:
+        raise KeyError(f"apply returned {key!r}, which the state lacks; give it a value in init.")
+    if value is old:
+        return old
+    if not isinstance(value, (Tensor, int, float)):
+        raise TypeError(
+            f"apply returned {key!r} as {type(value).__name__}, but init gave a tensor."
+        )
+    if not isinstance(value, Tensor):
+        # Through the widest float, where a norm beyond the range of float32 is no error.
+        new = as_tensor(value, old.device).to(old.dtype)
+    else:
+        new = move(value if key[0] == "_" else value.detach(), old.device)
+        new = new if new.dim() and new.dtype == old.dtype else new.to(old.dtype, copy=True)
+    if new.shape != old.shape:
+        raise ValueError(
+            f"apply returned {key!r} with shape {tuple(new.shape)}, but init gave it "
+            f"{tuple(old.shape)}; a state keeps its shapes."
+        )
+    return new

@@ -1,0 +1,63 @@
+"""Trees in a state that are shaped like the parameters."""
+
+from __future__ import annotations
+
+from typing import Any
+
+from gradrail._base import checks, trees
+from gradrail._base.numbers import Flag
+from gradrail._base.torch_internals import is_transformed
+from gradrail._base.trees import Tree
+from gradrail._core.stage import unless_skipped
+from gradrail._tensors.grouping import Present
+from gradrail._tensors.leaves import Leaves
+from gradrail._tensors.writing import overwrite
+
+
+def check_shapes(leaves: Leaves, partners: list[Any], whose: str) -> None:
+    """That each leaf has a partner of its shape. `whose` introduces the partner in an error."""
+    checks.leaf_count(len(leaves), len(partners))
+    for index, leaf in leaves._present.items():
+        shape = getattr(partners[index], "shape", None)
+        if leaf.shape != shape:
+            raise ValueError(
+                f"{leaves.name(index)} has shape {tuple(leaf.shape)} but {whose} "
+                f"{partners[index] if shape is None else tuple(shape)}; "
+                f"pass trees of the same structure and shapes."
+            )
+
+
+def first(value: Leaves) -> Tree:
+    return value._like(value._give_away())._as_tree()
+
+
+def opened(leaves: Leaves, moments: dict[str, Tree]) -> dict[str, Leaves]:
+    """The moments as a rule sees them: without the leaves that have no gradient."""
+    flats = {name: trees.flatten(moment) for name, moment in moments.items()}
+    return {
+        name: leaves._like({index: flat[index] for index in leaves._present}, fresh=False)
+        for name, flat in flats.items()
+    }
+
+
+def take_out(changed: dict[str, Any], moments: dict[str, Tree]) -> dict[str, Present]:
+    """Removes the moments from what a rule returned, and gives their new tensors."""
+    names = [name for name in moments if name in changed]
+    for name in names:
+        if not isinstance(changed[name], Leaves):
+            raise TypeError(f"init made {name!r} a moment, so apply must return it as Leaves.")
+    return {name: changed.pop(name)._give_away() for name in names}
+
+
+def following(
+    leaves: Leaves, moments: dict[str, Tree], changed: dict[str, Present], keep: Flag
+) -> dict[str, Tree]:
+    """The moments with some leaves changed, in their old tensors if the call allows that."""
+    results, call = dict(moments), leaves._call
+    for name, news in changed.items():
+        olds = dict(enumerate(trees.flatten(moments[name])))
+        news = {i: unless_skipped(keep, new.to(olds[i].dtype), olds[i]) for i, new in news.items()}
+        if call.inplace and not call.holds and not is_transformed():
+            news = overwrite(olds, news)
+        results[name] = trees.rebuild(moments[name], list({**olds, **news}.values()))
+    return results

@@ -1,0 +1,118 @@
+"""Stages that run one after another: a chain, and a guard with what it guards.
+
+Both run as one flat list. They differ only in how their states nest, which checkpoints fix.
+"""
+
+from __future__ import annotations
+
+import copy
+import warnings
+
+from gradrail._base.trees import State
+from gradrail._core.rule import Rule
+from gradrail._core.stage import Recipe, Run, Stage, plan_each
+from gradrail._tensors.leaves import Leaves
+
+
+class Series(Stage):
+    """A skip reaches to its end, and turns into zeros there."""
+
+    def plan(self, leaves: Leaves, state: State) -> Run:
+        runs = plan_each(self.flatten(), leaves, self.unpack(state))
+
+        def run(leaves: Leaves) -> State:
+            outer = leaves._keep
+            states = [each(leaves) for each in runs]
+            leaves._end_skip(outer)
+            return self.pack(states)
+
+        return run
+
+
+class Guarded(Series):
+    """A rule that may skip, and what it guards. Without `inner`, a chain supplies that.
+
+    Args:
+        any_norm: Whether any p serves the rule, so that it can share the next stage's pass.
+    """
+
+    def __init__(self, rule: Rule, inner: Stage | None, any_norm: bool) -> None:
+        self.rule, self.inner, self.any_norm = copy.copy(rule), inner, any_norm
+        self.name, self.settings = rule.name, rule.settings
+        self.inners = (self.rule,) if inner is None else (self.rule, inner)
+        if inner is not None:
+            # A rank that skipped alone would leave the others waiting in a later collective.
+            groups = [stage.settings.process_group for stage in self.walk()]
+            self.settings = self.rule.settings = rule.settings._replace(
+                process_group=next((group for group in groups if group is not None), None),
+                norm_type=(inner if any_norm else rule).settings.norm_type,
+            )
+
+    def label(self, recipe: Recipe) -> None:
+        super().label(recipe)
+        self.rule.label(recipe)
+
+    def init(self, params: Leaves) -> State:
+        return {**self.rule.init(params), "inner": self.inner.init(params) if self.inner else {}}
+
+    def flatten(self) -> list[Stage]:
+        return [self.rule, *(self.inner.flatten() if self.inner else ())]
+
+    def unpack(self, state: State) -> list[State]:
+        self.fields_of(state)
+        return [state, *(self.inner.unpack(state["inner"]) if self.inner else ())]
+
+    def pack(self, states: list[State]) -> State:
+        return {**states[0], "inner": self.inner.pack(states[1:]) if self.inner else {}}
+
+
+class Chain(Series):
+    """Stages in a row.
+
+    Attributes:
+        members: The stages as given. In `inners`, a guard without `inner` holds those after it.
+    """
+
+    name = "chain"
+
+    def __init__(self, members: list[Stage]) -> None:
+        self.members, self.inners, self._ends_in_bare_guard = members, tuple(members), False
+        for index, member in enumerate(members):
+            if isinstance(member, Guarded) and member.inner is None:
+                rest = Chain(members[index + 1 :]) if members[index + 1 :] else None
+                self.inners = (*members[:index], Guarded(member.rule, rest, member.any_norm))
+                self._ends_in_bare_guard = True
+                break
+        if members:
+            self.settings = self.inners[0].settings
+
+    def init(self, params: Leaves) -> State:
+        earlier = self.inners[:-1] if self._ends_in_bare_guard else ()
+        if any(stage.is_optimizer(params) for inner in earlier for stage in inner.walk()):
+            warnings.warn(
+                f"{self.inners[-1].name}() comes after an optimizer, whose state a bad step has "
+                f"spoiled by then; put the guard first in the chain.",
+                stacklevel=3,
+            )
+        return {"chain": {}, "inner": tuple(stage.init(params) for stage in self.inners)}
+
+    def flatten(self) -> list[Stage]:
+        return [*self.inners[:-1], *self.inners[-1].flatten()] if self.inners else []
+
+    def unpack(self, state: State) -> list[State]:
+        self.fields_of(state)
+        states = state["inner"]
+        if len(states) != len(self.inners):
+            raise TypeError(
+                f"this chain has {len(self.inners)} stages, but got the state of one with "
+                f"{len(states)}; use the state that its own init returned."
+            )
+        return [*states[:-1], *self.inners[-1].unpack(states[-1])] if states else []
+
+    def pack(self, states: list[State]) -> State:
+        last = len(self.inners) - 1
+        inner = (*states[:last], self.inners[last].pack(states[last:])) if self.inners else ()
+        return {"chain": {}, "inner": inner}
+
+    def __repr__(self) -> str:
+        return f"chain({', '.join(map(repr, self.members))})"

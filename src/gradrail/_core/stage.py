@@ -1,0 +1,138 @@
+"""The inside of a transformation, which runs in two phases so that an error writes nothing."""
+
+from __future__ import annotations
+
+from abc import ABC, abstractmethod
+from collections.abc import Callable, Iterator, Sequence
+from typing import Any, NamedTuple, TypeAlias
+
+import torch
+from torch import Tensor
+
+from gradrail._base import trees
+from gradrail._base.numbers import Flag, move
+from gradrail._base.trees import State
+from gradrail._tensors.call import Settings
+from gradrail._tensors.leaves import Leaves
+
+# The second phase: it changes the leaves and returns the next state.
+Run: TypeAlias = Callable[[Leaves], State]
+
+# The first factory of each name. That is also the key of its state and its metrics' prefix.
+FACTORIES: dict[str, Callable[..., Any]] = {}
+
+INEXACT_SKIP = (
+    "cannot skip exactly under vmap, on tensors without data or in one compiled graph: the inner "
+    "transformation keeps Python values (the step of torchopt's radam and adamax, the first-call "
+    "flag of dampened momentum), which torch.where cannot restore. Use one whose state is all "
+    "tensors, such as adam, or sgd without dampening."
+)
+
+
+class Recipe(NamedTuple):
+    """The call of a factory that made a stage."""
+
+    factory: Callable[..., Any]
+    args: tuple[Any, ...]
+    kwargs: dict[str, Any]
+
+    def is_built_in(self) -> bool:
+        return self.factory.__module__.startswith("gradrail.")
+
+
+class Stage(ABC):
+    """One member of a chain. Its state is `{name: fields}`, and `"inner"` if it wraps others.
+
+    Attributes:
+        inners: The stages that it wraps.
+        extras: The further keyword arguments of `update` that it reads.
+        reshapes: Whether it changes the shapes of the leaves, in `plan` as well as when it runs.
+    """
+
+    name = ""
+    recipe: Recipe | None = None
+    settings = Settings()
+    inners: tuple[Stage, ...] = ()
+    extras: tuple[str, ...] = ()
+    reshapes = False
+
+    @abstractmethod
+    def init(self, params: Leaves) -> State:
+        """The first state."""
+
+    @abstractmethod
+    def plan(self, leaves: Leaves, state: State) -> Run:
+        """The first phase: checks all that it can and evaluates its schedules, but writes nothing.
+
+        The leaves are as the call got them, not as the stages before this one will leave them.
+        """
+
+    def flatten(self) -> list[Stage]:
+        """The stages to run one after another, in place of this one, at the end of a chain."""
+        return [self]
+
+    def unpack(self, state: State) -> list[State]:
+        """The state of each stage in `flatten`."""
+        return [state]
+
+    def pack(self, states: list[State]) -> State:
+        """The inverse of `unpack`."""
+        return states[0]
+
+    def walk(self) -> Iterator[Stage]:
+        """This stage and all those inside it."""
+        yield self
+        for inner in self.inners:
+            yield from inner.walk()
+
+    def is_optimizer(self, params: Leaves) -> bool:
+        return False
+
+    def label(self, recipe: Recipe) -> None:
+        self.name, self.recipe = recipe.factory.__name__, recipe
+
+    def fields_of(self, state: State) -> Any:
+        """This stage's own part of a state, once that is known to be its state."""
+        if type(state) is not dict or self.name not in state:
+            raise self.wrong_state(state)
+        return state[self.name]
+
+    def wrong_state(self, state: State) -> Exception:
+        owners = [key for key in FACTORIES if isinstance(state, dict) and key in state]
+        found = f"that of another {owners[0]}" if owners else f"some other {type(state).__name__}"
+        return TypeError(
+            f"{self.name} needs the state that its own init returned, but got {found}. "
+            f"The order of the arguments is update(updates, state)."
+        )
+
+    def __repr__(self) -> str:
+        if self.recipe is None:
+            return super().__repr__()
+        _, args, kwargs = self.recipe
+        shown = [*map(repr, args), *(f"{key}={value!r}" for key, value in kwargs.items())]
+        return f"{self.name}({', '.join(shown)})"
+
+
+def plan_each(stages: Sequence[Stage], leaves: Leaves, states: list[State]) -> list[Run]:
+    return [stage.plan(leaves, state) for stage, state in zip(stages, states, strict=True)]
+
+
+def unless_skipped(keep: Flag, new: State, old: State) -> State:
+    """The new state, or the old one where a skip is pending that the host may not look at."""
+    if isinstance(keep, bool):
+        return new if keep else old
+    news, olds = trees.flatten(new), trees.flatten(old)
+    if len(news) != len(olds):
+        raise RuntimeError(INEXACT_SKIP)
+    return trees.rebuild(new, [_select(keep, *pair) for pair in zip(news, olds, strict=True)])
+
+
+def _select(keep: Tensor, new: object, old: object) -> object:
+    # An entry that has become None, as for a leaf without a gradient, cannot be selected.
+    if new is old or new is None:
+        return old
+    if isinstance(new, Tensor) and isinstance(old, Tensor):
+        return torch.where(move(keep, new.device), new, old)
+    if type(new) is not type(old) or new != old:
+        raise RuntimeError(INEXACT_SKIP)
+    return old

@@ -1,0 +1,68 @@
+"""What all the leaves of one `update` share, and what each rule asks of them."""
+
+from __future__ import annotations
+
+from typing import Any, NamedTuple
+
+from torch import Tensor
+
+from gradrail._base import trees
+from gradrail._base.trees import Tree
+from gradrail._tensors import shards
+
+
+class Settings(NamedTuple):
+    """The arguments of a `Rule` that say how its leaves are measured and written."""
+
+    backend: str = "auto"
+    norm_type: float = 2.0
+    process_group: Any = None
+    python_numbers: bool = True
+
+
+class Call:
+    """The arguments of one `update`.
+
+    Attributes:
+        extras: Its further keyword arguments.
+        root: What errors call the tree.
+        skips_as_none: Whether a skipped step gives `None` leaves in place of zeros.
+        holds: How many reasons there are not to overwrite the caller's memory yet.
+        overwritable: The caller's tensors that are to end up holding the result, by index.
+    """
+
+    def __init__(
+        self,
+        params: Tree = None,
+        inplace: bool = False,
+        extras: dict[str, Any] | None = None,
+        root: str = "updates",
+        skips_as_none: bool = False,
+    ) -> None:
+        self.params, self.inplace, self.extras = params, inplace, extras or {}
+        self.root, self.skips_as_none = root, skips_as_none
+        self.holds = 0
+        self.overwritable: dict[int, Tensor] = {}
+        self._flat_params: list[Any] | None = None
+        self._sharded_params: dict[int, Tensor] | None = None if shards.any_in(params) else {}
+
+    def flat_params(self, count: int) -> list[Any]:
+        """The leaves of `params`, which must be `count` in number."""
+        if self._flat_params is None:
+            self._flat_params = trees.flatten(self.params)
+        if len(self._flat_params) != count:
+            raise ValueError(
+                f"params has {len(self._flat_params)} leaves but updates has {count}; "
+                f"pass trees of the same structure."
+            )
+        return self._flat_params
+
+    def sharded_params(self, count: int) -> dict[int, Tensor]:
+        """The DTensor parameters that may have a gradient on some rank, by index."""
+        if self._sharded_params is None:
+            flat = trees.flatten(self.params)
+            pairs = enumerate(flat if len(flat) == count else [])
+            self._sharded_params = {
+                i: x for i, x in pairs if shards.is_dtensor(x) and x.requires_grad
+            }
+        return self._sharded_params
