@@ -21,30 +21,28 @@ from tests.support import (
 
 NORM = "clip_by_global_norm/norm"
 HALF = math.sqrt(0.5)
+EXTREMES = [
+    (torch.float16, [48000, 64000], 1, 2, [0.6, 0.8]),
+    (torch.float16, [3e4, 4e4], 1e-3, 2, [6e-4, 8e-4]),
+    (torch.float32, [3e20, 4e20], 1, 2, [0.6, 0.8]),
+    (torch.float32, [3e38, 3e38], 1, 2, [HALF, HALF]),
+    (torch.float32, [3e38, 3e38], 1e-30, 2, [HALF * 1e-30] * 2),
+    (torch.float32, [3e38, 3e38], 1, 1, [0.5, 0.5]),
+    (torch.bfloat16, [3e38, 3e38], 1e-10, 2, [HALF * 1e-10] * 2),
+    (torch.float32, [3e-25, 4e-25], 1e-25, 2, [6e-26, 8e-26]),
+    (torch.float32, [3e-6, 4e-6], 1e-6, 2, [6e-7, 8e-7]),
+    (torch.float32, [6, 8], 1, 50, [0.75, 1.0]),
+    (torch.float32, [6, 8], 1, 5000, [0.75, 1.0]),
+    (torch.float32, [6, 8], 1, "inf", [0.75, 1.0]),
+    (torch.float32, [0, 0], 0, 2, [0, 0]),
+    (torch.float32, [3, 4], 0, 2, [0, 0]),
+    (torch.float64, [1.5e308, 1.5e308], 1, 2, [HALF, HALF]),
+    (torch.float64, [1.5e308, 1.5e308], 1e-290, 1, [0.5e-290] * 2),
+    (torch.float64, [3e-300, 4e-300], 1e-300, 2, [6e-301, 8e-301]),
+]
 
 
-@pytest.mark.parametrize(
-    ("dtype", "values", "max_norm", "p", "expected"),
-    [
-        (torch.float16, [48000, 64000], 1, 2, [0.6, 0.8]),
-        (torch.float16, [3e4, 4e4], 1e-3, 2, [6e-4, 8e-4]),
-        (torch.float32, [3e20, 4e20], 1, 2, [0.6, 0.8]),
-        (torch.float32, [3e38, 3e38], 1, 2, [HALF, HALF]),
-        (torch.float32, [3e38, 3e38], 1e-30, 2, [HALF * 1e-30] * 2),
-        (torch.float32, [3e38, 3e38], 1, 1, [0.5, 0.5]),
-        (torch.bfloat16, [3e38, 3e38], 1e-10, 2, [HALF * 1e-10] * 2),
-        (torch.float32, [3e-25, 4e-25], 1e-25, 2, [6e-26, 8e-26]),
-        (torch.float32, [3e-6, 4e-6], 1e-6, 2, [6e-7, 8e-7]),
-        (torch.float32, [6, 8], 1, 50, [0.75, 1.0]),
-        (torch.float32, [6, 8], 1, 5000, [0.75, 1.0]),
-        (torch.float32, [6, 8], 1, "inf", [0.75, 1.0]),
-        (torch.float32, [0, 0], 0, 2, [0, 0]),
-        (torch.float32, [3, 4], 0, 2, [0, 0]),
-        (torch.float64, [1.5e308, 1.5e308], 1, 2, [HALF, HALF]),
-        (torch.float64, [1.5e308, 1.5e308], 1e-290, 1, [0.5e-290] * 2),
-        (torch.float64, [3e-300, 4e-300], 1e-300, 2, [6e-301, 8e-301]),
-    ],
-)
+@pytest.mark.parametrize(("dtype", "values", "max_norm", "p", "expected"), EXTREMES)
 def test_finite_entries_clip_rightly_and_are_not_skipped(
     backend, inplace, dtype, values, max_norm, p, expected
 ):
