@@ -6,7 +6,7 @@ PYTEST := -m pytest -q --numprocesses auto --maxprocesses 4 --dist loadgroup
 # The tests that need nothing beyond the package's own requirements.
 CORE_SUITE := src --ignore src/gradrail/integrations \
 	tests/interop tests/backends tests/transforms tests/conformance \
-	tests/tensors tests/core tests/test_arguments.py
+	tests/tensors tests/core tests/test_arguments.py tests/test_layers.py
 
 .PHONY: demo test lint bench docs sanitize test-packages test-core test-xla
 
@@ -37,8 +37,9 @@ sanitize: .venv/.dev
 	LD_PRELOAD="$$(gcc -print-file-name=libasan.so) $$(gcc -print-file-name=libstdc++.so)" \
 		ASAN_OPTIONS=detect_leaks=0 PYTHONMALLOC=malloc PYTHONPATH=$(CURDIR)/build/sanitized \
 		$(BIN)/python $(PYTEST) --capture=sys tests/backends tests/transforms \
-		tests/tensors/test_aliasing.py tests/tensors/test_trees.py tests/interop/test_dropins.py \
-		-k "not per_leaf and not foreach and not fallback and not 1e8"
+		tests/core/test_fusion.py tests/core/test_rule.py tests/tensors/test_aliasing.py \
+		tests/tensors/test_trees.py tests/interop/test_dropins.py \
+		-k "not compile and not assert_stands and not python_values and not per_leaf and not foreach and not fallback and not 1e8"
 
 test-packages: .venv/.dev
 	tests/packaging/check.sh $(BIN)/python
