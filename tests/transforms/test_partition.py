@@ -1,3 +1,5 @@
+import sys
+
 import optree
 import pytest
 import torch
@@ -89,3 +91,46 @@ def test_an_unknown_label_is_named():
         ValueError, match=r"labels\[1\] is 'b', but transformations has only \['a'\]"
     ):
         gradrail.partition({"a": gradrail.chain()}, ["a", "b"])
+
+
+def test_each_leaf_is_routed_once_a_step():
+    asked = []
+    tx = gradrail.masked(gradrail.clip_by_value(1.0), lambda path, _: asked.append(path) is None)
+    state = tx.init(grads())
+    asked.clear()
+    tx.update(grads(), state)
+    assert asked == [("body", 0), ("body", 1), ("head",)]
+
+
+@pytest.mark.parametrize("inner", [gradrail.clip_by_global_norm, gradrail.clip_by_leaf_norm])
+def test_with_a_label_for_each_leaf_the_work_is_linear(inner, inplace):
+    def lines(count):
+        tx = gradrail.partition(dict.fromkeys(range(count), inner(1.0)), list(range(count)))
+        leaves, total = [tensor([2.0]) for _ in range(count)], [0]
+
+        def tally(*_):
+            total[0] += 1
+            return tally
+
+        sys.settrace(tally)
+        try:
+            result, _ = tx.update(leaves, tx.init(leaves), leaves, inplace=inplace)
+        finally:
+            sys.settrace(None)
+        assert result == [1] * count
+        return total[0]
+
+    assert lines(300) <= 10.2 * lines(30)
+
+
+def test_a_leaf_that_an_earlier_stage_brings_in_is_routed():
+    tx = gradrail.accumulate(gradrail.masked(gradrail.clip_by_value(1.0), lambda *_: True), 2)
+    _, state = tx.update([tensor([8.0])], tx.init([tensor([0.0])]))
+    assert tx.update([None], state)[0] == [1]
+
+
+def test_partitions_nest(inplace):
+    inner = gradrail.partition({0: torchopt.sgd(1.0), 1: gradrail.clip_by_value(1.0)}, [0, 1, 0])
+    leaves = [tensor([5.0]) for _ in range(3)]
+    tx = gradrail.masked(inner, [True, True, False])
+    assert once(tx, leaves, inplace, params=random_like(leaves))[0] == [-5, 1, 5]
