@@ -21,6 +21,8 @@ from tests.support import (
     tensor,
 )
 
+SIMD = ["baseline", "avx2", "avx512"]
+WIDEST = {"AVX2": "avx2", "AVX512": "avx512"}.get(torch.backends.cpu.get_cpu_capability(), SIMD[0])
 CLIP = gradrail.clip_by_global_norm(1.0, backend="native")
 
 
@@ -41,11 +43,13 @@ def test_the_extension_is_built_and_chosen():
 
 
 @pytest.mark.parametrize("dtype", DTYPES)
-@pytest.mark.parametrize("simd", ["baseline", "avx2", "avx512"])
+@pytest.mark.parametrize("simd", SIMD)
 def test_each_instruction_set_matches_the_reference(simd, dtype):
     grads = large(dtype)
-    _kernels.choose_simd(simd)
+    if SIMD.index(simd) > SIMD.index(WIDEST):
+        pytest.skip(f"this CPU has no {simd}")
     try:
+        assert _kernels.choose_simd(simd) == simd
         for p in (1.0, 2.0, 3.0, torch.inf):
             clipped, _ = once(gradrail.clip_by_global_norm(2.0, p), grads, inplace=False)
             assert_rounds_to(clipped, reference_clip(grads, 2.0, p))
