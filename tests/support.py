@@ -102,8 +102,9 @@ def extras(tx, grads):
     if "skip_loss_spikes" not in repr(tx):
         return {}
     leaves = [leaf.detach() for leaf in optree.tree_leaves(grads) if leaf.dim() == 3]
-    wholes = [x.full_tensor() if hasattr(x, "full_tensor") else x.to_dense() for x in leaves]
-    return {"loss": sum((x.real.double().abs().max() for x in wholes), 0.01)}
+    leaves = [x.full_tensor() if hasattr(x, "full_tensor") else x for x in leaves]
+    leaves = [x.to_dense() if x.is_sparse else x for x in leaves]
+    return {"loss": sum((x.real.double().abs().max() for x in leaves), 0.01)}
 
 
 def once(tx, updates, inplace=True, params=None):

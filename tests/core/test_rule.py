@@ -45,9 +45,9 @@ def rmsprop(lr, alpha, **options):
 
 TWO = tensor(2.0, torch.float64)
 FORMULAS = {
-    "sums": lambda g, p: 1 + g - p + TWO - (3 - g) - TWO - 0.5,
+    "sums": lambda g, p: 1 + g - p + TWO - (3 - g) - TWO - 0.5 + (TWO - p) + (TWO + g),
     "products": lambda g, p: 2 * g * p * TWO + TWO * -g,
-    "quotients": lambda g, p: g / p / 2 / TWO + 3 / p,
+    "quotients": lambda g, p: g / p / 2 / TWO + 3 / p + TWO / p,
     "methods": lambda g, p: (g * g).sqrt().lerp(p.sign(), 0.25),
     "the parameters": lambda g, p: p,
 }
@@ -67,6 +67,14 @@ def test_arithmetic_is_torchs_and_is_rounded_once(backend, inplace, name, dtype)
         assert result[index].data_ptr() != params[index].data_ptr()
     assert result[1] is None
     assert_same(params, before[1])
+
+
+@pytest.mark.parametrize("name", FORMULAS)
+def test_arithmetic_compiles_as_one_graph(name):
+    torch.compiler.reset()
+    tx, grad, param = entrywise(FORMULAS[name]), tensor([300.0, -0.25]), tensor([2.0, -4.0])
+    update = torch.compile(tx.update, fullgraph=True, backend="aot_eager")
+    assert_close(update(grad.clone(), tx.init(param), param)[0], FORMULAS[name](grad, param))
 
 
 def test_half_precision_stays_wide_from_a_clip_through_several_rules(backend):

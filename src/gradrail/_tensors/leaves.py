@@ -21,6 +21,8 @@ from gradrail._tensors.grouping import Grouping, Present, as_one_group, group
 
 Scope: TypeAlias = Literal["tree", "leaf", "unit"]
 _DEFAULTS = Settings()
+_REFLECTED = {"add": "__add__", "sub": "__rsub__", "mul": "__mul__", "div": "__rtruediv__"}
+_REFLECTED |= {"__rsub__": "__sub__", "__rdiv__": "__truediv__"}
 
 
 class Leaves:
@@ -202,6 +204,14 @@ class Leaves:
         return self._compute("reciprocal") * other
 
     __radd__, __rmul__ = __add__, __mul__
+
+    @classmethod
+    def __torch_function__(cls, function: Any, types: Any, args: Any, kwargs: Any = None) -> Any:
+        # torch.compile sends any operator between a tensor and these here, with the tensor first.
+        method = _REFLECTED.get(function.__name__)
+        if method is None or kwargs or not isinstance(args[0], Tensor):
+            return NotImplemented
+        return getattr(args[1], method)(args[0])
 
     # The tree
 
