@@ -7,7 +7,16 @@ import torchopt
 
 import gradrail
 from tests.conformance.subjects import FACTORIES, build, converted, steps, tree
-from tests.support import DTYPES, assert_close, assert_rounds_to, once, reference_clip, run, tensor
+from tests.support import (
+    DTYPES,
+    assert_close,
+    assert_rounds_to,
+    extras,
+    once,
+    reference_clip,
+    run,
+    tensor,
+)
 
 pytestmark = pytest.mark.skipif(not torch.cuda.is_available(), reason="needs a GPU")
 
@@ -85,3 +94,30 @@ def test_a_guarded_step_can_be_captured_in_a_cuda_graph():
         graph.replay()
         assert_close(converted(torch.Tensor.cpu, updates), wanted)
     assert_close(converted(torch.Tensor.cpu, state), expected_state)
+
+
+@pytest.mark.parametrize("compiled", [False, True])
+def test_a_long_chain_matches_the_cpu_and_compiles_as_one_graph(compiled, inplace):
+    names = ["skip_loss_spikes", "skip_nonfinite", "clip_by_zscore", "normalized_momentum"]
+    tx = gradrail.chain(*(build(name, inner=None) for name in names))
+    torch.compiler.reset()
+    update = torch.compile(tx.update, fullgraph=True) if compiled else tx.update
+    params = on_gpu(tree(0))
+    state, outputs = tx.init(params), []
+    for grads in on_gpu(steps()):
+        updates, state = update(grads, state, params, inplace=inplace, **extras(tx, grads))
+        outputs.append(updates)
+    assert_close(converted(torch.Tensor.cpu, (outputs, state)), run(tx, tree(0), steps()))
+
+
+@pytest.mark.parametrize("fused", [False, True])
+def test_attached_under_a_grad_scaler_it_clips_unscaled_gradients_and_skips(fused):
+    weight = torch.zeros(2, device="cuda", requires_grad=True)
+    optimizer, scaler = torch.optim.SGD([weight], lr=1.0, fused=fused), torch.amp.GradScaler()
+    gradrail.attach(optimizer, build("skip_nonfinite"))
+    for grad in ([torch.nan, 1.0], [3.0, 4.0], [0.1, 0.0]):
+        optimizer.zero_grad()
+        scaler.scale(weight @ tensor(grad).cuda()).backward()
+        scaler.step(optimizer)
+        scaler.update()
+    assert_close(weight.detach().cpu(), tensor([-0.7, -0.8]))
