@@ -70,7 +70,11 @@ def _constant_limit(rules: list[Rule]) -> Fused | None:
     constants, p = rules[-1].constants, rules[-1].settings.norm_type
     if constants is None or (rules[-1].name == "clip_by_value" and "bound" not in constants):
         return None
-    bound, max_norm = constants.get("bound"), constants.get("max_norm", INF)
+    backend, bound, max_norm = (
+        first_choice(),
+        constants.get("bound"),
+        constants.get("max_norm", INF),
+    )
     steps = [
         (i, rule.name, partial(rule.apply, **rule.constants or {})) for i, rule in enumerate(rules)
     ]
@@ -81,10 +85,10 @@ def _constant_limit(rules: list[Rule]) -> Fused | None:
                 return None  # the other route raises the error
         grads = _Clipped()
         if bound is None:
-            found = first_choice().clip_by_norm(tree, p, max_norm)
+            found = backend.clip_by_norm(tree, p, max_norm)
             grads.outcome = found and found[0]
         else:
-            grads.outcome = first_choice().clip_by_value(tree, bound)
+            grads.outcome = backend.clip_by_value(tree, bound)
         if grads.outcome is None:
             return None
         for index, name, apply in steps:
