@@ -151,6 +151,14 @@ def test_in_place_a_loss_leaves_no_graph_in_the_state():
         assert state["skip_loss_spikes"]["_average"].requires_grad != inplace
 
 
+def test_in_place_a_moment_that_began_as_the_parameters_sheds_their_graph(inplace):
+    tx = custom(lambda g, s: (g, {"copy": s["copy"] + g}), lambda params: {"copy": params})
+    weight = torch.nn.Parameter(tensor([1.0]))
+    _, state = tx.update(tensor([2.0]), tx.init(weight), inplace=inplace)
+    assert (weight, state["moments"]["copy"]) == (1, 3)
+    assert state["moments"]["copy"].requires_grad != inplace
+
+
 def test_moments_share_no_memory_with_each_other_or_the_updates(inplace):
     def init(params):
         zeros = params.zeros()
@@ -221,6 +229,13 @@ def test_a_rule_that_says_it_may_raise_finds_nothing_overwritten():
 def test_a_mistake_in_a_rule_is_named(way, first, apply, error, message):
     with pytest.raises(error, match=message):
         once(custom(apply, lambda params: first, backend=way), [tensor([1.0, 2.0])])
+
+
+def test_a_mistake_in_the_options_is_named():
+    with pytest.raises(ValueError, match=r"ranges has \['beta'\]"):
+        rmsprop(0.1, 0.9, ranges={"beta": (0, 1)})
+    with pytest.raises(TypeError, match=r"needs must be a list of names, such as \['loss'\]"):
+        custom(print, needs="loss")
 
 
 def test_a_factory_must_return_a_rule():

@@ -1,12 +1,13 @@
-"""Trees in a state that are shaped like the parameters."""
+"""Trees that go leaf for leaf with the updates: the moments in a state, and the parameters."""
 
 from __future__ import annotations
 
+from collections.abc import Iterable
 from typing import Any
 
 from gradrail._base import checks, trees
 from gradrail._base.numbers import Flag
-from gradrail._base.torch_internals import is_transformed
+from gradrail._base.torch_internals import is_transformed, needs_grad
 from gradrail._base.trees import Tree
 from gradrail._core.stage import unless_skipped
 from gradrail._tensors.grouping import Present
@@ -31,12 +32,17 @@ def first(value: Leaves) -> Tree:
     return value._like(value._give_away())._as_tree()
 
 
-def opened(leaves: Leaves, moments: dict[str, Tree]) -> dict[str, Leaves]:
+def partners(leaves: Leaves, flat: list[Any], indices: Iterable[int], constant: bool) -> Leaves:
+    """Some leaves of another tree, which is never written through them."""
+    own = {i: flat[i].detach() if constant and needs_grad(flat[i]) else flat[i] for i in indices}
+    return leaves._like(own, fresh=False)
+
+
+def opened(leaves: Leaves, moments: dict[str, Tree], constant: bool) -> dict[str, Leaves]:
     """The moments as a rule sees them: without the leaves that have no gradient."""
-    flats = {name: trees.flatten(moment) for name, moment in moments.items()}
     return {
-        name: leaves._like({index: flat[index] for index in leaves._present}, fresh=False)
-        for name, flat in flats.items()
+        name: partners(leaves, trees.flatten(moment), leaves._present, constant)
+        for name, moment in moments.items()
     }
 
 

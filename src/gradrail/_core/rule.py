@@ -12,6 +12,7 @@ from gradrail._backends.choice import check_backend
 from gradrail._backends.scalars import Fields, read_fields, write_fields
 from gradrail._base import checks, trees
 from gradrail._base.numbers import CPU, Number, as_tensor, detached, move, wide_dtype
+from gradrail._base.torch_internals import needs_grad
 from gradrail._base.trees import State
 from gradrail._core import moments
 from gradrail._core.hyperparameters import Hyperparameter, Schedulable
@@ -26,6 +27,8 @@ Values: TypeAlias = dict[str, Any]
 
 class Rule(Stage):
     """What a `factory` returns: an `init` and one `apply`. See [Write your own](write-your-own.md).
+
+    Only its constructor is public.
 
     Args:
         init: `init(params) -> dict`, the first state. A value is a bool, a number, a tensor, or
@@ -65,12 +68,14 @@ class Rule(Stage):
     ) -> None:
         if isinstance(needs, str):
             raise TypeError(f"needs must be a list of names, such as [{needs!r}].")
+        given, ranges = hyperparameters or {}, ranges or {}
+        if not ranges.keys() <= given.keys():
+            raise ValueError(f"ranges has {list(ranges)}, but hyperparameters only {list(given)}.")
         self._init, self.apply, self._check = init, apply, check
         self._needs = tuple(needs)
         self.extras = tuple(name for name in needs if name != "params")
         self._hyperparameters = [
-            Hyperparameter(name, given, *(ranges or {}).get(name, ()))
-            for name, given in (hyperparameters or {}).items()
+            Hyperparameter(name, value, *ranges.get(name, ())) for name, value in given.items()
         ]
         varies = any(each.varies for each in self._hyperparameters)
         self.constants = (
@@ -146,7 +151,11 @@ class Rule(Stage):
         self, leaves: Leaves, state: State, values: Values, arguments: Values, on_host: bool
     ) -> State:
         keep, fields, old_moments = leaves._keep, state[self.name], state.get("moments")
-        values = {**values, **moments.opened(leaves, old_moments)} if old_moments else dict(values)
+        values = dict(values)
+        if old_moments:
+            # A moment that began as the parameters would otherwise grow a graph for ever.
+            constant = treats_as_constants(leaves) and not any(map(needs_grad, arguments.values()))
+            values |= moments.opened(leaves, old_moments, constant)
         if self._needs:
             arguments = {**arguments, **{name: _needed(leaves, name) for name in self._needs}}
         leaves._must_be_new = True
@@ -216,6 +225,6 @@ def _needed(leaves: Leaves, name: str) -> Any:
     # The parameters of the leaves that are present, on this rank or another.
     indices = sorted([*leaves._present, *leaves._elsewhere()])
     flat = call.flat_params(len(leaves)) if indices else []
-    params = leaves._like({i: detached(flat[i]) if constant else flat[i] for i in indices}, False)
+    params = moments.partners(leaves, flat, indices, constant)
     params._call = Call(root="params")
     return params
