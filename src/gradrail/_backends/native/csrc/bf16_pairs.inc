@@ -8,9 +8,9 @@
 TARGET static double JOIN(squares, pairs, ISA)(const void *in, size_t n) {
     const uint16_t *x = in;
     double lanes[LANES] = {0};
+    float low[LANES] = {0}, high[LANES] = {0};
     size_t i = 0;
     while (i + BLOCK <= n) {
-        float low[LANES] = {0}, high[LANES] = {0};
         for (int run = 0; run < 32 && i + BLOCK <= n; run++, i += BLOCK) {
             fetch_ahead(x + i, BLOCK * sizeof *x);
             for (size_t j = 0; j < LANES; j++) {
@@ -21,7 +21,10 @@ TARGET static double JOIN(squares, pairs, ISA)(const void *in, size_t n) {
                 high[j] += b * b;
             }
         }
-        for (size_t j = 0; j < LANES; j++) lanes[j] += low[j] + high[j];
+        for (size_t j = 0; j < LANES; j++) {
+            lanes[j] += low[j] + high[j];
+            low[j] = high[j] = 0;
+        }
     }
     double total = sum_lanes(lanes);
     if (!(total > 1e-24 && total < 1e300)) return JOIN(squares, bf16, ISA)(x, n);

@@ -14,14 +14,18 @@
 #define INDEPENDENT
 #endif
 
-/* Asks for the memory one page beyond a block, since hardware prefetchers stop at page borders. */
+/* Hardware prefetchers stop at page borders, and one stream cannot keep the memory busy. So while a
+ * loop goes through four pages in order, this asks for the next four side by side. */
 static inline void fetch_ahead(const void *block, size_t bytes) {
-    for (size_t line = 0; line < bytes; line += 64) {
 #ifdef __GNUC__
-        __builtin_prefetch((const void *)((uintptr_t)block + 4096 + line));
-#endif
+    const uintptr_t line = 64, page = 4096, pages = 4, span = pages * page;
+    for (size_t offset = 0; offset < bytes; offset += line) {
+        uintptr_t address = (uintptr_t)block + offset, index = address % span / line;
+        uintptr_t next = address - address % span + span;
+        __builtin_prefetch((const void *)(next + index % pages * page + index / pages * line), 0, 2);
     }
-    (void)block;
+#endif
+    (void)block, (void)bytes;
 }
 
 /* Separate running sums fix the order of additions, whatever the width of the vectors. */
