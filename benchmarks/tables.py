@@ -58,9 +58,11 @@ def clip(workloads: list[str]) -> Iterator[Row]:
         peers = {
             **grads.torch_both_ways(clip_grad_norm_, limit),
             "torchopt": grads.update(torchopt.clip_grad_norm(limit)),
-            **grads.optax_both_ways(limit),
         }
-        if len(grads.grads) < 1000:  # inductor had not compiled 2000 leaves after seven minutes
+        # After seven minutes inductor had not compiled 2000 leaves, nor had XLA in bf16.
+        if len(grads.grads) < 1000 or row["dtype"] == "float32":
+            peers |= grads.optax_both_ways(limit)
+        if len(grads.grads) < 1000:
             peers["compiled"] = grads.compiled(limit)
         ours = {
             "update": grads.update(gradrail.clip_by_global_norm(limit)),
