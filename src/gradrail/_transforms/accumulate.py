@@ -11,15 +11,7 @@ from torch import Tensor
 from gradrail._backends.choice import check_backend
 from gradrail._backends.scalars import read_fields, write_fields
 from gradrail._base import checks
-from gradrail._base.numbers import (
-    INF,
-    Flag,
-    Number,
-    constants,
-    detached,
-    negate,
-    where,
-)
+from gradrail._base.numbers import INF, Flag, Number, constants, detached, negate, where
 from gradrail._base.trees import State
 from gradrail._core.hyperparameters import Hyperparameter
 from gradrail._core.moments import check_shapes

@@ -11,16 +11,7 @@ import torch
 
 from gradrail._backends.window import check_length, quantile_of, record
 from gradrail._base import checks
-from gradrail._base.numbers import (
-    INF,
-    Number,
-    minimum,
-    negate,
-    root,
-    times,
-    where,
-    widen,
-)
+from gradrail._base.numbers import INF, Number, minimum, negate, root, times, where, widen
 from gradrail._core.hyperparameters import Schedulable
 from gradrail._core.rule import Rule, Values
 from gradrail._core.transformation import factory

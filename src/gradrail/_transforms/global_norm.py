@@ -6,9 +6,7 @@ from typing import Any
 
 from torch import Tensor
 
-from gradrail._base.numbers import (
-    Number,
-)
+from gradrail._base.numbers import Number
 from gradrail._base.torch_internals import is_readable, require
 from gradrail._core.hyperparameters import Schedulable
 from gradrail._core.rule import Rule, Values

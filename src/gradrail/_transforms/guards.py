@@ -8,12 +8,7 @@ import torch
 
 from gradrail._backends.window import check_length, mean_and_deviation, record
 from gradrail._base import checks
-from gradrail._base.numbers import (
-    INF,
-    Flag,
-    negate,
-    where,
-)
+from gradrail._base.numbers import INF, Flag, negate, where
 from gradrail._base.torch_internals import require
 from gradrail._core.rule import Rule, Values
 from gradrail._core.series import Guarded

@@ -3,11 +3,7 @@
 from __future__ import annotations
 
 from gradrail._base import checks
-from gradrail._base.numbers import (
-    Number,
-    maximum,
-    times,
-)
+from gradrail._base.numbers import Number, maximum, times
 from gradrail._core.hyperparameters import Schedulable
 from gradrail._core.rule import Rule, Values
 from gradrail._core.transformation import factory

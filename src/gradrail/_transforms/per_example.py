@@ -2,9 +2,7 @@
 
 from __future__ import annotations
 
-from gradrail._base.numbers import (
-    Number,
-)
+from gradrail._base.numbers import Number
 from gradrail._base.trees import State
 from gradrail._core.hyperparameters import Schedulable
 from gradrail._core.rule import Rule, Values

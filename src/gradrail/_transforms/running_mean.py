@@ -11,11 +11,7 @@ import torch
 from torch import Tensor
 
 from gradrail._base.checks import leaf_fault
-from gradrail._base.numbers import (
-    Flag,
-    Number,
-    move,
-)
+from gradrail._base.numbers import Flag, Number, move
 from gradrail._tensors import shards
 from gradrail._tensors.arithmetic import narrowed_like
 from gradrail._tensors.call import Call
