@@ -7,14 +7,19 @@ PYTEST := -m pytest -q --numprocesses auto --maxprocesses 4 --dist loadgroup
 CORE_SUITE := src --ignore src/gradrail/integrations \
 	tests/interop tests/backends tests/transforms tests/conformance \
 	tests/tensors tests/core tests/test_arguments.py tests/test_layers.py
+# The tests that start whole programs or trainers, which are slow.
+WHOLE_PROGRAMS := tests/integrations tests/test_docs.py tests/test_examples.py
 
-.PHONY: demo test lint bench docs sanitize test-packages test-core test-xla
+.PHONY: demo test test-programs lint bench docs sanitize test-packages test-core test-xla
 
 demo: .venv/.demo .venv/.built
 	$(BIN)/python examples/demo.py
 
 test: .venv/.dev .venv/.built
-	$(BIN)/python $(PYTEST)
+	$(BIN)/python $(PYTEST) $(addprefix --ignore ,$(WHOLE_PROGRAMS))
+
+test-programs: .venv/.dev .venv/.built
+	$(BIN)/python $(PYTEST) $(WHOLE_PROGRAMS)
 
 lint: .venv/.dev .venv/.built
 	$(BIN)/ruff check .
