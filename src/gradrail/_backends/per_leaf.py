@@ -7,7 +7,7 @@ operations are the ones that autograd sees. The other backends subclass it.
 from __future__ import annotations
 
 from collections.abc import Callable
-from typing import Literal, TypeAlias
+from typing import Any, Literal, TypeAlias
 
 import torch
 from torch import Tensor
@@ -146,8 +146,11 @@ class PerLeaf:
         return None
 
     @staticmethod
-    def clip_by_norm(tree: Tree, p: float, limit: Limit) -> tuple[Shrunk, bool] | None:
-        """Clips a finite tree of CPU tensors in place. It also says whether a leaf is float64."""
+    def clip_by_norm(tree: Tree, p: float, limit: Limit, fields: Any = None) -> Any:
+        """Clips a finite tree of CPU tensors in place.
+
+        Returns the norm as a 0-d tensor or, given the fields of a clipper's state, the next ones.
+        """
         return None
 
     @staticmethod

@@ -5,14 +5,12 @@ On a small tree this is half of a clip's time, and the extension does it several
 
 from __future__ import annotations
 
-from collections.abc import Callable
 from typing import Any, TypeAlias
 
-import torch
 from torch import Tensor
 
 from gradrail._backends import native
-from gradrail._base.numbers import CPU, as_tensor, move
+from gradrail._base.numbers import as_tensor, move
 
 # A rule's own tensors. One whose name starts with `_` keeps its autograd history, and the others
 # are metrics, which do not. None of them is ever written to.
@@ -34,20 +32,6 @@ def write_fields(fields: Fields, values: dict[str, Any], on_host: bool) -> Field
     if on_host and not native.MISSING:
         return native._kernels.write_fields(fields, values, _field)
     return {**fields, **{key: _field(key, fields.get(key), new) for key, new in values.items()}}
-
-
-def advance_fields(fields: Fields, apply: Callable[..., tuple[Any, Any]], grads: object) -> Fields:
-    """Reads the fields, and writes the changes that `apply(grads, values)` returns."""
-    if not native.MISSING:
-        return native._kernels.advance_fields(fields, apply, grads, _field)
-    return write_fields(fields, apply(grads, read_fields(fields))[1], True)
-
-
-def reported_norm(norm: float, double: bool) -> Tensor:
-    """A norm as a 0-d float32 or float64 tensor."""
-    if not native.MISSING:
-        return native._kernels.scalar(norm, double)
-    return as_tensor(norm, CPU).to(torch.float64 if double else torch.float32)
 
 
 def _field(key: str, old: Tensor | None, value: object) -> Tensor:

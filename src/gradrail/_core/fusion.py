@@ -7,12 +7,11 @@ what the kernel found. Whatever matches no row, or is declined by the kernel, ru
 from __future__ import annotations
 
 from collections.abc import Callable
-from functools import partial
-from typing import Any, TypeAlias
+from types import SimpleNamespace
+from typing import TypeAlias
 
 from gradrail._backends.choice import first_choice
 from gradrail._backends.per_leaf import Shrunk
-from gradrail._backends.scalars import advance_fields
 from gradrail._base.numbers import INF, Flag, Number
 from gradrail._base.trees import State, Tree
 from gradrail._core.foreign import Foreign
@@ -22,25 +21,6 @@ from gradrail._core.stage import Stage
 # Runs a row in place. It replaces the first few states by the next ones and says whether the step
 # is kept. If the kernel declines, it returns None and changes nothing.
 Fused: TypeAlias = Callable[[Tree, list[State]], bool | None]
-
-
-class _Clipped:
-    """Stands in for leaves that a kernel has clipped already. `outcome` is what it returned."""
-
-    __slots__ = ("outcome",)
-    outcome: Any
-
-    def shrink_to_(self, limit: Number, detach: bool = False) -> Any:
-        return self.outcome
-
-    def clamp_(self, low: Number, high: Number) -> Any:
-        return self.outcome
-
-    def is_finite(self) -> bool:
-        return True
-
-    def keep_if_(self, condition: Flag) -> None:
-        pass
 
 
 class _Measured:
@@ -65,34 +45,35 @@ class _Measured:
         self.keep = condition
 
 
-def _constant_limit(rules: list[Rule]) -> Fused | None:
-    """The kernel runs first, since it needs nothing from the states."""
-    constants, p = rules[-1].constants, rules[-1].settings.norm_type
-    if constants is None or (rules[-1].name == "clip_by_value" and "bound" not in constants):
+def _constant_norm(rules: list[Rule]) -> Fused | None:
+    """The kernel makes the metrics too: on a small tree, calling `apply` would add half again."""
+    (rule,), backend = rules, first_choice()
+    if rule.constants is None:
         return None
-    backend, bound, max_norm = (
-        first_choice(),
-        constants.get("bound"),
-        constants.get("max_norm", INF),
-    )
-    steps = [
-        (i, rule.name, partial(rule.apply, **rule.constants or {})) for i, rule in enumerate(rules)
-    ]
+    p, limit = rule.settings.norm_type, rule.constants["max_norm"]
 
     def run(tree: Tree, states: list[State]) -> bool | None:
-        for index, name, _ in steps:
-            if type(states[index]) is not dict or name not in states[index]:
-                return None  # the other route raises the error
-        grads = _Clipped()
-        if bound is None:
-            found = backend.clip_by_norm(tree, p, max_norm)
-            grads.outcome = found and found[0]
-        else:
-            grads.outcome = backend.clip_by_value(tree, bound)
-        if grads.outcome is None:
+        fields = backend.clip_by_norm(tree, p, limit, rule.fields_of(states[0]))
+        if fields is None:
             return None
-        for index, name, apply in steps:
-            states[index] = {name: advance_fields(states[index][name], apply, grads)}
+        states[0] = {rule.name: fields}
+        return True
+
+    return run
+
+
+def _constant_bound(rules: list[Rule]) -> Fused | None:
+    (rule,), backend = rules, first_choice()
+    if rule.constants is None or "bound" not in rule.constants:
+        return None
+    bound = rule.constants["bound"]
+
+    def run(tree: Tree, states: list[State]) -> bool | None:
+        rule.fields_of(states[0])
+        clamped = backend.clip_by_value(tree, bound)
+        if clamped is None:
+            return None
+        states[0] = rule.advance(states[0], SimpleNamespace(clamp_=lambda low, high: clamped))
         return True
 
     return run
@@ -108,8 +89,7 @@ def _decided_limit(rules: list[Rule]) -> Fused:
             nonlocal keep
             grads = _Measured(norm)
             for index, rule in enumerate(rules):
-                fields = advance_fields(rule.fields_of(states[index]), rule.apply_on_host, grads)
-                following[index], keep = {rule.name: fields}, grads.keep is True
+                following[index], keep = rule.advance(states[index], grads), grads.keep is True
                 if not keep:
                     return 0.0 if grads.keep is False else None
             return grads.limit
@@ -128,8 +108,8 @@ GLOBAL_CLIP = {"clip_by_global_norm", "clip_by_quantile", "clip_by_zscore"}
 # Each row: the factories that may stand in each place, any of which may stay empty, and what makes
 # the function that runs them (or None, if their arguments rule that out).
 TABLE: list[tuple[list[set[str]], Callable[[list[Rule]], Fused | None]]] = [
-    ([{"skip_nonfinite"}, {"clip_by_global_norm"}], _constant_limit),
-    ([{"clip_by_value"}], _constant_limit),
+    ([{"clip_by_global_norm"}], _constant_norm),
+    ([{"clip_by_value"}], _constant_bound),
     ([GUARD, GLOBAL_CLIP], _decided_limit),
 ]
 

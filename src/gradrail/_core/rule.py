@@ -123,14 +123,15 @@ class Rule(Stage):
 
         return run
 
-    def apply_on_host(self, grads: Any, values: Values) -> tuple[Leaves, Values]:
-        """Both phases at once, for the fusion table. `grads` stands in for the leaves."""
-        arguments = self.constants
+    def advance(self, state: State, grads: Any) -> State:
+        """Both phases at once, on the host, for the fusion table. `grads` is a stand-in."""
+        fields, arguments = self.fields_of(state), self.constants
+        values = read_fields(fields)
         if arguments is None:
             arguments = self._evaluate(values["_step"], CPU, True)
         if self._check:
             self._check(grads, values, **arguments)
-        return self.apply(grads, values, **arguments)
+        return {self.name: write_fields(fields, self.apply(grads, values, **arguments)[1], True)}
 
     def _evaluate(self, step: Number, device: torch.device, on_host: bool) -> Values:
         return {each.name: each.at(step, device, on_host) for each in self._hyperparameters}

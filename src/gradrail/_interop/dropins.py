@@ -10,7 +10,6 @@ import torch
 from torch import Tensor
 
 from gradrail._backends.choice import first_choice
-from gradrail._backends.scalars import reported_norm
 from gradrail._base import checks
 from gradrail._base.numbers import Number, as_tensor
 from gradrail._base.torch_internals import has_foreach
@@ -57,7 +56,7 @@ def clip_grad_norm_(
         max_norm = checks.real("max_norm", max_norm)
         found = first_choice().clip_by_norm(_bare_gradients(params), p, max_norm)
         if found is not None:
-            return reported_norm(float(found[0][0]), double=found[1])
+            return found
     params, grads, leaves = _gather(params, foreach, p)
     limit = _limit(leaves, "max_norm", max_norm)
     if error_if_nonfinite:

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import functools
+from typing import Any
 
 import torch
 from torch import Tensor
@@ -10,7 +11,7 @@ from torch import Tensor
 from gradrail._backends.foreach import Foreach
 from gradrail._backends.native import loader
 from gradrail._backends.norm import Factor, Norm, Per, TensorNorm
-from gradrail._backends.per_leaf import Limit, PerLeaf, Shrunk
+from gradrail._backends.per_leaf import Limit, PerLeaf
 from gradrail._backends.rounding import round_inward
 from gradrail._base.checks import COMMON_DTYPES
 from gradrail._base.numbers import CPU, Flag, Number, as_flag, as_tensor
@@ -114,8 +115,8 @@ class Native(PerLeaf):
         return None if writing and history and not recording else (group, history and recording)
 
     @staticmethod
-    def clip_by_norm(tree: Tree, p: float, limit: Limit) -> tuple[Shrunk, bool] | None:
-        return None if MISSING or not is_eager() else _kernels.clip_by_norm(tree, p, limit)
+    def clip_by_norm(tree: Tree, p: float, limit: Limit, fields: Any = None) -> Any:
+        return None if MISSING or not is_eager() else _kernels.clip_by_norm(tree, p, limit, fields)
 
     @staticmethod
     def clip_by_value(tree: Tree, bound: float) -> bool | None:

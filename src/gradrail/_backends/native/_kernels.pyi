@@ -55,21 +55,9 @@ def write_fields(
 ) -> dict[str, Tensor]:
     """The fields with some replaced. What is not a number for a CPU field goes to `otherwise`."""
 
-def advance_fields(
-    fields: dict[str, Tensor],
-    apply: Callable[[Any, dict[str, Any]], tuple[Any, dict[str, Any]]],
-    grads: Any,
-    otherwise: Callable[[str, Tensor | None, Any], Tensor],
-    /,
-) -> dict[str, Tensor]:
-    """`read_fields`, `apply` and `write_fields`, looking at each tensor only once."""
-
-def scalar(value: float, double: bool, /) -> Tensor:
-    """A 0-d float32 or float64 tensor."""
-
 def clip_by_norm(
-    tree: Any, p: float, limit: float | Callable[[float], object], /
-) -> tuple[tuple[float, float, bool, bool], bool] | None:
+    tree: Any, p: float, limit: float | Callable[[float], object], fields: Any, /
+) -> Any:
     """Takes dicts, lists and tuples of writable dense CPU tensors and None, if they are finite."""
 
 def clip_by_value(tree: Any, bounds: tuple[float | Tensor, ...], /) -> bool | None:

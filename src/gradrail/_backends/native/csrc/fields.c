@@ -1,28 +1,11 @@
 /* Between a state's 0-d tensors and Python numbers, several times faster than through torch. */
-#include "functions.h"
+#include "fields.h"
 
 #include <float.h>
 #include <math.h>
 #include <string.h>
 
-typedef union {
-    uint8_t flag;
-    int64_t count;
-    float f32;
-    double f64;
-} Value;
-
-/* A plain 0-d CPU tensor of bool, int64, float32 or float64 that needs no gradient. */
-typedef struct {
-    PyObject *tensor; /* NULL for any other */
-    View kind;
-    Value value;
-} Scalar;
-
-/* How many fields are remembered between reading and writing. Further ones are loaded twice. */
-#define REMEMBERED 12
-
-static void load(PyObject *tensor, Scalar *scalar) {
+static int load(PyObject *tensor, Scalar *scalar) {
     PyObject *owner = NULL;
     View *kind = &scalar->kind;
     int ok = is_plain(tensor) && view_of(tensor, kind, &owner) && kind->dims == 0 &&
@@ -30,8 +13,9 @@ static void load(PyObject *tensor, Scalar *scalar) {
              (kind->code == DL_BOOL || (kind->code == DL_INT && kind->bits == 64) ||
               (kind->code == DL_FLOAT && kind->bits >= 32 && !requires_grad(tensor)));
     if (ok) memcpy(&scalar->value, (char *)kind->data + kind->byte_offset, kind->bits / 8u);
-    scalar->tensor = ok ? tensor : NULL;
+    scalar->tensor = tensor;
     Py_XDECREF(owner);
+    return ok;
 }
 
 static PyObject *to_number(const View *kind, Value value) {
@@ -40,20 +24,15 @@ static PyObject *to_number(const View *kind, Value value) {
     return PyFloat_FromDouble(kind->bits == 32 ? value.f32 : value.f64);
 }
 
+static Value of_real(const View *kind, double real) {
+    if (kind->bits == 64) return (Value){.f64 = real};
+    return (Value){.f32 = (float)(fabs(real) > FLT_MAX ? real * INFINITY : real)};
+}
+
 static Value of_number(const View *kind, PyObject *number) {
-    Value value = {.count = 0};
-    if (kind->code == DL_BOOL) {
-        value.flag = PyObject_IsTrue(number) > 0;
-    } else if (kind->code == DL_INT) {
-        value.count = PyLong_AsLongLong(number);
-    } else {
-        double real = PyFloat_AsDouble(number);
-        if (kind->bits == 64)
-            value.f64 = real;
-        else
-            value.f32 = (float)(fabs(real) > FLT_MAX ? real * INFINITY : real);
-    }
-    return value;
+    if (kind->code == DL_BOOL) return (Value){.flag = PyObject_IsTrue(number) > 0};
+    if (kind->code == DL_INT) return (Value){.count = PyLong_AsLongLong(number)};
+    return of_real(kind, PyFloat_AsDouble(number));
 }
 
 /* Takes the reference to `item`, which is NULL after an error. */
@@ -63,78 +42,70 @@ static int put(PyObject *dict, PyObject *key, PyObject *item) {
     return status;
 }
 
-/* The fields as numbers. The first `room` of them are also left in `loaded`. */
-static PyObject *read_all(PyObject *fields, Scalar *loaded, size_t room) {
-    PyObject *values = PyDict_Copy(fields), *key, *field;
-    Py_ssize_t position = 0;
-    for (size_t i = 0; values && PyDict_Next(fields, &position, &key, &field); i++) {
-        Scalar spare, *scalar = i < room ? &loaded[i] : &spare;
-        load(field, scalar);
-        if (scalar->tensor && put(values, key, to_number(&scalar->kind, scalar->value)) < 0)
+/* A field that holds `value`, which is the old one if that does. */
+static PyObject *holding(const Scalar *old, Value value) {
+    int same = !memcmp(&old->value, &value, old->kind.bits / 8u);
+    return same ? Py_NewRef(old->tensor) : new_scalar(&old->kind, &value);
+}
+
+DEFINE(read_fields) {
+    PyObject *fields, *key, *field;
+    if (!PyArg_ParseTuple(args, "O!", &PyDict_Type, &fields)) return NULL;
+    PyObject *values = PyDict_Copy(fields);
+    for (Py_ssize_t position = 0; values && PyDict_Next(fields, &position, &key, &field);) {
+        Scalar scalar;
+        if (load(field, &scalar) && put(values, key, to_number(&scalar.kind, scalar.value)) < 0)
             Py_CLEAR(values);
     }
     return values;
 }
 
-static PyObject *next_field(PyObject *key, PyObject *old, PyObject *given, PyObject *otherwise,
-                            const Scalar *loaded, size_t count) {
-    Scalar before = {.tensor = NULL};
-    if (old && (PyFloat_Check(given) || PyLong_Check(given))) {
-        for (size_t i = 0; i < count && !before.tensor; i++)
-            if (loaded[i].tensor == old) before = loaded[i];
-        if (!before.tensor) load(old, &before);
-    }
-    if (!before.tensor)
+static PyObject *next_field(PyObject *key, PyObject *old, PyObject *given, PyObject *otherwise) {
+    Scalar before;
+    if (!(old && (PyFloat_Check(given) || PyLong_Check(given)) && load(old, &before)))
         return PyObject_CallFunctionObjArgs(otherwise, key, old ? old : Py_None, given, NULL);
     Value after = of_number(&before.kind, given);
-    if (PyErr_Occurred()) return NULL;
-    int same = !memcmp(&before.value, &after, before.kind.bits / 8u);
-    return same ? Py_NewRef(old) : new_scalar(&before.kind, &after);
-}
-
-static PyObject *write_all(PyObject *fields, PyObject *values, PyObject *otherwise,
-                           const Scalar *loaded, size_t count) {
-    PyObject *result = PyDict_Copy(fields), *key, *given;
-    for (Py_ssize_t position = 0; result && PyDict_Next(values, &position, &key, &given);) {
-        PyObject *old = PyDict_GetItem(fields, key);
-        if (put(result, key, next_field(key, old, given, otherwise, loaded, count)) < 0)
-            Py_CLEAR(result);
-    }
-    return result;
-}
-
-DEFINE(read_fields) {
-    PyObject *fields;
-    return PyArg_ParseTuple(args, "O!", &PyDict_Type, &fields) ? read_all(fields, NULL, 0) : NULL;
+    return PyErr_Occurred() ? NULL : holding(&before, after);
 }
 
 DEFINE(write_fields) {
-    PyObject *fields, *values, *otherwise;
+    PyObject *fields, *values, *otherwise, *key, *given;
     if (!PyArg_ParseTuple(args, "O!O!O", &PyDict_Type, &fields, &PyDict_Type, &values, &otherwise))
         return NULL;
-    return write_all(fields, values, otherwise, NULL, 0);
-}
-
-DEFINE(advance_fields) {
-    PyObject *fields, *apply, *grads, *otherwise, *values, *changed, *result = NULL;
-    Scalar loaded[REMEMBERED];
-    if (!PyArg_UnpackTuple(args, "advance_fields", 4, 4, &fields, &apply, &grads, &otherwise))
-        return NULL;
-    size_t count = (size_t)PyDict_Size(fields);
-    if (PyErr_Occurred() || !(values = read_all(fields, loaded, REMEMBERED))) return NULL;
-    PyObject *returned = PyObject_CallFunctionObjArgs(apply, grads, values, NULL);
-    if (returned && (changed = PyTuple_GetItem(returned, 1)))
-        result = write_all(fields, changed, otherwise, loaded, count < REMEMBERED ? count : REMEMBERED);
-    Py_XDECREF(returned);
-    Py_DECREF(values);
+    PyObject *result = PyDict_Copy(fields);
+    for (Py_ssize_t position = 0; result && PyDict_Next(values, &position, &key, &given);)
+        if (put(result, key, next_field(key, PyDict_GetItem(fields, key), given, otherwise)) < 0)
+            Py_CLEAR(result);
     return result;
 }
 
-DEFINE(scalar) {
-    PyObject *number;
-    int is_double;
-    if (!PyArg_ParseTuple(args, "O!p", &PyFloat_Type, &number, &is_double)) return NULL;
+int load_metrics(PyObject *fields, Scalar metrics[METRICS]) {
+    static const char *names[METRICS] = {"norm", "scale", "clipped", "clipped_steps", "_step"};
+    static const uint8_t codes[METRICS] = {DL_FLOAT, DL_FLOAT, DL_BOOL, DL_INT, DL_INT};
+    static PyObject *keys[METRICS];
+    for (int i = 0; i < METRICS; i++) {
+        if (!keys[i] && !(keys[i] = PyUnicode_InternFromString(names[i]))) return 0;
+        PyObject *field = PyDict_GetItem(fields, keys[i]);
+        if (!field || !load(field, &metrics[i]) || metrics[i].kind.code != codes[i]) return 0;
+        metrics[i].key = keys[i];
+    }
+    return 1;
+}
+
+PyObject *put_metrics(PyObject *fields, const Scalar old[METRICS], double norm, double scale,
+                      int clipped) {
+    const Value values[METRICS] = {of_real(&old[0].kind, norm),
+                                   of_real(&old[1].kind, scale),
+                                   {.flag = (uint8_t)clipped},
+                                   {.count = old[3].value.count + clipped},
+                                   {.count = old[4].value.count + 1}};
+    for (int i = 0; i < METRICS; i++)
+        if (put(fields, old[i].key, holding(&old[i], values[i])) < 0) return NULL;
+    return Py_NewRef(fields);
+}
+
+PyObject *new_real(double real, int is_double) {
     View kind = {.code = DL_FLOAT, .bits = is_double ? 64 : 32};
-    Value value = of_number(&kind, number);
+    Value value = of_real(&kind, real);
     return new_scalar(&kind, &value);
 }

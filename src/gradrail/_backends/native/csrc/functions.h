@@ -11,8 +11,6 @@ int to_bounds(PyObject *tuple, void *bounds);
 
 DEFINE(read_fields);
 DEFINE(write_fields);
-DEFINE(advance_fields);
-DEFINE(scalar);
 DEFINE(clip_by_norm);
 DEFINE(clip_by_value);
 DEFINE(ring_set);

@@ -1,6 +1,6 @@
 /* The kernels of the fusion table: from a tree to its clipped entries in one call. On a small tree,
  * Python would be most of the time. Whatever is unusual gives None before anything is written. */
-#include "functions.h"
+#include "fields.h"
 
 #include <math.h>
 #include <stdlib.h>
@@ -49,7 +49,10 @@ static Batch *writable(PyObject *tree, PyObject **tensors) {
 }
 
 /* The factor is worked out as in ../../norm.py. One that would have to be split is declined. */
-static PyObject *shrink(const Batch *batch, PyObject *tensors, double p, PyObject *given) {
+static PyObject *shrink(const Batch *batch, PyObject *tensors, double p, PyObject *given,
+                        PyObject *fields) {
+    Scalar metrics[METRICS];
+    if (fields && !load_metrics(fields, metrics)) return declined();
     double magnitude, total, factor = 1, one = 1;
     int status, any_double = 0;
     RUN(status, batch, batch_norms(batch, PER_TREE, p, &magnitude, &total, threads));
@@ -65,18 +68,22 @@ static PyObject *shrink(const Batch *batch, PyObject *tensors, double p, PyObjec
         RUN(status, batch, batch_scale(batch, batch, PER_TREE, &factor, &one, threads));
         if (status < 0 || increment_versions(tensors) < 0) return NULL;
     }
+    if (fields) return put_metrics(fields, metrics, norm, factor, norm > limit);
     for (size_t i = 0; i < batch->count; i++) any_double |= batch->leaves[i].format == F64;
-    return Py_BuildValue("(ddOO)O", norm, factor, norm > limit ? Py_True : Py_False, Py_True,
-                         any_double ? Py_True : Py_False);
+    return new_real(norm, any_double);
 }
 
 DEFINE(clip_by_norm) {
-    PyObject *tree, *tensors, *limit;
+    PyObject *tree, *tensors, *limit, *fields;
     double p;
-    if (!PyArg_ParseTuple(args, "OdO", &tree, &p, &limit)) return NULL;
+    if (!PyArg_ParseTuple(args, "OdOO", &tree, &p, &limit, &fields)) return NULL;
+    if (fields != Py_None && !PyDict_CheckExact(fields)) return declined();
     Batch *batch = writable(tree, &tensors);
     if (!batch) return declined();
-    PyObject *result = shrink(batch, tensors, p, limit);
+    /* A copy, so that no other thread can take the tensors away meanwhile. */
+    PyObject *own = fields == Py_None ? NULL : PyDict_Copy(fields);
+    PyObject *result = PyErr_Occurred() ? NULL : shrink(batch, tensors, p, limit, own);
+    Py_XDECREF(own);
     Py_DECREF(tensors);
     free(batch);
     return result;

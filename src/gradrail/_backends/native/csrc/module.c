@@ -165,8 +165,6 @@ static PyMethodDef functions[] = {
     FUNCTION(project),
     FUNCTION(read_fields),
     FUNCTION(write_fields),
-    FUNCTION(advance_fields),
-    FUNCTION(scalar),
     FUNCTION(clip_by_norm),
     FUNCTION(clip_by_value),
     FUNCTION(ring_set),
