@@ -9,18 +9,17 @@ TARGET static double JOIN(squares, pairs, ISA)(const void *in, size_t n) {
     const uint16_t *x = in;
     double lanes[LANES] = {0};
     float low[LANES] = {0}, high[LANES] = {0};
-    size_t i = 0;
-    while (i + BLOCK <= n) {
-        for (int run = 0; run < 32 && i + BLOCK <= n; run++, i += BLOCK) {
-            fetch_ahead(x + i, BLOCK * sizeof *x);
-            for (size_t j = 0; j < LANES; j++) {
-                uint32_t word;
-                memcpy(&word, x + i + 2 * j, sizeof word);
-                float a = f32_of_bits(word << 16), b = f32_of_bits(word & 0xffff0000u);
-                low[j] += a * a;
-                high[j] += b * b;
-            }
+    size_t blocks = 0, done = IN_BLOCKS(BLOCK);
+    FOR_BLOCKS(BLOCK) {
+        fetch_ahead(x + i, BLOCK * sizeof *x, n);
+        for (size_t j = 0; j < LANES; j++) {
+            uint32_t word;
+            memcpy(&word, x + i + 2 * j, sizeof word);
+            float a = f32_of_bits(word << 16), b = f32_of_bits(word & 0xffff0000u);
+            low[j] += a * a;
+            high[j] += b * b;
         }
+        if (++blocks % 32 && blocks * BLOCK < done) continue;
         for (size_t j = 0; j < LANES; j++) {
             lanes[j] += low[j] + high[j];
             low[j] = high[j] = 0;
@@ -28,7 +27,7 @@ TARGET static double JOIN(squares, pairs, ISA)(const void *in, size_t n) {
     }
     double total = sum_lanes(lanes);
     if (!(total > 1e-24 && total < 1e300)) return JOIN(squares, bf16, ISA)(x, n);
-    return i < n ? total + JOIN(squares, bf16, ISA)(x + i, n - i) : total;
+    return done < n ? total + JOIN(squares, bf16, ISA)(x + done, n - done) : total;
 }
 
 TARGET static void JOIN(scale, pairs, ISA)(void *out, const void *in, size_t n, double first,
@@ -36,9 +35,9 @@ TARGET static void JOIN(scale, pairs, ISA)(void *out, const void *in, size_t n, 
     const uint16_t *x = in;
     uint16_t *y = out;
     const float a = (float)first;
-    size_t i = 0;
-    for (; second == 1 && i + BLOCK <= n; i += BLOCK) {
-        fetch_ahead(x + i, BLOCK * sizeof *x);
+    const size_t done = second == 1 ? IN_BLOCKS(BLOCK) : 0;
+    if (done) FOR_BLOCKS(BLOCK) {
+        fetch_ahead(x + i, BLOCK * sizeof *x, n);
         INDEPENDENT
         for (size_t j = 0; j < LANES; j++) {
             uint32_t word;
@@ -49,7 +48,7 @@ TARGET static void JOIN(scale, pairs, ISA)(void *out, const void *in, size_t n, 
             memcpy(y + i + 2 * j, &word, sizeof word);
         }
     }
-    JOIN(scale, bf16, ISA)(y + i, x + i, n - i, first, second);
+    JOIN(scale, bf16, ISA)(y + done, x + done, n - done, first, second);
 }
 
 #undef BLOCK

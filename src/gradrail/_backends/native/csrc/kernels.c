@@ -14,18 +14,21 @@
 #define INDEPENDENT
 #endif
 
-/* Hardware prefetchers stop at page borders, and one stream cannot keep the memory busy. So while a
- * loop goes through four pages in order, this asks for the next four side by side. */
-static inline void fetch_ahead(const void *block, size_t bytes) {
+/* One stream of reads cannot keep the memory busy, so a loop goes through the quarters of a long
+ * run side by side. `i` is where each block starts, and IN_BLOCKS how many entries they cover. */
+#define STREAMS (n < 32768 ? 1 : 4)
+#define IN_BLOCKS(block) (n & ~(size_t)(STREAMS * (block) - 1))
+#define FOR_BLOCKS(block)                                                                     \
+    for (size_t end = IN_BLOCKS(block), gap = end / STREAMS, at = 0; at < gap; at += (block)) \
+        for (size_t i = at; i < end; i += gap)
+
+/* A short run is over before the hardware has learnt to prefetch it. A long one is only slowed. */
+static inline void fetch_ahead(const void *block, size_t bytes, size_t n) {
 #ifdef __GNUC__
-    const uintptr_t line = 64, page = 4096, pages = 4, span = pages * page;
-    for (size_t offset = 0; offset < bytes; offset += line) {
-        uintptr_t address = (uintptr_t)block + offset, index = address % span / line;
-        uintptr_t next = address - address % span + span;
-        __builtin_prefetch((const void *)(next + index % pages * page + index / pages * line), 0, 2);
-    }
+    for (size_t offset = 0; STREAMS == 1 && offset < bytes; offset += 64)
+        __builtin_prefetch((const void *)((uintptr_t)block + offset + 2048), 0, 2);
 #endif
-    (void)block, (void)bytes;
+    (void)block, (void)bytes, (void)n;
 }
 
 /* Separate running sums fix the order of additions, whatever the width of the vectors. */

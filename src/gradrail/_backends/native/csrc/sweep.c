@@ -6,7 +6,7 @@
 #include <unistd.h>
 #endif
 
-#define PIECE ((size_t)1 << 14)
+#define PIECE ((size_t)1 << 16)
 
 static Pool pool;
 static long pool_owner;
