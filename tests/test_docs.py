@@ -33,6 +33,11 @@ def test_every_other_block_is_a_command_that_ci_runs():
                 )  # as tests/packaging/check.sh does
 
 
+@pytest.mark.parametrize("page", PAGES, ids=lambda page: page.name)
+def test_no_table_is_empty(page):
+    assert not re.search(r"^\|---.*\n(?!\|)", page.read_text(encoding="utf-8"), re.M)
+
+
 def test_the_reference_lists_every_public_name():
     listed = re.findall(r"^::: gradrail\.(\w+)$", (ROOT / "docs/api.md").read_text(), re.M)
     assert sorted(listed) == sorted(gradrail.__all__)

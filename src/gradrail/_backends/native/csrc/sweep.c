@@ -6,7 +6,8 @@
 #include <unistd.h>
 #endif
 
-#define PIECE ((size_t)1 << 16)
+/* Entries in a piece: enough for four long streams, and few enough to stay in the L2 cache. */
+#define PIECE(leaf) (((size_t)1 << 18) / format_size((leaf)->format))
 
 static Pool pool;
 static long pool_owner;
@@ -25,7 +26,7 @@ static size_t width_of(const Leaf *leaf, size_t rows) {
 }
 
 size_t pieces_per_row(const Leaf *leaf, Per per) {
-    return (width_of(leaf, rows_of(leaf, per)) + PIECE - 1) / PIECE;
+    return (width_of(leaf, rows_of(leaf, per)) + PIECE(leaf) - 1) / PIECE(leaf);
 }
 
 size_t count_rows(const Batch *batch, Per per) {
@@ -54,14 +55,14 @@ static void visit_range(const Sweep *sweep, size_t begin, size_t end) {
     for (size_t index = 0; index < sweep->batch->count && entry < end; index++) {
         const Leaf *leaf = &sweep->batch->leaves[index];
         size_t rows = rows_of(leaf, sweep->per), width = width_of(leaf, rows);
-        size_t pieces = pieces_per_row(leaf, sweep->per);
+        size_t pieces = pieces_per_row(leaf, sweep->per), most = PIECE(leaf);
         for (size_t row = 0; entry + leaf->size > begin && row < rows; row++) {
             for (size_t k = 0; k < pieces; k++) {
-                size_t start = row * width + k * PIECE, left = width - k * PIECE;
+                size_t start = row * width + k * most, left = width - k * most;
                 if (entry + start < begin || entry + start >= end) continue;
                 Piece piece = {index, sweep->per == PER_TREE ? 0 : first_row + row,
                                first_slot + row * pieces + k, start * format_size(leaf->format),
-                               left < PIECE ? left : PIECE};
+                               left < most ? left : most};
                 sweep->visit(sweep->job, &piece);
             }
         }
