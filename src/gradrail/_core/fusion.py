@@ -12,6 +12,7 @@ from typing import TypeAlias
 
 from gradrail._backends.choice import first_choice
 from gradrail._backends.per_leaf import Shrunk
+from gradrail._backends.scalars import read_fields
 from gradrail._base.numbers import INF, Flag, Number
 from gradrail._base.trees import State, Tree
 from gradrail._core.foreign import Foreign
@@ -47,16 +48,19 @@ class _Measured:
 
 def _constant_norm(rules: list[Rule]) -> Fused | None:
     """The kernel makes the metrics too: on a small tree, calling `apply` would add half again."""
-    (rule,), backend = rules, first_choice()
-    if rule.constants is None:
+    guards, clip, backend, otherwise = rules[:-1], rules[-1], first_choice(), _decided_limit(rules)
+    if clip.constants is None or "max_norm" not in clip.constants:
         return None
-    p, limit = rule.settings.norm_type, rule.constants["max_norm"]
+    p, limit = clip.settings.norm_type, clip.constants["max_norm"]
 
     def run(tree: Tree, states: list[State]) -> bool | None:
-        fields = backend.clip_by_norm(tree, p, limit, rule.fields_of(states[0]))
+        # A finite step changes the guard's state only if the step before was skipped.
+        if guards and read_fields(guards[0].fields_of(states[0]))["skipped"] is not False:
+            return otherwise(tree, states)
+        fields = backend.clip_by_norm(tree, p, limit, clip.fields_of(states[len(guards)]))
         if fields is None:
             return None
-        states[0] = {rule.name: fields}
+        states[len(guards)] = {clip.name: fields}
         return True
 
     return run
@@ -108,7 +112,7 @@ GLOBAL_CLIP = {"clip_by_global_norm", "clip_by_quantile", "clip_by_zscore"}
 # Each row: the factories that may stand in each place, any of which may stay empty, and what makes
 # the function that runs them (or None, if their arguments rule that out).
 TABLE: list[tuple[list[set[str]], Callable[[list[Rule]], Fused | None]]] = [
-    ([{"clip_by_global_norm"}], _constant_norm),
+    ([{"skip_nonfinite"}, {"clip_by_global_norm"}], _constant_norm),
     ([{"clip_by_value"}], _constant_bound),
     ([GUARD, GLOBAL_CLIP], _decided_limit),
 ]
