@@ -5,10 +5,9 @@ from __future__ import annotations
 from collections.abc import Callable, Hashable, Mapping
 from typing import Any
 
-import numpy as np
-
 from gradrail._base import trees
 from gradrail._base.trees import State, Tree
+from gradrail._core.labels import Labels, Mask, as_bool
 from gradrail._core.stage import Run, Stage
 from gradrail._core.transformation import Pair, factory, stage_of
 from gradrail._tensors.leaves import Leaves
@@ -18,7 +17,7 @@ Keys = dict[int, str | None]
 
 
 @factory
-def masked(inner: Pair, mask: Tree | Callable[[trees.Path, Any], bool]) -> Stage:
+def masked(inner: Pair, mask: Mask) -> Stage:
     """Applies `inner` to the leaves where `mask` is true. The others pass as they are.
 
     `inner` sees `None` in place of the others, so they count in no norm and get no optimizer state.
@@ -36,13 +35,8 @@ def masked(inner: Pair, mask: Tree | Callable[[trees.Path, Any], bool]) -> Stage
         >>> tx.update(grads, tx.init(grads))[0]
         {'weight': tensor([1.]), 'bias': tensor([5.])}
     """
-
-    def key_of(label: Any, where: str) -> str | None:
-        if not isinstance(label, (bool, np.bool_)):
-            raise TypeError(f"{where} must be a bool, not {type(label).__name__}.")
-        return "selected" if label else None
-
-    return Partition({"selected": stage_of(inner, "inner")}, mask, "mask", key_of)
+    keys = Labels(mask, "mask", lambda label, where: "selected" if as_bool(label, where) else None)
+    return Partition({"selected": stage_of(inner, "inner")}, keys)
 
 
 @factory
@@ -74,42 +68,24 @@ def partition(
     if len(set(keys.values())) != len(keys):
         raise ValueError(f"the labels {list(keys)} must differ as strings too.")
 
-    def key_of(label: Any, where: str) -> str:
+    def key_of(label: Any, where: str) -> str | None:
         if not isinstance(label, Hashable) or label not in keys:
             raise ValueError(f"{where} is {label!r}, but transformations has only {list(keys)}.")
         return keys[label]
 
     stages = {keys[k]: stage_of(v, f"transformations[{k!r}]") for k, v in transformations.items()}
-    return Partition(stages, labels, "labels", key_of)
+    return Partition(stages, Labels(labels, "labels", key_of))
 
 
 class Partition(Stage):
-    """Routes each leaf to the stage under its key, or to none.
+    """Routes each leaf to the stage under its key, or to none."""
 
-    Args:
-        argument: What errors call `labels`.
-        key_of: Checks a label, given where it came from, and returns its key.
-    """
-
-    def __init__(
-        self,
-        stages: dict[str, Stage],
-        labels: Any,
-        argument: str,
-        key_of: Callable[[Any, str], str | None],
-    ) -> None:
-        self._stages, self._argument, self._key_of = stages, argument, key_of
-        self.inners = tuple(stages.values())
+    def __init__(self, stages: dict[str, Stage], keys: Labels[str | None]) -> None:
+        self._stages, self._keys, self.inners = stages, keys, tuple(stages.values())
         self._reshapes_inside = any(stage.reshapes for stage in self.walk())
-        self._function = labels if callable(labels) else None
-        self._prefixes: dict[trees.Path, str | None] = {}
-        if not callable(labels):
-            for path, label in zip(trees.paths(labels), trees.flatten(labels), strict=True):
-                if label is not None or not path:
-                    self._prefixes[path] = key_of(label, argument + trees.spell(path))
 
     def init(self, params: Leaves) -> State:
-        parts = self._split(params, self._route(params, {}))
+        parts = self._split(params, self._keys.of(params))
         return {
             self.name: {},
             "inner": {k: self._stages[k].init(part) for k, part in parts.items()},
@@ -121,7 +97,7 @@ class Partition(Stage):
             raise self.wrong_state(state)
         # Grouping the whole tree first separates leaves that share memory across the parts.
         leaves._grouped()
-        keys, count = self._route(leaves, {}), len(leaves)
+        keys, count = self._keys.of(leaves), len(leaves)
         parts = self._split(leaves, keys)
         runs = {k: self._stages[k].plan(part, state["inner"][k]) for k, part in parts.items()}
         if self._reshapes_inside:
@@ -131,7 +107,7 @@ class Partition(Stage):
             leaves._release()
             leaves._grouped()
             # An earlier stage may have brought in leaves that were None, or another tree.
-            current = self._route(leaves, keys if len(leaves) == count else {})
+            current = self._keys.of(leaves, keys if len(leaves) == count else None)
             parts, states = self._split(leaves, current), {}
             for key, part in parts.items():
                 states[key] = runs[key](part)
@@ -141,43 +117,6 @@ class Partition(Stage):
             return {self.name: {}, "inner": states}
 
         return run
-
-    def _route(self, leaves: Leaves, known: Keys) -> Keys:
-        """The key of each leaf that has an update or a parameter. Those `known` are not asked."""
-        judged = leaves._present
-        if leaves._call.params is not None:
-            flat = leaves._call.flat_params(len(leaves))
-            own = range(len(flat)) if leaves._positions is None else leaves._positions
-            judged = {index: flat[index] for index in own if flat[index] is not None}
-        if known and all(index in known for index in judged):
-            return known
-        paths = trees.paths(leaves._tree)
-        if self._function is None:
-            return self._route_by_prefix(paths, judged)
-        keys = dict(known)
-        for index in [index for index in judged if index not in known]:
-            label = self._function(paths[index], judged[index])
-            keys[index] = self._key_of(label, f"{self._argument}({paths[index]}, leaf)")
-        return keys
-
-    def _route_by_prefix(self, paths: list[trees.Path], judged: dict[int, Any]) -> Keys:
-        keys, used = {}, set()
-        for index, path in enumerate(paths):
-            found = [path[:n] for n in range(len(path) + 1) if path[:n] in self._prefixes]
-            if found:
-                keys[index] = self._prefixes[found[0]]
-            elif index in judged:
-                raise ValueError(
-                    f"{self._argument} has no entry for the leaf at "
-                    f"{trees.spell(path) or 'the root'}; make it a prefix of the tree."
-                )
-            used.update(found)
-        for prefix in self._prefixes:
-            if prefix and prefix not in used:
-                raise ValueError(
-                    f"{self._argument}{trees.spell(prefix)} matches no leaf of the tree; remove it."
-                )
-        return keys
 
     def _split(self, leaves: Leaves, keys: Keys) -> dict[str, Leaves]:
         """The leaves that each stage is to see."""

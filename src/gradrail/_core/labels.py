@@ -1,0 +1,77 @@
+"""A value for each leaf, from a prefix tree or a function: masks, labels and rates."""
+
+from __future__ import annotations
+
+from collections.abc import Callable
+from typing import Any, Generic, TypeAlias
+
+import numpy as np
+
+from gradrail._base import trees
+from gradrail._base.numbers import Value
+from gradrail._base.trees import Tree
+from gradrail._tensors.leaves import Leaves
+
+Mask: TypeAlias = Tree | Callable[[trees.Path, Any], bool]
+
+
+class Labels(Generic[Value]):
+    """A tree whose entries stand for the subtrees at their places, or a function `(path, leaf)`.
+
+    Args:
+        argument: What errors call `given`.
+        convert: Checks a label, given where it came from, and returns the value for it.
+    """
+
+    def __init__(self, given: Any, argument: str, convert: Callable[[Any, str], Value]) -> None:
+        self._argument, self._convert = argument, convert
+        self._function = given if callable(given) else None
+        self.prefixes: dict[trees.Path, Value] = {}
+        if not callable(given):
+            for path, label in zip(trees.paths(given), trees.flatten(given), strict=True):
+                if label is not None or not path:
+                    self.prefixes[path] = convert(label, argument + trees.spell(path))
+
+    def of(self, leaves: Leaves, known: dict[int, Value] | None = None) -> dict[int, Value]:
+        """The value of each leaf that has an update or a parameter. Those `known` are not asked."""
+        judged = leaves._present
+        if leaves._call.params is not None:
+            flat = leaves._call.flat_params(len(leaves))
+            own = range(len(flat)) if leaves._positions is None else leaves._positions
+            judged = {index: flat[index] for index in own if flat[index] is not None}
+        if known and all(index in known for index in judged):
+            return known
+        paths = trees.paths(leaves._tree)
+        if self._function is None:
+            return self._by_prefix(paths, judged)
+        values = dict(known or {})
+        for index in [index for index in judged if index not in values]:
+            label = self._function(paths[index], judged[index])
+            values[index] = self._convert(label, f"{self._argument}({paths[index]}, leaf)")
+        return values
+
+    def _by_prefix(self, paths: list[trees.Path], judged: dict[int, Any]) -> dict[int, Value]:
+        values, used = {}, set()
+        for index, path in enumerate(paths):
+            found = [path[:n] for n in range(len(path) + 1) if path[:n] in self.prefixes]
+            if found:
+                values[index] = self.prefixes[found[0]]
+            elif index in judged:
+                raise ValueError(
+                    f"{self._argument} has no entry for the leaf at "
+                    f"{trees.spell(path) or 'the root'}; make it a prefix of the tree."
+                )
+            used.update(found)
+        for prefix in self.prefixes:
+            if prefix and prefix not in used:
+                raise ValueError(
+                    f"{self._argument}{trees.spell(prefix)} matches no leaf of the tree; remove it."
+                )
+        return values
+
+
+def as_bool(label: Any, where: str) -> bool:
+    """An entry of a mask."""
+    if not isinstance(label, (bool, np.bool_)):
+        raise TypeError(f"{where} must be a bool, not {type(label).__name__}.")
+    return bool(label)
