@@ -138,9 +138,15 @@ class Foreach(PerLeaf):
         foreach("copy_")(targets, sources)
 
     @staticmethod
+    def add(targets: list[Tensor], terms: list[Tensor]) -> None:
+        foreach("add_")(targets, terms)
+
+    @staticmethod
     def compute(
-        operation: Operation, tensors: list[Tensor], other: list[Tensor] | Number | None
+        operation: Operation, tensors: list[Tensor], other: list[Number] | Number | None
     ) -> list[Tensor]:
+        if isinstance(other, list) and len({isinstance(x, Tensor) for x in other}) > 1:
+            return PerLeaf.compute(operation, tensors, other)
         operands = [] if other is None else [cast(other, tensors[0].dtype)]
         if isinstance(other, Tensor) and operation == "add":
             # Without alpha, torch picks the overload that reads the tensor on the host.

@@ -6,8 +6,8 @@ operations are the ones that autograd sees. The other backends subclass it.
 
 from __future__ import annotations
 
-from collections.abc import Callable
-from typing import Any, Literal, TypeAlias
+from collections.abc import Callable, Sequence
+from typing import Any, Literal, NamedTuple, TypeAlias
 
 import torch
 from torch import Tensor
@@ -28,10 +28,40 @@ from gradrail._base.trees import Tree
 
 Entrywise: TypeAlias = Callable[[Tensor], Tensor]
 Operation: TypeAlias = Literal["add", "sub", "mul", "div", "reciprocal", "sign", "sqrt"]
-# A limit, or a function from a finite norm to a limit. Anything but a float declines.
+# A limit, or a function from a finite norm to a limit. False skips, and any other non-float
+# declines.
 Limit: TypeAlias = float | Callable[[float], object]
 # The norm, the factor, whether it clipped and whether all entries were finite.
 Shrunk: TypeAlias = tuple[Number, Number, Flag, Flag]
+
+
+class Formula(NamedTuple):
+    """An optimizer's step: `rate * (direction(grad + coupled * param) + decoupled * param)`.
+
+    The last three are floats, or dicts of floats by leaf index. Anything else declines.
+
+    Attributes:
+        kind: The direction, as a sum of 1 for a trace, 2 for RMS, 4 for Adam and 8 for Lion.
+    """
+
+    kind: int
+    b1: float = 0.0
+    b2: float = 0.0
+    eps: float = 0.0
+    eps_root: float = 0.0
+    nesterov: float = 0.0
+    coupled: Any = 0.0
+    decoupled: Any = 0.0
+    rate: Any = 1.0
+
+
+# The arguments of one such step:
+# - the gradients, parameters, first and second moments, with None for a tree that it lacks;
+# - the fields of each part's state, which the kernel replaces by the next ones;
+# - the formula;
+# - whether to add the updates to the parameters, in place of overwriting the gradients;
+# - the two halves of a factor that is pending on the gradients.
+Job: TypeAlias = tuple[Sequence[Tree], list[dict[str, Tensor]], Formula, bool, tuple[float, float]]
 
 
 class PerLeaf:
@@ -122,8 +152,13 @@ class PerLeaf:
             target.copy_(source)
 
     @staticmethod
+    def add(targets: list[Tensor], terms: list[Tensor]) -> None:
+        for target, term in zip(targets, terms, strict=True):
+            target.add_(term)
+
+    @staticmethod
     def compute(
-        operation: Operation, tensors: list[Tensor], other: list[Tensor] | Number | None
+        operation: Operation, tensors: list[Tensor], other: list[Number] | Number | None
     ) -> list[Tensor]:
         """A torch operation on real tensors: alone, with a number, or each with a partner."""
         function = getattr(torch, operation)
@@ -156,6 +191,14 @@ class PerLeaf:
     @staticmethod
     def clip_by_value(tree: Tree, bound: float) -> bool | None:
         """Clamps a tree of CPU tensors in place, and says whether any entry was outside."""
+        return None
+
+    @staticmethod
+    def optimize(job: Job, p: float = 2.0, limit: Limit | None = None, fields: Any = None) -> Any:
+        """Takes an optimizer's step in place, on unchecked trees of CPU tensors in eager mode.
+
+        Given a `limit`, it clips on the way, and returns what `clip_by_norm` would.
+        """
         return None
 
     @staticmethod

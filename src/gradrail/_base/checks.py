@@ -11,6 +11,9 @@ from torch import Tensor
 
 from gradrail._base.torch_internals import PLAIN_TYPES, is_eager
 
+# The ends of the ranges that leave out inf and 1.
+LARGEST, BELOW_ONE = math.nextafter(math.inf, 0), math.nextafter(1, 0)
+
 COMMON_DTYPES = (torch.float32, torch.float64, torch.bfloat16, torch.float16)
 _GRADIENT_DTYPES = (
     *COMMON_DTYPES,
@@ -31,8 +34,14 @@ def real(name: str, value: Any, low: float = 0.0, high: float = math.inf) -> flo
     if isinstance(value, bool) or not isinstance(value, Real):
         raise TypeError(f"{name} must be a number, not {type(value).__name__}.")
     if not low <= float(value) <= high:
-        raise ValueError(f"{name} must be between {low:g} and {high:g}, but is {value}.")
+        raise ValueError(f"{name} must be {describe_range(low, high)}, but is {value}.")
     return float(value)
+
+
+def describe_range(low: float, high: float) -> str:
+    if high == LARGEST:
+        return "finite" if low == -LARGEST else f"finite and at least {low:g}"
+    return f"at least {low:g} and below 1" if high == BELOW_ONE else f"between {low:g} and {high:g}"
 
 
 def integer(name: str, value: Any, low: int) -> int:
@@ -42,6 +51,12 @@ def integer(name: str, value: Any, low: int) -> int:
     if int(value) < low:
         raise ValueError(f"{name} must be at least {low}, but is {value}.")
     return int(value)
+
+
+def flag(name: str, value: Any) -> bool:
+    if not isinstance(value, bool):
+        raise TypeError(f"{name} must be a bool, not {type(value).__name__}.")
+    return value
 
 
 def known_now(value: Any) -> Any:

@@ -11,6 +11,7 @@ from torch._C import _are_functorch_transforms_active, _functorch, _len_torch_di
 from torch._subclasses.fake_tensor import FakeTensor, is_fake
 from torch.autograd import forward_ad
 from torch.compiler import is_compiling
+from torch.optim.optimizer import _global_optimizer_post_hooks, _global_optimizer_pre_hooks
 from torch.utils._foreach_utils import _device_has_foreach_support
 
 _TRACING_MODES = tuple(torch._C._TorchDispatchModeKey.__members__.values())
@@ -32,8 +33,11 @@ def foreach(name: str) -> Callable[..., Any]:
 
 def extension_hooks() -> tuple[object, ...]:
     """What the C extension calls, in the order that `meet_torch` in csrc/torch.c takes them."""
-    getters = (getattr(torch._C.TensorBase, name) for name in ("requires_grad", "_version"))
-    return torch, increment_versions, torch._C._from_dlpack, *getters
+    names = "requires_grad", "_version", "is_leaf", "is_neg"
+    members = (getattr(torch._C.TensorBase, name) for name in names)
+    probe = torch.empty(1, device="cpu")
+    addresses = probe, probe._cdata, probe.untyped_storage()._cdata
+    return torch, increment_versions, torch._C._from_dlpack, *members, addresses
 
 
 # What is going on around this call
@@ -58,6 +62,13 @@ def needs_grad(value: object) -> bool:
     if type(value) is float or not isinstance(value, Tensor):
         return False
     return value.requires_grad and torch.is_grad_enabled()
+
+
+def is_step_watched(optimizer: torch.optim.Optimizer) -> bool:
+    """Whether a hook or a profiler would notice if torch's wrapper of `step` were left out."""
+    own = optimizer._optimizer_step_pre_hooks or optimizer._optimizer_step_post_hooks
+    shared = _global_optimizer_pre_hooks or _global_optimizer_post_hooks
+    return bool(own or shared) or torch._C._autograd._profiler_enabled()
 
 
 # What kind of tensor this is

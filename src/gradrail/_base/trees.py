@@ -7,7 +7,7 @@ compiling, the built-in containers are walked here, in optree's order.
 
 from __future__ import annotations
 
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 from typing import Any, TypeAlias
 
 import optree
@@ -44,6 +44,38 @@ def paths(tree: Tree) -> list[Path]:
     if is_compiling():
         return [path for path, _ in _walk(tree, ())]
     return optree.tree_paths(tree, none_is_leaf=True)
+
+
+def flatten_alike(tree: Tree, others: Sequence[Tree]) -> list[Any] | None:
+    """The leaves of a tree and of each other that is not None, if `require_alike` accepts them."""
+    leaves, structure = optree.tree_flatten(tree, none_is_leaf=True)
+    found: list[Any] = [leaves]
+    for other in others:
+        if other is not None:
+            other, own = optree.tree_flatten(other, none_is_leaf=True)
+            if own != structure and own.paths() != structure.paths():
+                return None
+        found.append(other)
+    return found
+
+
+def require_alike(tree: Tree, name: str, other: Tree, other_name: str) -> None:
+    """That two trees have the same keys in the same order. A list is as good as a tuple."""
+    if other is not None and not is_compiling() and flatten_alike(tree, [other]):
+        return
+    own, theirs = paths(tree), paths(other)
+    if own == theirs:
+        return
+    remedy = "pass trees of the same structure, with None for a leaf that has no gradient."
+    for a, b, first, second in [(own, theirs, name, other_name), (theirs, own, other_name, name)]:
+        known = set(b)
+        for path in a:
+            if path not in known:
+                where = spell(path) or "the root"
+                raise ValueError(
+                    f"there is a leaf at {where} in {first} but not in {second}; {remedy}"
+                )
+    raise ValueError(f"the keys of {name} and {other_name} are in different orders; {remedy}")
 
 
 def spell(path: Path) -> str:

@@ -11,12 +11,12 @@ from torch import Tensor
 from gradrail._backends.foreach import Foreach
 from gradrail._backends.native import loader
 from gradrail._backends.norm import Factor, Norm, Per, TensorNorm
-from gradrail._backends.per_leaf import Limit, PerLeaf
+from gradrail._backends.per_leaf import Job, Limit, PerLeaf
 from gradrail._backends.rounding import round_inward
 from gradrail._base.checks import COMMON_DTYPES
 from gradrail._base.numbers import CPU, Flag, Number, as_flag, as_tensor
 from gradrail._base.torch_internals import PLAIN_TYPES, increment_versions, is_eager
-from gradrail._base.trees import Tree
+from gradrail._base.trees import Tree, flatten_alike
 
 # Why the extension cannot be used, or None.
 MISSING = loader.MISSING
@@ -102,7 +102,7 @@ class Native(PerLeaf):
         _kernels.scale(self._batch, outputs, _PER["tree"], 0.0, 1.0)
         return self._mark_changed() if outputs is None else outputs
 
-    copy = staticmethod(Foreach.copy)
+    copy, add = staticmethod(Foreach.copy), staticmethod(Foreach.add)
 
     @classmethod
     def take_all(
@@ -123,6 +123,16 @@ class Native(PerLeaf):
         if MISSING or not is_eager():
             return None
         return _kernels.clip_by_value(tree, _bounds_by_dtype(-bound, bound))
+
+    @staticmethod
+    def optimize(job: Job, p: float = 2.0, limit: Limit | None = None, fields: Any = None) -> Any:
+        if MISSING:
+            return None
+        result = _kernels.optimize(*job, p, limit, fields)
+        if result is NotImplemented:
+            flat = flatten_alike(job[0][0], job[0][1:])
+            result = flat and _kernels.optimize(flat, *job[1:], p, limit, fields)
+        return None if result is NotImplemented else result
 
     @staticmethod
     def project(

@@ -3,7 +3,7 @@
 `outputs` is a list of new tensors laid out like the batch, or None to write in place.
 """
 
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from typing import Any, NewType
 
 from torch import Tensor
@@ -62,6 +62,22 @@ def clip_by_norm(
 
 def clip_by_value(tree: Any, bounds: tuple[float | Tensor, ...], /) -> bool | None:
     """Takes the same trees, finite or not."""
+
+def optimize(
+    trees: Sequence[Any],
+    fields: list[dict[str, Tensor]],
+    formula: tuple[Any, ...],
+    apply: bool,
+    factor: tuple[float, float],
+    p: float,
+    limit: float | Callable[[float], object] | None,
+    clip_fields: Any,
+    /,
+) -> Any:
+    """Takes leaves that are dense, apart from each other and laid out like their partners.
+
+    It returns NotImplemented unless the trees are alike, and of the containers that it knows.
+    """
 
 def ring_set(ring: Tensor, length: int, slot: int, value: float, /) -> None: ...
 def ring_quantile(ring: Tensor, length: int, filled: int, quantile: float, /) -> float: ...

@@ -27,6 +27,21 @@ typedef struct {
     double magnitude, total;
 } Norm;
 
+/* An optimizer's step, as `Formula` in ../../per_leaf.py describes it. */
+typedef enum { PLAIN = 0, TRACE = 1, RMS = 2, RMS_THEN_TRACE = 3, ADAM = 4, LION = 8 } Kind;
+
+typedef struct {
+    Kind kind;
+    int apply, nesterov;
+    double factor[2], b1, b2;
+} Formula;
+
+/* What goes with one gradient in that step. Adam's bias corrections are in the last three. */
+typedef struct {
+    char *param, *first, *second;
+    double coupled, decoupled, rate, eps, eps_root, gain;
+} Partners;
+
 /* torch's own OpenMP runtime, so that no second pool competes with it for the cores. */
 typedef struct {
     void (*parallel)(void (*work)(void *), void *data, unsigned threads, unsigned flags);
@@ -35,7 +50,7 @@ typedef struct {
 } Pool;
 
 /* Below this many bytes for each thread, waking it costs more than it saves. */
-#define BYTES_PER_THREAD ((size_t)1 << 18)
+#define BYTES_PER_THREAD ((size_t)1 << 17)
 
 void borrow_pool(Pool pool);
 size_t count_rows(const Batch *batch, Per per);
@@ -51,5 +66,7 @@ int batch_clamp(const Batch *out, const Batch *in, const double *bounds, int thr
 /* With u = weight * in: along = u . other, and out = factor * (other - along * u). */
 int batch_project(const Batch *out, const Batch *in, const Batch *other, double weight,
                   double factor, double *along, int threads);
+/* Overwrites the moments, and the parameters or else the gradients. */
+int batch_optimize(const Batch *grads, const Partners *partners, const Formula *formula, int threads);
 
 #endif

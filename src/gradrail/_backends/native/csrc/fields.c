@@ -5,6 +5,8 @@
 #include <math.h>
 #include <string.h>
 
+#include "scan.h"
+
 static int load(PyObject *tensor, Scalar *scalar) {
     PyObject *owner = NULL;
     View *kind = &scalar->kind;
@@ -45,7 +47,7 @@ static int put(PyObject *dict, PyObject *key, PyObject *item) {
 /* A field that holds `value`, which is the old one if that does. */
 static PyObject *holding(const Scalar *old, Value value) {
     int same = !memcmp(&old->value, &value, old->kind.bits / 8u);
-    return same ? Py_NewRef(old->tensor) : new_scalar(&old->kind, &value);
+    return same ? Py_NewRef(old->tensor) : new_tensor(&old->kind, &value, 1, NULL);
 }
 
 DEFINE(read_fields) {
@@ -92,20 +94,38 @@ int load_metrics(PyObject *fields, Scalar metrics[METRICS]) {
     return 1;
 }
 
-PyObject *put_metrics(PyObject *fields, const Scalar old[METRICS], double norm, double scale,
-                      int clipped) {
+int put_metrics(PyObject *fields, const Scalar old[METRICS], double norm, double scale, int clipped) {
     const Value values[METRICS] = {of_real(&old[0].kind, norm),
                                    of_real(&old[1].kind, scale),
                                    {.flag = (uint8_t)clipped},
                                    {.count = old[3].value.count + clipped},
                                    {.count = old[4].value.count + 1}};
     for (int i = 0; i < METRICS; i++)
-        if (put(fields, old[i].key, holding(&old[i], values[i])) < 0) return NULL;
-    return Py_NewRef(fields);
+        if (put(fields, old[i].key, holding(&old[i], values[i])) < 0) return 0;
+    return 1;
+}
+
+PyObject *after_a_step(PyObject *fields, int64_t **counts, size_t size) {
+    static PyObject *step_key, *counts_key;
+    if (!step_key && !(step_key = PyUnicode_InternFromString("_step"))) return NULL;
+    if (!counts_key && !(counts_key = PyUnicode_InternFromString("_counts"))) return NULL;
+    Scalar step;
+    PyObject *old = PyDict_CheckExact(fields) ? PyDict_GetItem(fields, step_key) : NULL;
+    if (!old || !load(old, &step) || step.kind.code != DL_INT) return NULL;
+    PyObject *result = PyDict_Copy(fields);
+    int ok = result && put(result, step_key, holding(&step, (Value){.count = step.value.count + 1})) == 0;
+    if (ok && counts) {
+        old = PyDict_GetItem(result, counts_key);
+        const int64_t *entries = old ? integers_of(old, size) : NULL;
+        View kind = {.code = DL_INT, .bits = 64, .dims = 1};
+        ok = entries && put(result, counts_key, new_tensor(&kind, entries, size, (void **)counts)) == 0;
+    }
+    if (!ok) Py_CLEAR(result);
+    return result;
 }
 
 PyObject *new_real(double real, int is_double) {
     View kind = {.code = DL_FLOAT, .bits = is_double ? 64 : 32};
     Value value = of_real(&kind, real);
-    return new_scalar(&kind, &value);
+    return new_tensor(&kind, &value, 1, NULL);
 }

@@ -22,8 +22,11 @@ typedef struct {
  * Loading gives 0 unless all are there as scalars. */
 #define METRICS 5
 int load_metrics(PyObject *fields, Scalar metrics[METRICS]);
-PyObject *put_metrics(PyObject *fields, const Scalar old[METRICS], double norm, double scale,
-                      int clipped);
+int put_metrics(PyObject *fields, const Scalar old[METRICS], double norm, double scale, int clipped);
+
+/* A copy of the fields in which `_step` is one more, or NULL. If `counts` is given, `_counts` is a
+ * copy too, of `size` entries, which the caller advances. */
+PyObject *after_a_step(PyObject *fields, int64_t **counts, size_t size);
 
 /* A new 0-d float32 or float64 tensor. */
 PyObject *new_real(double real, int is_double);

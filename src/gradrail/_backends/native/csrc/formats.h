@@ -28,6 +28,26 @@ static inline uint32_t choose(int condition, uint32_t yes, uint32_t no) {
     return (yes & mask) | (no & ~mask);
 }
 
+/* A value if the mask is all ones, and 0 if it is 0, whatever the value. */
+#define ONLY_IF(mask, value) _Generic((value), float: only_f32, double: only_f64)(mask, value)
+
+static inline float only_f32(int64_t mask, float value) {
+    return f32_of_bits(bits_of_f32(value) & (uint32_t)mask);
+}
+
+static inline double only_f64(int64_t mask, double value) {
+    int64_t bits;
+    memcpy(&bits, &value, sizeof bits);
+    bits &= mask;
+    memcpy(&value, &bits, sizeof value);
+    return value;
+}
+
+/* A NaN from elsewhere may have low bits, which rounding would carry into its sign. */
+static inline float without_payload(float value) {
+    return f32_of_bits(choose(value != value, 0x7fc00000u, bits_of_f32(value)));
+}
+
 static inline float widen_bf16(uint16_t stored) { return f32_of_bits((uint32_t)stored << 16); }
 
 /* Rounds to nearest even. A NaN computed from bf16 has no low bits, so it cannot carry. */

@@ -4,7 +4,7 @@
 
 #include <stddef.h>
 
-#include "formats.h"
+#include "batch.h"
 
 typedef struct {
     double (*squares)(const void *in, size_t n);
@@ -16,6 +16,7 @@ typedef struct {
     void (*clamp)(void *out, const void *in, size_t n, double low, double high);
     void (*scale)(void *out, const void *in, size_t n, double first, double second);
     void (*mix)(void *out, const void *in, const void *other, size_t n, const double weights[3]);
+    void (*optimize)(void *grads, const Partners *with, const Formula *formula, size_t start, size_t n);
 } Kernels;
 
 /* The chosen instruction set's kernels, indexed by Format. */

@@ -93,6 +93,8 @@ TARGET static void NAME(mix)(void *out, const void *in, const void *other, size_
         y[i] = NARROW((REAL)((AT(other, i) - AT(in, i) * weight * along) * factor));
 }
 
+#include "optimizers.inc"
+
 #undef NAME
 #undef FORMAT
 #undef STORED

@@ -167,6 +167,7 @@ static PyMethodDef functions[] = {
     FUNCTION(write_fields),
     FUNCTION(clip_by_norm),
     FUNCTION(clip_by_value),
+    FUNCTION(optimize),
     FUNCTION(ring_set),
     FUNCTION(ring_quantile),
     FUNCTION(ring_moments),

@@ -84,7 +84,7 @@ int batch_norms(const Batch *in, Per per, double p, double *magnitudes, double *
     if (!pieces) return -1;
     sweep(in, per, measure_piece, &(Job){.in = in, .first = &p, .results = pieces}, threads);
     for (const Leaf *leaf = in->leaves; leaf < in->leaves + in->count; leaf++) {
-        size_t count = pieces_per_row(leaf, per);
+        size_t count = pieces_per_row(in, leaf, per);
         for (size_t row = rows_of(leaf, per); row > 0; row--) {
             for (size_t k = 0; k < count; k++) norm = join(norm, *next++, p);
             if (per == PER_TREE) continue;
@@ -174,5 +174,25 @@ int batch_project(const Batch *out, const Batch *in, const Batch *other, double 
     sweep(in, PER_TREE, mix_piece, &job, threads);
     *along = weights[1];
     free(dots);
+    return 0;
+}
+
+/* An optimizer's step */
+
+typedef struct {
+    const Batch *grads;
+    const Partners *partners;
+    const Formula *formula;
+} Step;
+
+static void optimize_piece(void *data, const Piece *piece) {
+    const Step *step = data;
+    const Leaf *leaf = &step->grads->leaves[piece->leaf];
+    kernels[leaf->format].optimize(leaf->data, &step->partners[piece->leaf], step->formula,
+                                   piece->offset / format_size(leaf->format), piece->size);
+}
+
+int batch_optimize(const Batch *grads, const Partners *partners, const Formula *formula, int threads) {
+    sweep(grads, PER_TREE, optimize_piece, &(Step){grads, partners, formula}, threads);
     return 0;
 }

@@ -44,6 +44,31 @@ static int describe(PyObject *tensor, Leaf *leaf, int *flags) {
     return ok;
 }
 
+static int lie_alike(const View *a, const View *b, size_t size) {
+    int alike = a->dims == b->dims && !a->strides == !b->strides;
+    for (int axis = 0; alike && axis < a->dims; axis++)
+        alike = a->shape[axis] == b->shape[axis] &&
+                (!size || !a->strides || a->shape[axis] == 1 || a->strides[axis] == b->strides[axis]);
+    return alike;
+}
+
+int describe_alike(PyObject *const *tensors, Leaf *leaves, size_t count) {
+    View model, view;
+    PyObject *model_owner = NULL;
+    int flags = 0, ok = is_plain(tensors[0]) && view_of(tensors[0], &model, &model_owner) &&
+                        leaf_of_view(&model, &leaves[0], &flags);
+    for (size_t i = 1; ok && i < count; i++) {
+        PyObject *owner = NULL;
+        leaves[i] = (Leaf){.data = NULL};
+        if (!tensors[i]) continue;
+        ok = is_plain(tensors[i]) && view_of(tensors[i], &view, &owner) &&
+             leaf_of_view(&view, &leaves[i], &flags) && lie_alike(&model, &view, leaves[0].size);
+        Py_XDECREF(owner);
+    }
+    Py_XDECREF(model_owner);
+    return ok;
+}
+
 Batch *scan(PyObject *list, Purpose purpose, int *flags) {
     Py_ssize_t length = PyList_Size(list);
     if (length < 0) return NULL;
@@ -51,6 +76,7 @@ Batch *scan(PyObject *list, Purpose purpose, int *flags) {
     if (!batch) return (Batch *)PyErr_NoMemory();
     batch->count = batch->size = batch->bytes = 0;
     for (Py_ssize_t i = 0; i < length; i++) {
+        fetch_tensors(list, i);
         PyObject *tensor = PyList_GetItem(list, i);
         Leaf *leaf = &batch->leaves[batch->count];
         if (!tensor || !describe(tensor, leaf, flags)) {
@@ -77,4 +103,14 @@ double *doubles_of(PyObject *tensor, size_t size) {
         return size ? (double *)leaf.data : &nothing;
     PyErr_Format(PyExc_ValueError, "expected a dense float64 CPU tensor of %zu entries", size);
     return NULL;
+}
+
+int64_t *integers_of(PyObject *tensor, size_t size) {
+    View view;
+    PyObject *owner = NULL;
+    int ok = is_plain(tensor) && view_of(tensor, &view, &owner) && view.device_type == DL_CPU &&
+             view.code == DL_INT && view.bits == 64 && view.dims == 1 && view.data &&
+             (size_t)view.shape[0] == size && is_dense(&view, size);
+    Py_XDECREF(owner);
+    return ok ? (int64_t *)((char *)view.data + view.byte_offset) : NULL;
 }

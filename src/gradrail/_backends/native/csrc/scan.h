@@ -16,6 +16,13 @@ typedef enum { TRUSTED, READING, WRITING } Purpose;
  * not a plain, dense CPU tensor of a known format. The caller frees the batch. */
 Batch *scan(PyObject *list, Purpose purpose, int *flags);
 
+/* Describes tensors whose entries pair up in memory, or gives 0. All but the first may be NULL,
+ * which counts as empty. */
+int describe_alike(PyObject *const *tensors, Leaf *leaves, size_t count);
+
+/* The entries of a dense int64 CPU vector of the given size, or NULL. */
+int64_t *integers_of(PyObject *tensor, size_t size);
+
 /* The entries of a dense float64 CPU tensor of the given size, or NULL with an exception. */
 double *doubles_of(PyObject *tensor, size_t size);
 

@@ -6,8 +6,11 @@
 #include <unistd.h>
 #endif
 
-/* Entries in a piece: enough for four long streams, and few enough to stay in the L2 cache. */
-#define PIECE(leaf) (((size_t)1 << 18) / format_size((leaf)->format))
+/* Entries in a piece. A large batch has room for four long streams in each, within the L2 cache. A
+ * small one has short pieces, which the threads can share evenly. */
+static size_t piece_size(const Batch *batch, const Leaf *leaf) {
+    return batch->size < (size_t)1 << 22 ? 8192 : ((size_t)1 << 18) / format_size(leaf->format);
+}
 
 static Pool pool;
 static long pool_owner;
@@ -25,8 +28,9 @@ static size_t width_of(const Leaf *leaf, size_t rows) {
     return rows > 1 ? leaf->size / rows : leaf->size;
 }
 
-size_t pieces_per_row(const Leaf *leaf, Per per) {
-    return (width_of(leaf, rows_of(leaf, per)) + PIECE(leaf) - 1) / PIECE(leaf);
+size_t pieces_per_row(const Batch *batch, const Leaf *leaf, Per per) {
+    size_t width = width_of(leaf, rows_of(leaf, per)), most = piece_size(batch, leaf);
+    return width <= most ? width > 0 : (width + most - 1) / most;
 }
 
 size_t count_rows(const Batch *batch, Per per) {
@@ -38,7 +42,7 @@ size_t count_rows(const Batch *batch, Per per) {
 size_t count_pieces(const Batch *batch, Per per) {
     size_t pieces = 0;
     for (size_t i = 0; i < batch->count; i++)
-        pieces += rows_of(&batch->leaves[i], per) * pieces_per_row(&batch->leaves[i], per);
+        pieces += rows_of(&batch->leaves[i], per) * pieces_per_row(batch, &batch->leaves[i], per);
     return pieces;
 }
 
@@ -55,7 +59,8 @@ static void visit_range(const Sweep *sweep, size_t begin, size_t end) {
     for (size_t index = 0; index < sweep->batch->count && entry < end; index++) {
         const Leaf *leaf = &sweep->batch->leaves[index];
         size_t rows = rows_of(leaf, sweep->per), width = width_of(leaf, rows);
-        size_t pieces = pieces_per_row(leaf, sweep->per), most = PIECE(leaf);
+        size_t pieces = pieces_per_row(sweep->batch, leaf, sweep->per);
+        size_t most = piece_size(sweep->batch, leaf);
         for (size_t row = 0; entry + leaf->size > begin && row < rows; row++) {
             for (size_t k = 0; k < pieces; k++) {
                 size_t start = row * width + k * most, left = width - k * most;

@@ -16,7 +16,7 @@ typedef struct {
 typedef void Visit(void *job, const Piece *piece);
 
 size_t rows_of(const Leaf *leaf, Per per);
-size_t pieces_per_row(const Leaf *leaf, Per per);
+size_t pieces_per_row(const Batch *batch, const Leaf *leaf, Per per);
 size_t count_pieces(const Batch *batch, Per per);
 
 void sweep(const Batch *batch, Per per, Visit *visit, void *job, int threads);

@@ -5,21 +5,35 @@
 
 static const Exchange *exchange;
 static PyObject *tensor_type, *parameter_type, *to_dlpack, *from_dlpack;
-static PyObject *get_num_threads, *increment_version;
+static PyObject *get_num_threads, *increment_version, *is_neg;
 
 /* Tensor's getters, called directly: looking them up would cost as much as running them. */
-static PyObject *requires_grad_getter, *version_getter;
+static PyObject *requires_grad_getter, *version_getter, *is_leaf_getter;
 static descrgetfunc call_getter;
 
 static PyObject *attribute(PyObject *owner, const char *name) {
     return PyErr_Occurred() ? NULL : PyObject_GetAttrString(owner, name);
 }
 
+/* Which word of a Python tensor points to torch's own, and which word of that to its storage. They
+ * are found by looking at one tensor, are 0 if that failed, and serve only to prefetch. */
+static size_t inner_word, storage_word;
+
+static size_t word_that_holds(const void *object, unsigned long long address) {
+    for (size_t word = 1; word < 6; word++)
+        if (((const uintptr_t *)object)[word] == address) return word;
+    return 0;
+}
+
 int meet_torch(PyObject *hooks) {
-    PyObject *torch;
-    if (!PyArg_ParseTuple(hooks, "OOOOO", &torch, &increment_version, &from_dlpack,
-                          &requires_grad_getter, &version_getter))
+    PyObject *torch, *probe;
+    unsigned long long inner, storage;
+    if (!PyArg_ParseTuple(hooks, "OOOOOOO(OKK)", &torch, &increment_version, &from_dlpack,
+                          &requires_grad_getter, &version_getter, &is_leaf_getter, &is_neg, &probe,
+                          &inner, &storage))
         return -1;
+    storage_word = word_that_holds((const void *)(uintptr_t)inner, storage);
+    inner_word = storage_word ? word_that_holds(probe, inner) : 0;
     Py_INCREF(hooks); /* which keeps its items alive */
     PyObject *nn = attribute(torch, "nn");
     parameter_type = attribute(nn, "Parameter");
@@ -29,7 +43,8 @@ int meet_torch(PyObject *hooks) {
     Py_XDECREF(nn);
     if (PyErr_Occurred()) return -1;
     PyTypeObject *kind = &PyGetSetDescr_Type;
-    if (Py_TYPE(requires_grad_getter) != kind || Py_TYPE(version_getter) != kind) {
+    if (Py_TYPE(requires_grad_getter) != kind || Py_TYPE(version_getter) != kind ||
+        Py_TYPE(is_leaf_getter) != kind) {
         PyErr_SetString(PyExc_TypeError, "torch.Tensor's attributes are not the expected getters");
         return -1;
     }
@@ -49,6 +64,22 @@ int is_plain(PyObject *object) {
     return type == tensor_type || type == parameter_type;
 }
 
+void fetch_tensors(PyObject *list, Py_ssize_t index) {
+#ifdef __GNUC__
+    if (!inner_word || index + 12 >= PyList_Size(list)) return;
+    PyObject *near = PyList_GetItem(list, index + 4), *far = PyList_GetItem(list, index + 8);
+    __builtin_prefetch(PyList_GetItem(list, index + 12));
+    for (int line = 0; is_plain(far) && line < 4; line++)
+        __builtin_prefetch((const void *)(((const uintptr_t *)far)[inner_word] + 64u * line));
+    void *const *inner = is_plain(near) ? ((void *const **)near)[inner_word] : NULL;
+    /* After the storage come autograd's data and the version. */
+    for (size_t word = storage_word; inner && word < storage_word + 4; word++)
+        for (uintptr_t offset = 0; inner[word] && offset < 128; offset += 64)
+            __builtin_prefetch((const void *)((uintptr_t)inner[word] + offset));
+#endif
+    (void)list, (void)index;
+}
+
 int view_of(PyObject *tensor, View *view, PyObject **owner) {
     *owner = NULL;
     if (exchange) {
@@ -64,11 +95,23 @@ int view_of(PyObject *tensor, View *view, PyObject **owner) {
     return 0;
 }
 
-int requires_grad(PyObject *tensor) {
-    PyObject *answer = call_getter(requires_grad_getter, tensor, NULL);
+/* Whether an answer, which is released, is the given one. An error is no answer. */
+static int is_answer(PyObject *answer, PyObject *expected) {
     if (!answer) PyErr_Clear();
     Py_XDECREF(answer);
-    return answer != Py_False;
+    return answer == expected;
+}
+
+int requires_grad(PyObject *tensor) {
+    return !is_answer(call_getter(requires_grad_getter, tensor, NULL), Py_False);
+}
+
+int is_computed(PyObject *tensor) {
+    return !is_answer(call_getter(is_leaf_getter, tensor, NULL), Py_True);
+}
+
+int is_negative_view(PyObject *tensor) {
+    return !is_answer(PyObject_CallFunctionObjArgs(is_neg, tensor, NULL), Py_False);
 }
 
 /* Only inference tensors lack a version, and asking for it is quicker than is_inference(). */
@@ -79,8 +122,8 @@ int is_inference(PyObject *tensor) {
     return !version;
 }
 
-/* A scalar's memory, behind the header of either version of DLPack. The tensor frees it. */
-typedef struct Scalar {
+/* A small tensor's memory, behind the header of either version of DLPack. The tensor frees it. */
+typedef struct {
     union {
         Managed versioned;
         struct {
@@ -89,26 +132,29 @@ typedef struct Scalar {
             void (*deleter)(void *self);
         } legacy;
     } header;
-    int64_t value;
-} Scalar;
+    int64_t size, stride, entries[];
+} Memory;
 
-static void free_scalar(Managed *self) { free(self); }
+static void free_memory(Managed *self) { free(self); }
 
-PyObject *new_scalar(const View *kind, const void *value) {
-    static int64_t no_axes[1];
-    Scalar *scalar = calloc(1, sizeof *scalar);
-    if (!scalar) return PyErr_NoMemory();
-    memcpy(&scalar->value, value, kind->bits / 8u);
-    View view = {&scalar->value, DL_CPU, 0, 0, kind->code, kind->bits, 1, no_axes, no_axes, 0};
+PyObject *new_tensor(const View *kind, const void *entries, size_t size, void **data) {
+    Memory *own = calloc(1, sizeof *own + size * sizeof(int64_t));
+    if (!own) return PyErr_NoMemory();
+    memcpy(own->entries, entries, size * kind->bits / 8u);
+    own->size = (int64_t)size;
+    own->stride = 1;
+    if (data) *data = own->entries;
+    View view = {own->entries, DL_CPU, 0, kind->dims, kind->code, kind->bits, 1,
+                 &own->size, &own->stride, 0};
     if (exchange) {
         void *tensor = NULL;
-        scalar->header.versioned = (Managed){1, 0, NULL, free_scalar, 0, view};
-        return exchange->import_managed(&scalar->header.versioned, &tensor) == 0 ? tensor : NULL;
+        own->header.versioned = (Managed){1, 0, NULL, free_memory, 0, view};
+        return exchange->import_managed(&own->header.versioned, &tensor) == 0 ? tensor : NULL;
     }
-    scalar->header.legacy.view = view;
-    scalar->header.legacy.deleter = free;
-    PyObject *capsule = PyCapsule_New(scalar, "dltensor", NULL);
-    if (!capsule) free(scalar);
+    own->header.legacy.view = view;
+    own->header.legacy.deleter = free;
+    PyObject *capsule = PyCapsule_New(own, "dltensor", NULL);
+    if (!capsule) free(own);
     PyObject *tensor = capsule ? PyObject_CallFunctionObjArgs(from_dlpack, capsule, NULL) : NULL;
     Py_XDECREF(capsule);
     return tensor;
@@ -122,7 +168,14 @@ int torch_threads(void) {
 }
 
 int increment_versions(PyObject *tensors) {
-    PyObject *result = PyObject_CallFunctionObjArgs(increment_version, tensors, NULL);
-    Py_XDECREF(result);
-    return result ? 0 : -1;
+    const Py_ssize_t length = PyList_Size(tensors), run = 32;
+    for (Py_ssize_t start = 0; start < length; start += run) {
+        for (Py_ssize_t i = start; i < start + run && i < length; i++) fetch_tensors(tensors, i);
+        PyObject *some = length <= run ? Py_NewRef(tensors) : PyList_GetSlice(tensors, start, start + run);
+        PyObject *result = some ? PyObject_CallFunctionObjArgs(increment_version, some, NULL) : NULL;
+        Py_XDECREF(some);
+        Py_XDECREF(result);
+        if (!result) return -1;
+    }
+    return 0;
 }

@@ -13,14 +13,21 @@ int meet_torch(PyObject *hooks);
 /* Whether an object is a Tensor or a Parameter, and no subclass. The rest need that it is. */
 int is_plain(PyObject *object);
 
+/* Prefetches what describes the next few tensors of a list. With thousands of small leaves, waiting
+ * for that would take longer than the arithmetic. */
+void fetch_tensors(PyObject *list, Py_ssize_t index);
+
 /* Describes a tensor. The view is good until `*owner`, which may be NULL, is released. A tensor
- * that has no memory of its own gives 0. These three leave no exception set. */
+ * that has no memory of its own gives 0. These leave no exception set. */
 int view_of(PyObject *tensor, View *view, PyObject **owner);
 int requires_grad(PyObject *tensor);
+int is_computed(PyObject *tensor); /* whether autograd recorded how it was made */
+int is_negative_view(PyObject *tensor);
 int is_inference(PyObject *tensor);
 
-/* A new 0-d CPU tensor with the dtype of `kind`, holding the bytes at `value`. */
-PyObject *new_scalar(const View *kind, const void *value);
+/* A new CPU tensor with the dtype of `kind`, and its 0 or 1 dimensions, that holds a copy of `size`
+ * entries. `*data`, if given, is set to that copy. */
+PyObject *new_tensor(const View *kind, const void *entries, size_t size, void **data);
 
 /* These give -1 with an exception. */
 int torch_threads(void);
