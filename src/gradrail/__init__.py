@@ -3,11 +3,13 @@
 from gradrail import _old_pickles  # noqa: F401
 from gradrail._core.checkpoint import load_state_dict, state_dict
 from gradrail._core.metrics import metrics
+from gradrail._core.report import backend_report
 from gradrail._core.rule import Rule
 from gradrail._core.transformation import GradientTransformation, chain, factory
 from gradrail._interop.attach import attach
 from gradrail._interop.dropins import clip_grad_norm_, clip_grad_value_
-from gradrail._tensors.inspection import backend_report, global_norm, nonfinite_leaves
+from gradrail._tensors.applying import apply_updates
+from gradrail._tensors.inspection import global_norm, nonfinite_leaves
 from gradrail._tensors.leaves import Leaves
 from gradrail._transforms.accumulate import accumulate
 from gradrail._transforms.adaptive import clip_by_leaf_ema, clip_by_quantile, clip_by_zscore
@@ -25,6 +27,7 @@ __all__ = [
     "Leaves",
     "Rule",
     "accumulate",
+    "apply_updates",
     "attach",
     "backend_report",
     "chain",

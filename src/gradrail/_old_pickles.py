@@ -3,7 +3,8 @@
 import sys
 
 from gradrail import _core
-from gradrail._core import transformation
+from gradrail._core import runner, transformation
 
-sys.modules["gradrail._base.protocol"] = sys.modules["gradrail._rules.rule"] = transformation
+sys.modules["gradrail._base.protocol"] = transformation
+sys.modules["gradrail._rules.rule"] = runner
 sys.modules["gradrail._rules"] = _core

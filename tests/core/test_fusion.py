@@ -70,7 +70,7 @@ def test_each_row_runs_at_every_step_and_equals_the_rules(monkeypatch, accepted,
     grads[2]["bias"] = None if name not in ("README", "long") else grads[2]["bias"]
     outputs, state = run(FUSED[name](), params, grads, inplace=True)
     assert accepted == [True] * len(grads)
-    monkeypatch.setattr(fusion, "TABLE", [])
+    monkeypatch.setattr(fusion, "CLIPS", [])
     assert_same((outputs, state), run(FUSED[name](), params, grads, inplace=True))
     assert len(accepted) == len(grads)
 
@@ -79,7 +79,7 @@ def test_each_row_runs_at_every_step_and_equals_the_rules(monkeypatch, accepted,
 def test_a_bad_step_goes_rule_by_rule_from_the_same_state(monkeypatch, accepted, name):
     fused = run(FUSED[name](), tree(0), steps(), inplace=True)
     assert accepted == [index != 4 for index in range(8)]
-    monkeypatch.setattr(fusion, "TABLE", [])
+    monkeypatch.setattr(fusion, "CLIPS", [])
     assert_same(fused, run(FUSED[name](), tree(0), steps(), inplace=True))
 
 

@@ -18,7 +18,7 @@ from gradrail._tensors import shards
 
 VERSION = 1
 
-_EMPTY = "<empty>"
+EMPTY = "<empty>"
 _MOST_NAMED = 6
 
 
@@ -28,16 +28,21 @@ def map_entries(function: Callable[[str, Any], Any], node: Any, path: str = "") 
         return function(path, node)
     children, metadata, keys, unflatten = optree.tree_flatten_one_level(node)[:4]
     if not children:
-        function(path, _EMPTY)
+        function(path, EMPTY)
         return node
     if optree.is_namedtuple(node):
         names = [f"{type(node).__name__}.{field}" for field in node._fields]
     else:
-        names = [str(key).replace("%", "%25").replace("/", "%2F") for key in keys]
+        names = [escaped(key) for key in keys]
     paths = [f"{path}/{name}" if path else name for name in names]
     return unflatten(
         metadata, [map_entries(function, *pair) for pair in zip(children, paths, strict=True)]
     )
+
+
+def escaped(key: object) -> str:
+    """A key as it stands in a path."""
+    return str(key).replace("%", "%25").replace("/", "%2F")
 
 
 def entries_of(state: State) -> dict[str, Any]:
@@ -91,18 +96,13 @@ def load_state_dict(fresh_state: State, saved: Mapping[str, Any]) -> State:
         >>> gradrail.metrics(state)["skip_nonfinite/skipped_steps"]
         tensor(1)
     """
-    stored, wanted = _stored_entries(saved), entries_of(fresh_state)
+    stored, wanted = stored_entries(saved), entries_of(fresh_state)
     faults = [f"{path!r} is missing" for path in wanted if path not in stored]
     faults += [f"{path!r} is extra" for path in stored if path not in wanted]
     for path in wanted.keys() & stored.keys():
         if not _fits(path, stored[path], wanted[path]):
-            faults.append(f"{path!r} is {_describe(stored[path])}, not {_describe(wanted[path])}")
-    if faults:
-        more = f"; and {len(faults) - _MOST_NAMED} more" if len(faults) > _MOST_NAMED else ""
-        raise ValueError(
-            f"the checkpoint does not fit this state: {'; '.join(faults[:_MOST_NAMED])}{more}. "
-            f"Build the same transformation, and call init on the same parameters."
-        )
+            faults.append(f"{path!r} is {describe(stored[path])}, not {describe(wanted[path])}")
+    refuse(faults)
     state = map_entries(lambda path, fresh: _restored(stored[path], fresh), fresh_state)
     if holds_momentum(optree.tree_map(_unless_ours, state, is_leaf=lambda n: bool(owner_of(n)))):
         warnings.warn(
@@ -113,11 +113,20 @@ def load_state_dict(fresh_state: State, saved: Mapping[str, Any]) -> State:
     return state
 
 
+def refuse(faults: list[str]) -> None:
+    if faults:
+        more = f"; and {len(faults) - _MOST_NAMED} more" if len(faults) > _MOST_NAMED else ""
+        raise ValueError(
+            f"the checkpoint does not fit this state: {'; '.join(faults[:_MOST_NAMED])}{more}. "
+            f"Build the same transformation, and call init on the same parameters."
+        )
+
+
 def _unless_ours(node: Any) -> Any:
     return None if owner_of(node) else node
 
 
-def _stored_entries(saved: Mapping[str, Any]) -> Mapping[str, Any]:
+def stored_entries(saved: Mapping[str, Any]) -> Mapping[str, Any]:
     version = saved.get("version") if isinstance(saved, Mapping) else None
     if isinstance(version, int) and version > VERSION:
         raise ValueError(
@@ -146,7 +155,7 @@ def _fits(path: str, stored: Any, fresh: Any) -> bool:
     )
 
 
-def _describe(entry: Any) -> str:
+def describe(entry: Any) -> str:
     if not isinstance(entry, Tensor):
         return repr(entry)
     shard = (

@@ -25,14 +25,14 @@ class Foreign(Stage):
         self._init, self._update = init, update
         self._takes_inplace = _takes_inplace(update)
         self._flags = torchopt_quirks.FirstCallFlags(update)
-        self._is_torchopt_optimizer = torchopt_quirks.is_optimizer(update)
+        self.is_torchopt_optimizer = torchopt_quirks.is_optimizer(update)
 
     def init(self, params: Leaves) -> State:
         return self._init(params._as_tree())
 
     def is_optimizer(self, params: Leaves) -> bool:
         """A guess: it is one of torchopt's, or it keeps floats shaped like each parameter."""
-        if self._is_torchopt_optimizer:
+        if self.is_torchopt_optimizer:
             return True
         entries = [x for x in trees.flatten(self.init(params)) if isinstance(x, Tensor)]
         kept = {x.shape for x in entries if x.is_floating_point() or x.is_complex()}
@@ -55,7 +55,7 @@ class Foreign(Stage):
         inplace = allowed and self._takes_inplace and not any(map(needs_grad, inputs.values()))
         mode = {"inplace": inplace} if self._takes_inplace else {}
         params = _params_of(leaves, call.inplace and not inplace and treats_as_constants(leaves))
-        if self._is_torchopt_optimizer:
+        if self.is_torchopt_optimizer:
             # It flattens anyway, and would crash torch.compile by holding a dict's spec meanwhile.
             params = None if params is None else trees.flatten(params)
             flat, following = self._update(leaves._flat(), state, params=params, **mode)

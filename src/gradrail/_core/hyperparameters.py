@@ -1,18 +1,41 @@
-"""An argument that is a number, a 0-d tensor or a schedule."""
+"""An argument that is a number, a 0-d tensor or a schedule, or a prefix tree of those."""
 
 from __future__ import annotations
 
+from abc import ABC, abstractmethod
 from collections.abc import Callable
 from typing import Any, TypeAlias
 
 import torch
 from torch import Tensor
 
-from gradrail._base import checks
+from gradrail._base import checks, trees
 from gradrail._base.numbers import INF, Number, as_tensor
 from gradrail._base.torch_internals import LAZY_DEVICES, needs_grad, require
+from gradrail._base.trees import Tree
+from gradrail._core.labels import Labels
+from gradrail._tensors import shards
+from gradrail._tensors.arithmetic import ByLeaf, Operand, is_zero
+from gradrail._tensors.leaves import Leaves
 
 Schedulable: TypeAlias = float | Tensor | Callable[[Tensor], float | Tensor]
+
+
+class Schedule(ABC):
+    """One of our own. It also takes a Python int, which saves the host a dozen torch operations."""
+
+    @abstractmethod
+    def __call__(self, step: Number) -> Number: ...
+
+
+def value_at(given: Any, step: Number) -> Any:
+    """The unchecked value of a number, a tensor or a schedule."""
+    if not callable(given):
+        return given
+    if isinstance(step, Tensor) or isinstance(given, Schedule):
+        return given(step)
+    # As in torchopt, any other schedule gets an int64 tensor.
+    return given(torch.full((), int(step), device="cpu"))
 
 
 class Hyperparameter:
@@ -23,7 +46,7 @@ class Hyperparameter:
     """
 
     def __init__(self, name: str, given: Schedulable, low: float = 0.0, high: float = INF) -> None:
-        self.name, self._low, self._high = name, low, high
+        self.name, self._low, self.high = name, low, high
         self.varies = isinstance(given, Tensor) or callable(given)
         self.given: Any = given if self.varies else checks.real(name, given, low, high)
         if isinstance(given, Tensor):
@@ -34,26 +57,22 @@ class Hyperparameter:
 
     def at(self, step: Number, device: torch.device, on_host: bool) -> Number:
         """The checked value after `step` applied steps, as a float if that is free."""
-        value = self.given
         if not self.varies:
-            return value
+            return self.given
+        value = value_at(self.given, step)
         if not isinstance(value, Tensor):
-            # As in torchopt, a schedule always gets an int64 tensor.
-            count = step if isinstance(step, Tensor) else torch.full((), int(step), device="cpu")
-            value = value(count)
-        if not isinstance(value, Tensor):
-            return checks.real(self.name, value, self._low, self._high)
+            return checks.real(self.name, value, self._low, self.high)
         self._check_form(value)
         if on_host and value.is_cpu:
-            number = checks.real(self.name, value.item(), self._low, self._high)
+            number = checks.real(self.name, value.item(), self._low, self.high)
             return as_tensor(value, device) if needs_grad(value) else number
         value = as_tensor(value, device)
         if device.type in LAZY_DEVICES:  # an assert would stall these
-            return value.clamp(self._low, self._high)
+            return value.clamp(self._low, self.high)
         within = value >= self._low
         require(
-            within if self._high == INF else within & (value <= self._high),
-            f"{self.name} must be between {self._low:g} and {self._high:g}.",
+            within if self.high == INF else within & (value <= self.high),
+            f"{self.name} must be {checks.describe_range(self._low, self.high)}.",
         )
         return value
 
@@ -65,3 +84,54 @@ class Hyperparameter:
             )
         if value.is_complex() or value.dtype == torch.bool:
             raise TypeError(f"{self.name} must be a real number, not {value.dtype}.")
+
+
+def is_tree(given: Any) -> bool:
+    """Whether a hyperparameter differs by leaf or by entry."""
+    return given.dim() > 0 if isinstance(given, Tensor) else trees.paths(given) != [()]
+
+
+class HyperparameterTree:
+    """A prefix tree of hyperparameters. An entry may also be a tensor of its leaf's shape.
+
+    The values in such a tensor are not checked: Meta-SGD learns negative rates.
+    """
+
+    varies = True
+
+    def __init__(self, name: str, given: Tree, low: float = 0.0, high: float = INF) -> None:
+        def entry(value: Any, where: str) -> Hyperparameter | Tensor:
+            if not (isinstance(value, Tensor) and value.dim()):
+                return Hyperparameter(where, value, low, high)
+            if not value.is_floating_point():
+                raise TypeError(f"{where} must hold real numbers, not {value.dtype}.")
+            return value
+
+        self.name, self.given, self.high = name, given, high
+        self._entries = Labels(given, name, entry)
+
+    def over(self, leaves: Leaves, step: Number, device: torch.device, on_host: bool) -> ByLeaf:
+        entries = self._entries.prefixes.values()
+        known = {x: x.at(step, device, on_host) for x in entries if isinstance(x, Hyperparameter)}
+        values = {}
+        for index, entry in self._entries.of(leaves).items():
+            if isinstance(entry, Tensor) and index in leaves._present:
+                self._check_fit(entry, leaves, index)
+            values[index] = entry if isinstance(entry, Tensor) else known[entry]
+        return ByLeaf(values)
+
+    def _check_fit(self, entry: Tensor, leaves: Leaves, index: int) -> None:
+        leaf = leaves._present[index]
+        if entry.shape != leaf.shape or shards.is_dtensor(entry) != shards.is_dtensor(leaf):
+            raise ValueError(
+                f"{self.name} for {leaves.name(index)} must be a single value, or shaped "
+                f"{tuple(leaf.shape)} and sharded like it, but has shape {tuple(entry.shape)}."
+            )
+
+
+def where_selected(value: Operand, selected: dict[int, bool]) -> Operand:
+    """The value for the leaves that a mask selects, and 0 for the others."""
+    if is_zero(value):
+        return value
+    values = value.values if isinstance(value, ByLeaf) else dict.fromkeys(selected, value)
+    return ByLeaf({index: values[index] if chosen else 0.0 for index, chosen in selected.items()})

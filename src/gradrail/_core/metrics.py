@@ -10,12 +10,16 @@ from torch import Tensor
 from gradrail._base.trees import State
 from gradrail._core.stage import FACTORIES
 
+# Factories whose names are also common as labels, and as keys in other libraries' states.
+_COMMON_WORDS = {"adam", "adamw", "freeze", "lion", "muon", "rmsprop", "scale", "sgd", "trace"}
+
 
 def owner_of(node: Any) -> str | None:
     """The name of the factory whose state `node` is, if it is one of ours."""
     if isinstance(node, dict):
         for key, fields in node.items():
             named = key in FACTORIES and isinstance(fields, dict)
+            named = named and (key not in _COMMON_WORDS or "_step" in fields)
             if named and all(isinstance(field, Tensor) for field in fields.values()):
                 return str(key)
     return None

@@ -12,12 +12,19 @@ from gradrail._backends.choice import check_backend
 from gradrail._backends.scalars import Fields, read_fields, write_fields
 from gradrail._base import checks, trees
 from gradrail._base.numbers import CPU, Number, as_tensor, detached, move, wide_dtype
-from gradrail._base.torch_internals import needs_grad
 from gradrail._base.trees import State
 from gradrail._core import moments
-from gradrail._core.hyperparameters import Hyperparameter, Schedulable
+from gradrail._core.hyperparameters import (
+    Hyperparameter,
+    HyperparameterTree,
+    Schedulable,
+    is_tree,
+    where_selected,
+)
+from gradrail._core.labels import Labels, Mask, as_bool
 from gradrail._core.stage import Run, Stage, unless_skipped
-from gradrail._tensors.call import Call, Settings
+from gradrail._tensors.arithmetic import ByLeaf, carries_grad, product
+from gradrail._tensors.call import Call, Overrides, Settings
 from gradrail._tensors.inspection import norm_dtype
 from gradrail._tensors.leaves import Leaves
 
@@ -40,6 +47,8 @@ class Rule(Stage):
             values as keyword arguments. Schedules count the steps in `state["_step"]`, which goes
             up by 1 unless `apply` returns it.
         ranges: `(low, high)` for a hyperparameter that is not simply at least 0.
+        per_leaf: The hyperparameters that may also be prefix trees, each with a mask or None.
+            Outside the mask it is 0. `apply` can negate such a value and use it on `Leaves`.
         needs: The arguments of `update` that `apply` also gets: `"params"`, as `Leaves`, or any new
             name, such as `"loss"`.
         check: `check(grads, state, **hyperparameters)` raises on a mistake. It runs before any rule
@@ -59,6 +68,7 @@ class Rule(Stage):
         *,
         hyperparameters: Mapping[str, Schedulable] | None = None,
         ranges: Mapping[str, tuple[float, float]] | None = None,
+        per_leaf: Mapping[str, Mask | None] | None = None,
         needs: Sequence[str] = (),
         check: Callable[..., bool | None] | None = None,
         norm_type: float | str = 2.0,
@@ -68,19 +78,22 @@ class Rule(Stage):
     ) -> None:
         if isinstance(needs, str):
             raise TypeError(f"needs must be a list of names, such as [{needs!r}].")
-        given, ranges = hyperparameters or {}, ranges or {}
-        if not ranges.keys() <= given.keys():
-            raise ValueError(f"ranges has {list(ranges)}, but hyperparameters only {list(given)}.")
+        given, ranges, per_leaf = hyperparameters or {}, ranges or {}, per_leaf or {}
+        for option, names in [("ranges", list(ranges)), ("per_leaf", list(per_leaf))]:
+            if any(name not in given for name in names):
+                raise ValueError(f"{option} has {names}, but hyperparameters only {list(given)}.")
         self._init, self.apply, self._check = init, apply, check
         self._needs = tuple(needs)
         self.extras = tuple(name for name in needs if name != "params")
-        self._hyperparameters = [
-            Hyperparameter(name, value, *ranges.get(name, ())) for name, value in given.items()
-        ]
-        varies = any(each.varies for each in self._hyperparameters)
-        self.constants = (
-            None if varies else {each.name: each.given for each in self._hyperparameters}
-        )
+        self.hyperparameters: dict[str, Hyperparameter | HyperparameterTree] = {}
+        for name, value in given.items():
+            kind = HyperparameterTree if name in per_leaf and is_tree(value) else Hyperparameter
+            self.hyperparameters[name] = kind(name, value, *ranges.get(name, ()))
+        self._masks = {k: Labels(x, "mask", as_bool) for k, x in per_leaf.items() if x is not None}
+        each = self.hyperparameters.values()
+        self.differs_by_leaf = bool(self._masks) or HyperparameterTree in map(type, each)
+        varies = self.differs_by_leaf or any(x.varies for x in each)
+        self.constants = None if varies else {x.name: x.given for x in each}
         self.settings = Settings(
             check_backend(backend),
             checks.norm_order(norm_type),
@@ -89,7 +102,7 @@ class Rule(Stage):
         )
 
     def init(self, params: Leaves) -> State:
-        values = {**self._init(params), **({"_step": 0} if self._hyperparameters else {})}
+        values = {**self._init(params), **({"_step": 0} if self.hyperparameters else {})}
         first = {k: moments.first(v) for k, v in values.items() if isinstance(v, Leaves)}
         fields = first_fields({k: v for k, v in values.items() if k not in first}, params)
         return {self.name: fields, "moments": first} if first else {self.name: fields}
@@ -103,13 +116,16 @@ class Rule(Stage):
         grouping = leaves._grouped()
         python_numbers = self.settings.python_numbers
         values: Values = read_fields(fields) if grouping.on_host and python_numbers else fields
-        arguments = self.constants
-        if arguments is None:
-            arguments = self._evaluate(values["_step"], grouping.device, grouping.on_host)
+        arguments = self.arguments(
+            values, grouping.device, grouping.on_host, leaves, call.overrides
+        )
         if not python_numbers:
-            arguments = {name: as_tensor(x, grouping.device) for name, x in arguments.items()}
-        if self._needs or "moments" in state:
-            self._check_arguments(leaves, state)
+            arguments = {name: _as_tensor(x, grouping.device) for name, x in arguments.items()}
+        if self.constants is None:
+            call.differentiates |= any(map(carries_grad, arguments.values()))
+        needs = self.needs_at(arguments)
+        if needs or "moments" in state:
+            self._check_arguments(leaves, state, needs)
         holds = bool(self._check and self._check(leaves, values, **arguments))
         call.holds += holds
 
@@ -125,28 +141,54 @@ class Rule(Stage):
 
     def advance(self, state: State, grads: Any) -> State:
         """Both phases at once, on the host, for the fusion table. `grads` is a stand-in."""
-        fields, arguments = self.fields_of(state), self.constants
-        values = read_fields(fields)
+        fields = self.fields_of(state)
+        values, arguments = read_fields(fields), self.constants
         if arguments is None:
-            arguments = self._evaluate(values["_step"], CPU, True)
+            arguments = self.arguments(values, CPU, True, grads, None)
         if self._check:
             self._check(grads, values, **arguments)
         return {self.name: write_fields(fields, self.apply(grads, values, **arguments)[1], True)}
 
-    def _evaluate(self, step: Number, device: torch.device, on_host: bool) -> Values:
-        return {each.name: each.at(step, device, on_host) for each in self._hyperparameters}
+    def arguments(
+        self,
+        values: Values,
+        device: torch.device,
+        on_host: bool,
+        leaves: Any,
+        overrides: Overrides | None,
+    ) -> Values:
+        """The checked hyperparameters of this step. Only trees and masks look at `leaves`."""
+        found: Values = dict(self.constants or {})
+        for name, each in self.hyperparameters.items() if self.constants is None else ():
+            if isinstance(each, HyperparameterTree):
+                found[name] = each.over(leaves, values["_step"], device, on_host)
+            else:
+                found[name] = each.at(values["_step"], device, on_host)
+        for name, (value, multiplies) in overrides.get(self, {}).items() if overrides else ():
+            found[name] = product(found[name], value) if multiplies else value
+        for name, mask in self._masks.items():
+            found[name] = where_selected(found[name], mask.of(leaves))
+        return found
 
-    def _check_arguments(self, leaves: Leaves, state: State) -> None:
+    def needs_at(self, arguments: Values) -> tuple[str, ...]:
+        """What it `needs` at a step with these hyperparameters."""
+        return self._needs
+
+    def _needed(self, leaves: Leaves, name: str) -> Any:
+        return argument_for(leaves, name, treats_as_constants(leaves))
+
+    def _check_arguments(self, leaves: Leaves, state: State, needs: tuple[str, ...]) -> None:
         call = leaves._call
         for name in self.extras:
             if name not in call.extras:
                 raise TypeError(f"{self.name} needs {name}; call update(..., {name}={name}).")
-        if "params" in self._needs and call.params is not None:
+        if "params" in needs and call.params is not None:
             moments.check_shapes(leaves, call.flat_params(len(leaves)), "its parameter is")
-        elif "params" in self._needs and leaves._present:
+        elif "params" in needs and leaves._present:
             raise ValueError(f"{self.name} needs params; call update(updates, state, params).")
         for moment in state.get("moments", {}).values():
             moments.check_shapes(leaves, trees.flatten(moment), "init saw")
+            trees.require_alike(leaves._tree, call.root, moment, "what init saw")
 
     def _run(
         self, leaves: Leaves, state: State, values: Values, arguments: Values, on_host: bool
@@ -155,12 +197,11 @@ class Rule(Stage):
         values = dict(values)
         if old_moments:
             # A moment that began as the parameters would otherwise grow a graph for ever.
-            constant = treats_as_constants(leaves) and not any(map(needs_grad, arguments.values()))
+            constant = treats_as_constants(leaves) and not leaves._call.differentiates
             values |= moments.opened(leaves, old_moments, constant)
-        if self._needs:
-            arguments = {**arguments, **{name: _needed(leaves, name) for name in self._needs}}
+        needed = {name: self._needed(leaves, name) for name in self.needs_at(arguments)}
         leaves._must_be_new = True
-        returned = self.apply(leaves, values, **arguments)
+        returned = self.apply(leaves, values, **arguments, **needed)
         if not _is_a_result(returned):
             raise TypeError(
                 f"the apply of {self.name} must return the updates as Leaves, and a dict of the "
@@ -171,7 +212,7 @@ class Rule(Stage):
         moved = moments.take_out(changed, old_moments) if old_moments else {}
         if updates is not leaves:
             leaves._become(updates)
-        if self._hyperparameters and "_step" not in changed:
+        if self.hyperparameters and "_step" not in changed:
             changed["_step"] = values["_step"] + 1
         following = {
             self.name: unless_skipped(keep, write_fields(fields, changed, on_host), fields)
@@ -179,6 +220,10 @@ class Rule(Stage):
         if old_moments:
             following["moments"] = moments.following(leaves, old_moments, moved, keep)
         return following
+
+
+def _as_tensor(value: Number | ByLeaf, device: torch.device) -> Tensor | ByLeaf:
+    return value if isinstance(value, ByLeaf) else as_tensor(value, device)
 
 
 def _is_a_result(returned: Any) -> bool:
@@ -217,9 +262,9 @@ def _is_number(value: object) -> bool:
     return isinstance(value, (int, float))
 
 
-def _needed(leaves: Leaves, name: str) -> Any:
+def argument_for(leaves: Leaves, name: str, constant: bool) -> Any:
     """The argument of `update` that a rule `needs`."""
-    call, constant = leaves._call, treats_as_constants(leaves)
+    call = leaves._call
     if name != "params":
         value = detached(call.extras[name]) if constant else call.extras[name]
         return move(leaves._shown(value) if _is_number(value) else value, leaves.device)

@@ -9,20 +9,39 @@ import copy
 import warnings
 
 from gradrail._base.trees import State
+from gradrail._core.fused_optimizer import Ending, FusedOptimizer
+from gradrail._core.fusion import match_optimizer
 from gradrail._core.rule import Rule
 from gradrail._core.stage import Recipe, Run, Stage, plan_each
 from gradrail._tensors.leaves import Leaves
 
 
+def run_each(
+    runs: list[Run],
+    leaves: Leaves,
+    states: list[State],
+    optimizer: FusedOptimizer | None,
+    ending: Ending,
+) -> list[State]:
+    """The next states. The last few stages may be an optimizer that a kernel can run."""
+    first = len(runs) - (len(optimizer.rules) if optimizer else 0)
+    following = [run(leaves) for run in runs[:first]]
+    fused = optimizer and optimizer.on_leaves(leaves, states[first:], ending)
+    return following + (fused or [run(leaves) for run in runs[first:]])
+
+
 class Series(Stage):
     """A skip reaches to its end, and turns into zeros there."""
 
+    _optimizer: FusedOptimizer | None
+
     def plan(self, leaves: Leaves, state: State) -> Run:
-        runs = plan_each(self.flatten(), leaves, self.unpack(state))
+        olds = self.unpack(state)
+        runs = plan_each(self.flatten(), leaves, olds)
 
         def run(leaves: Leaves) -> State:
             outer = leaves._keep
-            states = [each(leaves) for each in runs]
+            states = run_each(runs, leaves, olds, self._optimizer, "inner")
             leaves._end_skip(outer)
             return self.pack(states)
 
@@ -47,6 +66,7 @@ class Guarded(Series):
                 process_group=next((group for group in groups if group is not None), None),
                 norm_type=(inner if any_norm else rule).settings.norm_type,
             )
+        self._optimizer = match_optimizer(self.flatten())
 
     def label(self, recipe: Recipe) -> None:
         super().label(recipe)
@@ -70,12 +90,18 @@ class Chain(Series):
     """Stages in a row.
 
     Attributes:
-        members: The stages as given. In `inners`, a guard without `inner` holds those after it.
+        members: The stages, with nested chains opened up. In `inners`, a guard without `inner`
+            holds those after it.
     """
 
     name = "chain"
+    members: list[Stage]
 
-    def __init__(self, members: list[Stage]) -> None:
+    def __init__(self, given: list[Stage]) -> None:
+        self._given = given
+        members = [
+            x for each in given for x in (each.members if isinstance(each, Chain) else [each])
+        ]
         self.members, self.inners, self._ends_in_bare_guard = members, tuple(members), False
         for index, member in enumerate(members):
             if isinstance(member, Guarded) and member.inner is None:
@@ -85,6 +111,10 @@ class Chain(Series):
                 break
         if members:
             self.settings = self.inners[0].settings
+        self._optimizer = match_optimizer(self.flatten())
+
+    def label(self, recipe: Recipe) -> None:
+        self.recipe = recipe  # whatever it is called, its state is a chain's
 
     def init(self, params: Leaves) -> State:
         earlier = self.inners[:-1] if self._ends_in_bare_guard else ()
@@ -94,7 +124,11 @@ class Chain(Series):
                 f"spoiled by then; put the guard first in the chain.",
                 stacklevel=3,
             )
-        return {"chain": {}, "inner": tuple(stage.init(params) for stage in self.inners)}
+        states = []
+        for stage in self.inners:
+            states.append(stage.init(params))
+            params = stage.passed_on(params)
+        return {"chain": {}, "inner": tuple(states)}
 
     def flatten(self) -> list[Stage]:
         return [*self.inners[:-1], *self.inners[-1].flatten()] if self.inners else []
@@ -115,4 +149,14 @@ class Chain(Series):
         return {"chain": {}, "inner": inner}
 
     def __repr__(self) -> str:
-        return f"chain({', '.join(map(repr, self.members))})"
+        return super().__repr__() if self._is_named() else f"chain({', '.join(self._shown())})"
+
+    def _is_named(self) -> bool:
+        return self.recipe is not None and self.recipe.factory.__name__ != "chain"
+
+    def _shown(self) -> list[str]:
+        shown = []
+        for stage in self._given:
+            opened = isinstance(stage, Chain) and not stage._is_named()
+            shown += stage._shown() if isinstance(stage, Chain) and opened else [repr(stage)]
+        return shown

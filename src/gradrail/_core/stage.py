@@ -47,6 +47,7 @@ class Stage(ABC):
         inners: The stages that it wraps.
         extras: The further keyword arguments of `update` that it reads.
         reshapes: Whether it changes the shapes of the leaves, in `plan` as well as when it runs.
+        only_drops: Whether all that it changes so is to make some of them `None`.
     """
 
     name = ""
@@ -54,7 +55,7 @@ class Stage(ABC):
     settings = Settings()
     inners: tuple[Stage, ...] = ()
     extras: tuple[str, ...] = ()
-    reshapes = False
+    reshapes = only_drops = False
 
     @abstractmethod
     def init(self, params: Leaves) -> State:
@@ -66,6 +67,10 @@ class Stage(ABC):
 
         The leaves are as the call got them, not as the stages before this one will leave them.
         """
+
+    def passed_on(self, params: Leaves) -> Leaves:
+        """The parameters that the stages after this one need a state for."""
+        return params
 
     def flatten(self) -> list[Stage]:
         """The stages to run one after another, in place of this one, at the end of a chain."""
@@ -108,9 +113,9 @@ class Stage(ABC):
     def __repr__(self) -> str:
         if self.recipe is None:
             return super().__repr__()
-        _, args, kwargs = self.recipe
+        factory, args, kwargs = self.recipe
         shown = [*map(repr, args), *(f"{key}={value!r}" for key, value in kwargs.items())]
-        return f"{self.name}({', '.join(shown)})"
+        return f"{factory.__name__}({', '.join(shown)})"
 
 
 def plan_each(stages: Sequence[Stage], leaves: Leaves, states: list[State]) -> list[Run]:

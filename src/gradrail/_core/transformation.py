@@ -1,4 +1,4 @@
-"""The one transformation type, how one is made, and the route that each `update` takes."""
+"""The one transformation type, and how one is made."""
 
 from __future__ import annotations
 
@@ -8,13 +8,11 @@ from collections.abc import Callable
 from typing import Any, ParamSpec, TypeAlias
 
 from gradrail._base.trees import State, Tree
-from gradrail._core import fusion, torchopt_quirks
+from gradrail._core import torchopt_quirks
 from gradrail._core.foreign import Foreign
+from gradrail._core.runner import Runner
 from gradrail._core.series import Chain
-from gradrail._core.stage import FACTORIES, Recipe, Stage, plan_each
-from gradrail._tensors import shards
-from gradrail._tensors.call import Call
-from gradrail._tensors.leaves import Leaves
+from gradrail._core.stage import FACTORIES, Recipe, Stage
 
 Arguments = ParamSpec("Arguments")
 Pair: TypeAlias = tuple[Callable[..., State], Callable[..., tuple[Tree, State]]]
@@ -39,6 +37,17 @@ class GradientTransformation(torchopt_quirks.TorchoptTransformation):
 
     __slots__ = ()
 
+    def step(
+        self, params: Tree, grads: Tree, state: State, *, inplace: bool = True, **extras: Any
+    ) -> tuple[Tree, State]:
+        """`update` and then `apply_updates`, fused where it can be. Returns `(params, state)`.
+
+        In place it may overwrite `grads`. The updates are not rounded to the gradients' dtypes on
+        the way, and a parameter that is listed twice counts and steps once.
+        """
+        runner = _runner_behind(self.update) or Runner(stage_of(self, "tx"))
+        return runner.step(params, grads, state, inplace, extras)
+
     def chain(self, next: Pair) -> GradientTransformation:  # type: ignore[override]
         """Returns `gradrail.chain(self, next)`."""
         return chain(self, next)
@@ -48,87 +57,14 @@ class GradientTransformation(torchopt_quirks.TorchoptTransformation):
         return super().__repr__() if owner is None else repr(owner)
 
 
-class Runner:
-    """A stage at the top level, whose `init` and `update` take trees.
-
-    Args:
-        attached: Whether it serves a torch optimizer, to which a skip must give `None` and leave
-            the gradients as they are.
-    """
-
-    def __init__(self, stage: Stage, attached: bool = False) -> None:
-        self.stage, self._attached, stages = stage, attached, stage.flatten()
-        self.extras = {name for inner in stage.walk() for name in inner.extras}
-        self._reshapes = any(inner.reshapes for inner in stage.walk())
-        count, self._fused = fusion.match([] if attached else stages)
-        self._start, self._rest = stages[:count], stages[count:]
-
-    def init(self, params: Tree) -> State:
-        return self.stage.init(Leaves(params, Call(root="params")))
-
-    def update(
-        self,
-        updates: Tree,
-        state: State,
-        params: Tree = None,
-        *,
-        inplace: bool = True,
-        **extras: Any,
-    ) -> tuple[Tree, State]:
-        for name in extras:
-            if name not in self.extras:
-                raise TypeError(
-                    f"update() got the argument {name!r}, which {self!r} does not take."
-                )
-        states = self.stage.unpack(state)
-        # Sharded parameters can call for a collective that the updates alone do not show.
-        fused = self._fused if inplace and not shards.any_in(params) else None
-        if fused and not self._rest:
-            if fused(updates, states) is not None:
-                return updates, self.stage.pack(states)
-            fused = None
-
-        root = "grads" if self._attached else "updates"
-        leaves = Leaves(updates, Call(params, inplace, extras, root, self._attached))
-        # The rest is planned first, because a kernel writes as soon as it has accepted.
-        done = len(self._start)
-        runs = plan_each(self._rest, self._to_plan_on(leaves), states[done:])
-        keep = fused(updates, states) if fused and not leaves._call.holds else None
-        if keep is None:
-            runs, done = plan_each(self._start, leaves, states[:done]) + runs, 0
-        else:
-            leaves._keep, leaves._grouping = keep, None
-        states[done:] = [run(leaves) for run in runs]
-        return leaves._finish(), self.stage.pack(states)
-
-    def _to_plan_on(self, leaves: Leaves) -> Leaves:
-        """The leaves, or a second object for them if planning will change their shapes."""
-        if not self._reshapes:
-            return leaves
-        leaves._grouped()  # which checks them
-        return leaves._like(leaves._present, fresh=False)
-
-    def __repr__(self) -> str:
-        return repr(self.stage)
-
-    def __reduce__(self) -> tuple[Any, ...]:
-        recipe = self.stage.recipe
-        if recipe is None:
-            raise TypeError(f"only what a factory made can be copied, not {self!r}.")
-        # A built-in factory goes by its public name, which does not change when files move.
-        maker = self.stage.name if recipe.is_built_in() else recipe.factory
-        return _remake, (maker, recipe.args, recipe.kwargs)
-
-
-def _remake(maker: str | Callable[..., Any], args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
-    return (FACTORIES[maker] if isinstance(maker, str) else maker)(*args, **kwargs).update.__self__
-
-
-def factory(make: Callable[Arguments, Stage]) -> Callable[Arguments, GradientTransformation]:
+def factory(
+    make: Callable[Arguments, Stage | GradientTransformation],
+) -> Callable[Arguments, GradientTransformation]:
     """Decorates a function that returns a `Rule`, so that it returns a transformation.
 
     The function's name becomes the key of the state and the prefix of the metrics. Its arguments
-    are remembered for `repr`, pickling and deep copies.
+    are remembered for `repr`, pickling and deep copies. It may also return a `gradrail.chain`,
+    whose state and metrics stay a chain's.
 
     Examples:
         >>> @gradrail.factory
@@ -142,9 +78,12 @@ def factory(make: Callable[Arguments, Stage]) -> Callable[Arguments, GradientTra
     @functools.wraps(make)
     def made(*args: Arguments.args, **kwargs: Arguments.kwargs) -> GradientTransformation:
         stage = make(*args, **kwargs)
+        if isinstance(stage, GradientTransformation):
+            stage = Chain([stage_of(stage, make.__name__)])
         if not isinstance(stage, Stage):
             raise TypeError(
-                f"{make.__name__} must return a gradrail.Rule, not {type(stage).__name__}."
+                f"{make.__name__} must return a gradrail.Rule, not {type(stage).__name__}; "
+                f"put any other transformation in a gradrail.chain."
             )
         stage.label(Recipe(made, args, kwargs))
         runner = Runner(stage)
@@ -159,7 +98,7 @@ def stage_of(given: Any, name: str) -> Stage:
     """The stage for the argument `name`. torchopt's chains are opened up like ours."""
     members = torchopt_quirks.members(given)
     if members is not None:
-        return _chained([stage_of(member, name) for member in members])
+        return Chain([stage_of(member, name) for member in members])
     if not (isinstance(given, (tuple, list)) and len(given) == 2 and all(map(callable, given))):
         if inspect.isfunction(given):
             raise TypeError(
@@ -170,16 +109,16 @@ def stage_of(given: Any, name: str) -> Stage:
             f"{name} must be a transformation, an (init, update) pair, not {type(given).__name__}."
         )
     init, update = given
-    owner = getattr(update, "__self__", None)
-    if isinstance(owner, Runner) and init == owner.init:
-        return owner.stage
-    return Foreign(init, update)
+    runner = _runner_behind(update)
+    return runner.stage if runner and _runner_behind(init) is runner else Foreign(init, update)
 
 
-def _chained(stages: list[Stage]) -> Chain:
-    return Chain(
-        [x for stage in stages for x in (stage.members if isinstance(stage, Chain) else [stage])]
-    )
+def _runner_behind(method: Any) -> Runner | None:
+    try:  # torch.compile cannot see this attribute through getattr
+        owner = method.__self__
+    except AttributeError:
+        return None
+    return owner if isinstance(owner, Runner) else None
 
 
 @factory
@@ -198,4 +137,4 @@ def chain(*transformations: Pair) -> Stage:
         [tensor([-0.0600, -0.0800])]
     """
     numbered = enumerate(transformations, start=1)
-    return _chained([stage_of(given, f"argument {number} of chain") for number, given in numbered])
+    return Chain([stage_of(given, f"argument {number} of chain") for number, given in numbered])

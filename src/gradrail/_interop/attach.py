@@ -18,7 +18,8 @@ from gradrail._base.numbers import widen
 from gradrail._base.trees import State, Tree
 from gradrail._core import checkpoint
 from gradrail._core.metrics import metrics
-from gradrail._core.transformation import Pair, Runner, stage_of
+from gradrail._core.runner import Runner
+from gradrail._core.transformation import Pair, stage_of
 from gradrail._interop.dropins import gradients_of
 from gradrail._tensors.call import Call
 from gradrail._tensors.leaves import Leaves

@@ -34,6 +34,37 @@ def unsafe_to_overwrite(leaves: dict[int, Tensor]) -> set[int]:
     return unsafe
 
 
+def is_unwritable(tensor: Tensor) -> bool:
+    """Whether torch would refuse to write to a tensor, whatever the others are."""
+    return is_immutable(tensor) or bool(_overlapping({0: shards.local(tensor)}))
+
+
+def repeats(tensors: list[Any], by_memory: bool) -> dict[int, int]:
+    """For each tensor that came earlier in the list too, the index where it first did.
+
+    With `by_memory`, another view of exactly the same entries is the same tensor.
+    """
+    firsts: dict[Any, int] = {}
+    found = {}
+    for index, tensor in enumerate(tensors):
+        if isinstance(tensor, Tensor):
+            key: Any = tensor
+            if (
+                by_memory
+                and _has_address(tensor)
+                and tensor.layout == torch.strided
+                and tensor.numel()
+            ):
+                key = tensor.device, tensor.data_ptr(), tensor.dtype, tensor.shape, tensor.stride()
+            if firsts.setdefault(key, index) != index:
+                found[index] = firsts[key]
+    return found
+
+
+def _has_address(tensor: Tensor) -> bool:
+    return type(tensor) in PLAIN_TYPES and tensor.device.type not in ("meta", *LAZY_DEVICES)
+
+
 def _overlapping(tensors: dict[int, Tensor]) -> list[int]:
     """The keys of the tensors that overlap another one or themselves. It errs towards yes."""
     eager = is_eager()
@@ -58,7 +89,7 @@ def _overlapping(tensors: dict[int, Tensor]) -> list[int]:
 
 def _address(tensor: Tensor, eager: bool) -> tuple[Any, Any]:
     """Which memory a tensor is in, and at which byte."""
-    if eager and type(tensor) in PLAIN_TYPES and tensor.device.type not in ("meta", *LAZY_DEVICES):
+    if eager and _has_address(tensor):
         return tensor.device, tensor.data_ptr()
     # torch.compile cannot trace an offset, so there all views of one base count as overlapping.
     offset = 0 if torch.compiler.is_compiling() else tensor.storage_offset() * tensor.itemsize

@@ -2,22 +2,61 @@
 
 from __future__ import annotations
 
+from collections.abc import Callable
+from typing import Any, TypeAlias
+
 import torch
 from torch import Tensor
 
 from gradrail._backends import choice
 from gradrail._backends.per_leaf import Operation, as_reals, from_reals
 from gradrail._base.numbers import Number, move
+from gradrail._base.torch_internals import needs_grad
 from gradrail._tensors import ranks, shards, sparse
 from gradrail._tensors.grouping import Grouping, Present, repack
 
 
+class ByLeaf:
+    """An operand that differs by leaf: a number, a 0-d tensor or a tensor of the leaf's shape."""
+
+    def __init__(self, values: dict[int, Number]) -> None:
+        self.values = values
+
+    def __neg__(self) -> ByLeaf:
+        return ByLeaf({index: -value for index, value in self.values.items()})
+
+
+Operand: TypeAlias = Number | ByLeaf
+
+
+def product(a: Operand, b: Operand) -> Operand:
+    if not isinstance(a, ByLeaf):
+        return product(b, a) if isinstance(b, ByLeaf) else a * b
+    others = b.values if isinstance(b, ByLeaf) else dict.fromkeys(a.values, b)
+    return ByLeaf({i: value * others[i] for i, value in a.values.items() if i in others})
+
+
+def carries_grad(operand: object) -> bool:
+    values = operand.values.values() if isinstance(operand, ByLeaf) else [operand]
+    return any(needs_grad(value) for value in values)
+
+
+def by_leaf(vector: Tensor, count: int) -> ByLeaf:
+    """A vector with a value for each of `count` leaves."""
+    if vector.shape != (count,):
+        raise ValueError(
+            f"Leaves take only a 0-d tensor or a vector with a value for each of the {count} "
+            f"leaves, not one of shape {tuple(vector.shape)}."
+        )
+    return ByLeaf(dict(enumerate(vector.unbind())))
+
+
 def wide_zeros(leaf: Tensor) -> Tensor:
     dense = leaf if leaf.layout == torch.strided else leaf.to_dense()
-    return torch.zeros_like(dense, dtype=_working_dtype(leaf))
+    return torch.zeros_like(dense, dtype=working_dtype(leaf))
 
 
-def _working_dtype(leaf: Tensor) -> torch.dtype:
+def working_dtype(leaf: Tensor) -> torch.dtype:
     least = torch.complex64 if leaf.is_complex() else torch.float32
     return leaf.dtype if leaf.dtype.itemsize >= least.itemsize else least
 
@@ -27,7 +66,7 @@ def widened(leaves: Present, grouping: Grouping) -> Present:
     copies = {}
     reduced = grouping.dense() if grouping.copied else {}
     for index, leaf in leaves.items():
-        dtype = _working_dtype(leaf)
+        dtype = working_dtype(leaf)
         if shards.is_partial(leaf):
             shard = reduced[index].to(dtype)
             copies[index] = shards.with_local(leaf, shard, shards.whole_placements(leaf))
@@ -52,7 +91,7 @@ def compute(
     operation: Operation,
     leaves: Present,
     grouping: Grouping,
-    other: Present | Number | None,
+    other: Present | Operand | None,
     differentiable: bool,
 ) -> Present:
     """An operation on wide leaves. Only a leaf that both operands have gets a result."""
@@ -62,11 +101,16 @@ def compute(
         if not own:
             continue
         tensors = [_reals(shards.local(leaves[index])) for index in own]
-        operand: list[Tensor] | Number | None = None
+        operand: list[Number] | Number | None = None
+        sharing = shards.summing_groups(sharding, "tree")
         if isinstance(other, dict):
             operand = [_reals(shards.local_like(other[index], leaves[index])) for index in own]
+        elif isinstance(other, ByLeaf):
+            operand = [_operand_for(leaves[i], other.values[i], sharing) for i in own]
+            if operation == "mul":  # a leaf that is masked out may hold inf
+                pairs = zip(tensors, operand, strict=True)
+                tensors = [torch.zeros_like(t) if is_zero(x) else t for t, x in pairs]
         elif other is not None:
-            sharing = shards.summing_groups(sharding, "tree")
             operand = ranks.shared_by(move(other, tensors[0].device), sharing)
         if operation == "sqrt" and differentiable:
             computed = [_root(tensor) for tensor in tensors]
@@ -79,6 +123,29 @@ def compute(
                 leaf, from_reals(reals, leaf.dtype) if leaf.is_complex() else reals
             )
     return {index: results[index] for index in sorted(results)}
+
+
+def is_zero(value: object) -> bool:
+    """Whether a value is known to be 0. A tensor never is, so that it keeps its derivative."""
+    return isinstance(value, float) and value == 0
+
+
+def _operand_for(leaf: Tensor, value: Number, sharing: list[Any]) -> Number:
+    if not isinstance(value, Tensor):
+        return value
+    dtype = torch.float64 if leaf.dtype in (torch.float64, torch.complex128) else torch.float32
+    if not value.dim():
+        return ranks.shared_by(move(value, leaf.device).to(dtype), sharing)
+    own = move(shards.local_like(value, leaf), leaf.device).to(dtype)
+    return own.unsqueeze(-1) if leaf.is_complex() else own
+
+
+def map_whole(leaves: Present, function: Callable[[Tensor], Tensor]) -> Present:
+    """Applies a function to each wide leaf. Every rank of a sharded one does all the work."""
+    results = {}
+    for index, leaf in leaves.items():
+        results[index] = shards.spread_like(function(shards.whole(leaf)), leaf)
+    return results
 
 
 def _root(tensor: Tensor) -> Tensor:

@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from typing import Any, NamedTuple
+from typing import Any, NamedTuple, TypeAlias
 
 from torch import Tensor
 
@@ -20,6 +20,11 @@ class Settings(NamedTuple):
     python_numbers: bool = True
 
 
+# For a rule and the name of one of its hyperparameters: a value from an optimizer's parameter
+# groups, and whether that multiplies the rule's own or replaces it.
+Overrides: TypeAlias = dict[Any, dict[str, tuple[Any, bool]]]
+
+
 class Call:
     """The arguments of one `update`.
 
@@ -28,6 +33,7 @@ class Call:
         root: What errors call the tree.
         skips_as_none: Whether a skipped step gives `None` leaves in place of zeros.
         holds: How many reasons there are not to overwrite the caller's memory yet.
+        differentiates: Whether a hyperparameter of any stage needs its derivative.
         overwritable: The caller's tensors that are to end up holding the result, by index.
     """
 
@@ -38,10 +44,11 @@ class Call:
         extras: dict[str, Any] | None = None,
         root: str = "updates",
         skips_as_none: bool = False,
+        overrides: Overrides | None = None,
     ) -> None:
         self.params, self.inplace, self.extras = params, inplace, extras or {}
-        self.root, self.skips_as_none = root, skips_as_none
-        self.holds = 0
+        self.root, self.skips_as_none, self.overrides = root, skips_as_none, overrides
+        self.holds, self.differentiates = 0, False
         self.overwritable: dict[int, Tensor] = {}
         self._flat_params: list[Any] | None = None
         self._sharded_params: dict[int, Tensor] | None = None if shards.any_in(params) else {}

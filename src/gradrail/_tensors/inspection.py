@@ -7,7 +7,6 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from gradrail._backends.choice import choose
 from gradrail._base import checks, trees
 from gradrail._base.numbers import CPU, as_flag, as_tensor
 from gradrail._base.trees import Tree
@@ -66,20 +65,3 @@ def describe_nonfinite(leaves: Leaves) -> str:
     names = ", ".join(map(leaves.name, bad[:_MOST_NAMED])) or "the leaves of another rank"
     more = f" and {len(bad) - _MOST_NAMED} more" if len(bad) > _MOST_NAMED else ""
     return f"NaN or inf in {names}{more}"
-
-
-def backend_report(tree: Tree) -> dict[tuple[torch.device, torch.dtype], str]:
-    """For each (device, dtype) group of a tree, the backend that `"auto"` picks and why.
-
-    Examples:
-        >>> for group, choice in gradrail.backend_report([torch.ones(2)]).items():
-        ...     print(group, choice)
-        (device(type='cpu'), torch.float32) native (dense CPU tensors in eager mode, ...)
-    """
-    choices: dict[tuple[torch.device, torch.dtype], dict[str, None]] = {}
-    leaves = Leaves(tree, Call(root="tree"))
-    leaves._check_leaves()
-    for _, leaf in leaves.items():
-        kind, why = choose(shards.local(leaf))
-        choices.setdefault((leaf.device, leaf.dtype), {})[f"{kind.name} ({why})"] = None
-    return {group: " and ".join(found) for group, found in choices.items()}

@@ -16,6 +16,7 @@ from gradrail._base.numbers import CPU, Flag, Number, as_flag, as_tensor, consta
 from gradrail._base.torch_internals import is_transformed, needs_grad
 from gradrail._base.trees import Tree
 from gradrail._tensors import aliasing, arithmetic, clip_node, norms, ranks, sparse, writing
+from gradrail._tensors.arithmetic import Operand
 from gradrail._tensors.call import Call, Settings
 from gradrail._tensors.grouping import Grouping, Present, as_one_group, group
 
@@ -30,9 +31,10 @@ class Leaves:
 
     A `Rule` gets its gradients, parameters and moments in this form. `len` counts the leaves.
 
-    `+`, `-`, `*` and `/` take a number, a 0-d tensor or other `Leaves`, and return new `Leaves`.
-    They compute in float32 at least, on complex entries as pairs of reals, and on sparse leaves as
-    if dense. A leaf that is `None` in either operand is `None` in the result.
+    `+`, `-`, `*` and `/` take a number, a 0-d tensor, a vector with a value for each leaf or other
+    `Leaves`, and return new `Leaves`. They compute in float32 at least, on complex entries as pairs
+    of reals, and on sparse leaves as if dense. A leaf that is `None` in either operand is `None` in
+    the result.
 
     A method whose name ends in `_` changes this object. Whether that overwrites any tensor is
     decided by `update`'s `inplace`.
@@ -85,6 +87,10 @@ class Leaves:
     def name(self, index: int) -> str:
         """How an error should refer to a leaf, such as `updates['encoder'][0]`."""
         return self._call.root + trees.spell(trees.paths(self._tree)[index])
+
+    def present(self) -> Tensor:
+        """A vector that says of each leaf whether it is not `None`."""
+        return constants([leaf is not None for leaf in self._flat()], self._grouped().device) > 0
 
     def sizes(self) -> Tensor:
         """A vector of each leaf's number of entries, which is 0 for `None`."""
@@ -182,16 +188,23 @@ class Leaves:
         """-1, 0 or 1."""
         return self._compute("sign")
 
-    def __add__(self, other: Leaves | Number) -> Leaves:
+    def map_whole(self, function: Callable[[Tensor], Tensor]) -> Leaves:
+        """New leaves from a function of a whole leaf, which gets it dense and in float32 at least.
+
+        It must return a new tensor of that shape and dtype. A sharded leaf is gathered for it.
+        """
+        return self._like(arithmetic.map_whole(self._wide(), function))
+
+    def __add__(self, other: Leaves | Operand) -> Leaves:
         return self._compute("add", other)
 
-    def __sub__(self, other: Leaves | Number) -> Leaves:
+    def __sub__(self, other: Leaves | Operand) -> Leaves:
         return self._compute("sub", other) if isinstance(other, Leaves) else self + -other
 
-    def __mul__(self, other: Leaves | Number) -> Leaves:
+    def __mul__(self, other: Leaves | Operand) -> Leaves:
         return self._compute("mul", other)
 
-    def __truediv__(self, other: Leaves | Number) -> Leaves:
+    def __truediv__(self, other: Leaves | Operand) -> Leaves:
         return self._compute("div", other)
 
     def __neg__(self) -> Leaves:
@@ -238,17 +251,22 @@ class Leaves:
         return other
 
     def _part(self, positions: Sequence[int]) -> Leaves:
-        """These settled leaves, with `None` everywhere but at some positions."""
+        """These leaves and what is pending on them, with `None` but at some positions."""
         present = self._present
         part = self._like({i: present[i] for i in positions if i in present}, self._is_fresh)
         part._positions, part._keep, part._is_writable = positions, self._keep, self._is_writable
+        part._factor, part._is_filled = self._factor, self._is_filled
+        part._originals = {i: self._originals[i] for i in positions if i in self._originals}
+        part._must_be_new = self._must_be_new
         return part
 
     def _join(self, present: Present, parts: list[Leaves]) -> None:
-        """Takes the leaves of its released parts, along with those that were in none."""
+        """Takes the leaves of its released parts, which may still be wide."""
         self._swap({index: present[index] for index in sorted(present)})
         self._is_writable = all(leaves._is_writable for leaves in [self, *parts])
         self._is_fresh = all(leaves._is_fresh for leaves in [self, *parts])
+        self._originals = {i: x for part in parts for i, x in part._originals.items()}
+        self._factor, self._must_be_new = None, False
         self._is_filled = False  # a part may have ended a skip of its own
 
     def _swap(self, present: Present) -> None:
@@ -427,9 +445,9 @@ class Leaves:
             originals, self._originals = self._originals, {}
             self._swap(arithmetic.narrowed(self._present, originals))
 
-    def _release(self) -> None:
-        """Settles the leaves before they leave gradrail's hands."""
-        self._settle()
+    def _release(self, narrow: bool = True) -> None:
+        """Settles the leaves before they leave gradrail's hands, or those of a part."""
+        self._settle(narrow)
         if self._must_be_new and not self._is_fresh:
             if self._grouped().differentiable:
                 self._replace({index: leaf.clone() for index, leaf in self._present.items()})
@@ -465,14 +483,13 @@ class Leaves:
         self._settle(narrow=False)
         return self._present
 
-    def _compute(self, operation: Operation, other: Leaves | Number | None = None) -> Leaves:
+    def _compute(self, operation: Operation, other: Leaves | Operand | None = None) -> Leaves:
         if isinstance(other, Tensor) and other.dim():
-            raise ValueError(
-                f"Leaves take only a 0-d tensor, not one of shape {tuple(other.shape)}."
-            )
+            other = arithmetic.by_leaf(other, self._count)
         present, operand = self._wide(), other._wide() if isinstance(other, Leaves) else other
         both = [self, other] if isinstance(other, Leaves) else [self]
-        differentiable = needs_grad(other) or any(x._grouped().differentiable for x in both)
+        differentiable = any(x._grouped().differentiable for x in both)
+        differentiable = differentiable or arithmetic.carries_grad(other)
         for leaves in both if differentiable else ():
             if not leaves._grouped().differentiable:  # autograd may save them all the same
                 leaves._is_writable = False

@@ -90,6 +90,21 @@ def local_like(leaf: Any, other: Tensor) -> Tensor:
     return local(leaf)
 
 
+def whole(leaf: Any) -> Tensor:
+    """All the entries of a leaf, on every rank."""
+    return leaf.full_tensor() if is_dtensor(leaf) else leaf
+
+
+def spread_like(tensor: Tensor, leaf: Any) -> Tensor:
+    """The inverse of `whole`, which needs no collective."""
+    if not is_dtensor(leaf):
+        return tensor
+    mesh = leaf.device_mesh
+    replicated = [sys.modules[_MODULE].Replicate()] * mesh.ndim
+    copies = type(leaf).from_local(tensor, mesh, replicated, run_check=False)
+    return copies.redistribute(placements=leaf.placements)
+
+
 def empty_shard(param: Any) -> Tensor:
     """An empty shard with the rows of `param`'s, for a rank that lacks a gradient others have."""
     shard = local(param.detach())

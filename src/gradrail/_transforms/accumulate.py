@@ -11,7 +11,7 @@ from torch import Tensor
 from gradrail._backends.choice import check_backend
 from gradrail._backends.scalars import read_fields, write_fields
 from gradrail._base import checks
-from gradrail._base.numbers import INF, Flag, Number, constants, detached, negate, where
+from gradrail._base.numbers import INF, Flag, Number, detached, negate, where
 from gradrail._base.trees import State
 from gradrail._core.hyperparameters import Hyperparameter
 from gradrail._core.moments import check_shapes
@@ -102,7 +102,7 @@ class Accumulate(Stage):
         self._size, self.settings = _group_size(every), Settings(check_backend(backend))
         self._buffered = not (isinstance(every, int) and every == 1)
         self.inners = (inner,)
-        if any(stage.reshapes for stage in inner.walk()):
+        if any(stage.reshapes and not stage.only_drops for stage in inner.walk()):
             raise ValueError(
                 "accumulate cannot hold a transformation that drops the batch axis; "
                 "use chain(clip_per_example(...), accumulate(...))."
@@ -150,7 +150,7 @@ class Accumulate(Stage):
     def _add(self, leaves: Leaves, own: State, old: Values, weight: Number, closing: Flag) -> State:
         """Takes in a micro-batch, and makes the leaves the mean or skips them."""
         leaves._settle()
-        device, on_host = leaves._grouped().device, leaves._grouped().on_host
+        on_host = leaves._grouped().on_host
         total = old["_weight"] + weight if self._buffered else weight
         emit = closing & (total > 0)
         if on_host or leaves._call.skips_as_none:
@@ -162,8 +162,7 @@ class Accumulate(Stage):
             "pending": (old["pending"] + 1) * staying,
         }
         if self._buffered:
-            present = constants([leaf is not None for leaf in leaves._flat()], device)
-            seen = old["_seen"] | ((present > 0) & (weight > 0))
+            seen = old["_seen"] | (leaves.present() & (weight > 0))
             new |= {"_weight": total * staying, "_seen": seen & staying}
             means = running_mean.add(leaves, own["means"], weight / where(total > 0, total, 1.0))
             if emit is not False:

@@ -86,10 +86,7 @@ class Partition(Stage):
 
     def init(self, params: Leaves) -> State:
         parts = self._split(params, self._keys.of(params))
-        return {
-            self.name: {},
-            "inner": {k: self._stages[k].init(part) for k, part in parts.items()},
-        }
+        return {self.name: {}, "inner": {k: x.init(parts[k]) for k, x in self._stages.items()}}
 
     def plan(self, leaves: Leaves, state: State) -> Run:
         self.fields_of(state)
@@ -99,39 +96,36 @@ class Partition(Stage):
         leaves._grouped()
         keys, count = self._keys.of(leaves), len(leaves)
         parts = self._split(leaves, keys)
-        runs = {k: self._stages[k].plan(part, state["inner"][k]) for k, part in parts.items()}
+        runs = {k: stage.plan(parts[k], state["inner"][k]) for k, stage in self._stages.items()}
         if self._reshapes_inside:
             _merge(leaves, keys, parts)
 
         def run(leaves: Leaves) -> State:
-            leaves._release()
             leaves._grouped()
             # An earlier stage may have brought in leaves that were None, or another tree.
             current = self._keys.of(leaves, keys if len(leaves) == count else None)
             parts, states = self._split(leaves, current), {}
             for key, part in parts.items():
-                states[key] = runs[key](part)
+                if key is not None:
+                    states[key] = runs[key](part)
                 part._end_skip(leaves._keep)
-                part._release()
+                part._release(narrow=False)
             _merge(leaves, current, parts)
             return {self.name: {}, "inner": states}
 
         return run
 
-    def _split(self, leaves: Leaves, keys: Keys) -> dict[str, Leaves]:
-        """The leaves that each stage is to see."""
-        positions: dict[str, list[int]] = {key: [] for key in self._stages}
-        for index in sorted(keys) if leaves._positions is None else leaves._positions:
-            key = keys.get(index)
-            if key is not None:
-                positions[key].append(index)
+    def _split(self, leaves: Leaves, keys: Keys) -> dict[str | None, Leaves]:
+        """The leaves that each stage is to see, and under None those that pass."""
+        positions: dict[str | None, list[int]] = {key: [] for key in [*self._stages, None]}
+        for index in range(len(leaves)) if leaves._positions is None else leaves._positions:
+            positions[keys.get(index)].append(index)
         return {key: leaves._part(own) for key, own in positions.items()}
 
 
-def _merge(leaves: Leaves, keys: Keys, parts: dict[str, Leaves]) -> None:
+def _merge(leaves: Leaves, keys: Keys, parts: dict[str | None, Leaves]) -> None:
     """Puts the parts' leaves in place of those that were routed to them."""
-    passed = {i: leaf for i, leaf in leaves._present.items() if keys.get(i) is None}
     routed = {
         i: x for k, part in parts.items() for i, x in part._present.items() if keys.get(i) == k
     }
-    leaves._join({**passed, **routed}, list(parts.values()))
+    leaves._join(routed, list(parts.values()))

@@ -1,0 +1,106 @@
+"""A guard and a clip in one kernel."""
+
+from __future__ import annotations
+
+from types import SimpleNamespace
+from typing import Any, Protocol
+
+from gradrail._backends.choice import first_choice
+from gradrail._backends.per_leaf import Shrunk
+from gradrail._backends.scalars import read_fields
+from gradrail._base.numbers import INF, Flag, Number
+from gradrail._base.trees import State, Tree
+from gradrail._core.rule import Rule
+
+
+class FusedClip(Protocol):
+    def __call__(self, tree: Tree, states: list[State], kernel: Any = None) -> bool | None:
+        """Runs a row in place, replaces the first few states, and says whether the step is kept.
+
+        If the kernel declines, it returns None and changes nothing. `kernel` stands in for the
+        backend's `clip_by_norm`, and gets `tree` whatever that is.
+        """
+
+
+class _Measured:
+    """Stands in for leaves whose finite norm a kernel has found, and notes what rules decide."""
+
+    def __init__(self, norm: float) -> None:
+        self._norm = norm
+        self.keep: Flag = True
+        self.limit: Number = INF
+
+    def norm(self, detach: bool = False) -> float:
+        return self._norm
+
+    def shrink_to_(self, limit: Number, detach: bool = False) -> Shrunk:
+        self.limit, clipped = limit, type(limit) is float and self._norm > limit
+        return self._norm, limit / self._norm if clipped else 1.0, clipped, True
+
+    def is_finite(self) -> bool:
+        return True
+
+    def keep_if_(self, condition: Flag) -> None:
+        self.keep = condition
+
+
+def constant_norm(rules: list[Rule]) -> FusedClip | None:
+    """The kernel makes the metrics too: on a small tree, calling `apply` would add half again."""
+    guards, clip, backend, otherwise = rules[:-1], rules[-1], first_choice(), decided_limit(rules)
+    if clip.constants is None or "max_norm" not in clip.constants:
+        return None
+    p, limit = clip.settings.norm_type, clip.constants["max_norm"]
+
+    def run(tree: Tree, states: list[State], kernel: Any = None) -> bool | None:
+        # A finite step changes the guard's state only if the step before was skipped.
+        if guards and read_fields(guards[0].fields_of(states[0]))["skipped"] is not False:
+            return otherwise(tree, states, kernel)
+        old = clip.fields_of(states[len(guards)])
+        fields = (kernel or backend.clip_by_norm)(tree, p, limit, old)
+        if fields is None:
+            return None
+        states[len(guards)] = {clip.name: fields}
+        return True
+
+    return run
+
+
+def constant_bound(rules: list[Rule]) -> FusedClip | None:
+    (rule,), backend = rules, first_choice()
+    if rule.constants is None or "bound" not in rule.constants:
+        return None
+    bound = rule.constants["bound"]
+
+    def run(tree: Tree, states: list[State], kernel: Any = None) -> bool | None:
+        rule.fields_of(states[0])
+        clamped = backend.clip_by_value(tree, bound)
+        if clamped is None:
+            return None
+        states[0] = rule.advance(states[0], SimpleNamespace(clamp_=lambda low, high: clamped))
+        return True
+
+    return run
+
+
+def decided_limit(rules: list[Rule]) -> FusedClip:
+    """The rules run between the kernel's two passes, and give it the limit."""
+    p, backend = rules[0].settings.norm_type, first_choice()
+
+    def run(tree: Tree, states: list[State], kernel: Any = None) -> bool | None:
+        following, keep = states[: len(rules)], True
+
+        def limit_for(norm: float) -> Number | None:
+            nonlocal keep
+            grads = _Measured(norm)
+            for index, rule in enumerate(rules):
+                following[index], keep = rule.advance(states[index], grads), grads.keep is True
+                if not keep:
+                    return False if grads.keep is False else None
+            return grads.limit
+
+        if (kernel or backend.clip_by_norm)(tree, p, limit_for) is None:
+            return None
+        states[: len(rules)] = following
+        return keep
+
+    return run
