@@ -98,3 +98,58 @@ def test_per_example_clipping_matches_per_example_global_norm_clip(backend, inpl
     (result,), state = run(tx, list(params.values()), [grads], inplace)
     assert_close(result, [torch.tensor(np.asarray(x)) for x in sums], rtol=1e-10, atol=1e-12)
     assert gradrail.metrics(state)["clip_per_example/clipped_examples"] == int(clipped)
+
+
+def decays(path, leaf):
+    return path[0] != "bias"
+
+
+@pytest.mark.parametrize(
+    ("ours", "theirs"),
+    [
+        (gradrail.trace(0.9), optax.trace(0.9)),
+        (gradrail.trace(0.5, nesterov=True), optax.trace(0.5, nesterov=True)),
+        (gradrail.scale_by_adam(), optax.scale_by_adam()),
+        (gradrail.scale_by_adam(0.5, 0.9, 0.1, 0.2), optax.scale_by_adam(0.5, 0.9, 0.1, 0.2)),
+        (gradrail.scale_by_rms(), optax.scale_by_rms(eps_in_sqrt=False)),
+        (gradrail.scale_by_lion(), optax.scale_by_lion()),
+        (gradrail.add_decayed_weights(0.3), optax.add_decayed_weights(0.3)),
+        (gradrail.scale(-2.5), optax.scale(-2.5)),
+        (
+            gradrail.scale_by_learning_rate(gradrail.linear_schedule(1.0, 0.0, 128)),
+            optax.scale_by_learning_rate(optax.linear_schedule(1.0, 0.0, 128)),
+        ),
+        (
+            gradrail.lion(0.01, weight_decay=0.3, mask=decays),
+            optax.lion(0.01, weight_decay=0.3, mask=lambda tree: {k: k != "bias" for k in tree}),
+        ),
+    ],
+    ids=lambda tx: repr(tx).split("(")[0],
+)
+def test_the_parts_and_lion_equal_optaxs_over_200_steps(ours, theirs, params, inplace):
+    steps = [random_like(params, 10.0 ** (step % 5 - 2)) for step in range(200)]
+    jitted = optax.GradientTransformation(theirs.init, jax.jit(theirs.update))
+    expected = run_optax(jitted, params, steps)
+    assert_close(run(ours, params, steps, inplace)[0], expected, rtol=1e-9, atol=1e-12)
+
+
+@pytest.mark.parametrize(
+    ("ours", "theirs"),
+    [
+        (gradrail.linear_schedule(0.3, 1.7, 20), optax.linear_schedule(0.3, 1.7, 20)),
+        (gradrail.linear_schedule(0.3, 1.7, 0), optax.linear_schedule(0.3, 1.7, 0)),
+        (
+            gradrail.warmup_cosine_schedule(0.7, 5, 30, end=0.1),
+            optax.warmup_cosine_decay_schedule(0.0, 0.7, 5, 30, 0.1),
+        ),
+        (gradrail.warmup_cosine_schedule(0.7, 0, 30), optax.cosine_decay_schedule(0.7, 30)),
+        (
+            gradrail.join_schedules([0.1, gradrail.linear_schedule(1.0, 2.0, 9), abs], [3, 20]),
+            optax.join_schedules([lambda _: 0.1, optax.linear_schedule(1.0, 2.0, 9), abs], [3, 20]),
+        ),
+    ],
+)
+def test_the_schedules_equal_optaxs_on_ints_and_under_vmap(ours, theirs):
+    expected = torch.tensor([float(theirs(step)) for step in range(40)], dtype=torch.float64)
+    assert_close(torch.tensor([ours(step) for step in range(40)], dtype=torch.float64), expected)
+    assert_close(torch.vmap(ours)(torch.arange(40)), expected)

@@ -8,17 +8,23 @@ from gradrail._core.rule import Rule
 from gradrail._core.transformation import GradientTransformation, chain, factory
 from gradrail._interop.attach import attach
 from gradrail._interop.dropins import clip_grad_norm_, clip_grad_value_
+from gradrail._optimizers.aliases import adam, adamw, lion, muon, rmsprop, sgd
+from gradrail._optimizers.schedules import join_schedules, linear_schedule, warmup_cosine_schedule
 from gradrail._tensors.applying import apply_updates
 from gradrail._tensors.inspection import global_norm, nonfinite_leaves
 from gradrail._tensors.leaves import Leaves
 from gradrail._transforms.accumulate import accumulate
 from gradrail._transforms.adaptive import clip_by_leaf_ema, clip_by_quantile, clip_by_zscore
 from gradrail._transforms.entrywise import clip_by_value, zero_nonfinite
+from gradrail._transforms.freeze import freeze
 from gradrail._transforms.global_norm import clip_by_global_norm, clip_grad_norm
 from gradrail._transforms.guards import skip_nonfinite, skip_outliers
 from gradrail._transforms.leafwise import clip_by_leaf_norm, clip_by_leaf_rms, clip_by_param_norm
+from gradrail._transforms.moments import scale_by_adam, scale_by_lion, scale_by_rms, trace
+from gradrail._transforms.muon import scale_by_muon
 from gradrail._transforms.partition import masked, partition
 from gradrail._transforms.per_example import clip_per_example
+from gradrail._transforms.scaling import add_decayed_weights, scale, scale_by_learning_rate
 
 __version__ = "0.1.0"
 
@@ -27,6 +33,9 @@ __all__ = [
     "Leaves",
     "Rule",
     "accumulate",
+    "adam",
+    "adamw",
+    "add_decayed_weights",
     "apply_updates",
     "attach",
     "backend_report",
@@ -44,14 +53,29 @@ __all__ = [
     "clip_grad_value_",
     "clip_per_example",
     "factory",
+    "freeze",
     "global_norm",
+    "join_schedules",
+    "linear_schedule",
+    "lion",
     "load_state_dict",
     "masked",
     "metrics",
+    "muon",
     "nonfinite_leaves",
     "partition",
+    "rmsprop",
+    "scale",
+    "scale_by_adam",
+    "scale_by_learning_rate",
+    "scale_by_lion",
+    "scale_by_muon",
+    "scale_by_rms",
+    "sgd",
     "skip_nonfinite",
     "skip_outliers",
     "state_dict",
+    "trace",
+    "warmup_cosine_schedule",
     "zero_nonfinite",
 ]

@@ -32,12 +32,21 @@ for _, code in blocks(ROOT / "docs/write-your-own.md"):
     exec(code, vars(own_rules))
 
 FACTORIES = factories_in(gradrail) | factories_in(own_rules)
-OPTIMIZERS = ["normalized_momentum"]
+# Our optimizers and their parts. In place they may be fused, which rounds differently.
+MUONS = ["muon", "scale_by_muon"]
+SQUARING = ["adam", "adamw", "rmsprop", "scale_by_adam", "scale_by_rms"]
+PARTS = [*MUONS, *SQUARING, "lion", "scale_by_lion", "sgd", "trace"]
+PARTS += ["add_decayed_weights", "scale", "scale_by_learning_rate"]
+OPTIMIZERS = ["normalized_momentum", *PARTS]
 WITH_BACKEND = [name for name in FACTORIES if name != "clip_grad_norm"]
 
 
 def is_matrix(path, leaf):
     return path[0] != "bias"
+
+
+def has_two_axes(path, leaf):
+    return leaf.dim() >= 2
 
 
 def build(name, backend="auto", **overrides):
@@ -63,11 +72,14 @@ def build(name, backend="auto", **overrides):
         "transformations": {True: clip, False: gradrail.clip_by_value(0.3, backend=backend)},
         "warmup": 2,
         "window": 4,
+        **({"decay": 0.9, "lr": 0.5, "momentum": 0.9} if name in PARTS else {}),
+        **({"step_size": -0.5, "weight_decay": 0.1} if name in PARTS else {}),
         **overrides,
     }
     factory = FACTORIES[name]
     wanted = inspect.signature(factory).parameters
-    return factory(**{key: value for key, value in arguments.items() if key in wanted})
+    tx = factory(**{key: value for key, value in arguments.items() if key in wanted})
+    return gradrail.masked(tx, has_two_axes) if name in MUONS else tx
 
 
 def tree(seed, scale=1.0, dtype=torch.float32):

@@ -3,6 +3,7 @@
 import copy as copying
 import io
 import pickle
+from functools import partial
 
 import optree
 import pytest
@@ -13,7 +14,10 @@ import gradrail
 from gradrail._core.stage import FACTORIES as REGISTERED
 from tests.conformance.subjects import (
     FACTORIES,
+    MUONS,
     OPTIMIZERS,
+    PARTS,
+    SQUARING,
     WITH_BACKEND,
     build,
     converted,
@@ -34,12 +38,33 @@ def form(state):
     return structure, [(leaf.shape, leaf.dtype) for leaf in leaves]
 
 
+def same_unless_fused(name):
+    return assert_close if name in PARTS else assert_same
+
+
+def assert_same_kind(name, output, grad):
+    is_frozen = name == "freeze" and grad.dim() > 1
+    assert (
+        output is None if is_frozen else (output.dtype, output.layout) == (grad.dtype, grad.layout)
+    )
+
+
+def moments_in(state):
+    entries = optree.tree_flatten_with_path(state)[:2]
+    return [x for path, x in zip(*entries, strict=True) if "moments" in path]
+
+
+def without_moments(state):
+    return optree.tree_map_with_path(lambda path, x: None if "moments" in path else x, state)
+
+
 def test_it_is_the_one_type_and_has_a_readable_repr(name):
     tx = build(name)
     assert type(tx) is gradrail.GradientTransformation
     assert isinstance(tx, torchopt.base.GradientTransformation)
     assert tuple(tx) == (tx.init, tx.update)
-    assert repr(tx).startswith(f"{name}(" if name in REGISTERED else "clip_by_global_norm(")
+    shown = repr(tx).removeprefix("masked(" if name in MUONS else "")
+    assert shown.startswith(f"{name}(" if name in REGISTERED else "clip_by_global_norm(")
     assert {key for key, made in REGISTERED.items() if is_built_in(made)} <= set(FACTORIES)
 
 
@@ -57,28 +82,32 @@ def test_it_pickles_and_deep_copies(name, duplicate):
 def test_backends_and_modes_agree_with_float64(name, backend, inplace):
     wide = run(build(name, "per_leaf"), tree(0, dtype=torch.float64), steps(torch.float64))[0]
     outputs, _ = run(build(name, backend), tree(0), steps(), inplace)
-    assert_close(converted(doubles, outputs), wide, rtol=1e-5, atol=1e-7)
-    assert_same(outputs, run(build(name, backend), tree(0), steps(), not inplace)[0])
+    # An optimizer's sums can cancel, so its error goes with the size of their terms.
+    assert_close(converted(doubles, outputs), wide, rtol=1e-5, atol=1e-5 if name in PARTS else 1e-7)
+    same_unless_fused(name)(outputs, run(build(name, backend), tree(0), steps(), not inplace)[0])
 
 
 def test_each_mode_keeps_its_promise(name, backend, inplace):
     tx, params = build(name, backend), tree(0)
     state = tx.init(params)
     for grads in steps():
-        old_moments = optree.tree_leaves(state.get("moments"))
-        old_state = {**state, "moments": None} if inplace else state
+        old_moments = moments_in(state)
+        old_state = without_moments(state) if inplace else state
         before, more = copy([grads, params, old_state]), extras(tx, grads)
         updates, state = tx.update(grads, state, params=params, inplace=inplace, **more)
-        moments = zip(optree.tree_leaves(state.get("moments")), old_moments, strict=True)
+        moments = zip(moments_in(state), old_moments, strict=True)
         assert all((new is old) == inplace for new, old in moments)
         assert_same([params, old_state], before[1:])
         assert list(updates) == list(grads)
+        if name == "freeze":
+            assert updates == {"weight": None, "bias": grads["bias"], "conv": [None]}
+            continue
         same = optree.tree_map(lambda new, old: new.data_ptr() == old.data_ptr(), updates, grads)
         if inplace:
             assert all(optree.tree_leaves(optree.tree_map(lambda a, b: a is b, updates, grads)))
         else:
             assert_same(grads, before[0])
-            assert optree.tree_leaves(same) == [name == "masked", False, False]
+            assert optree.tree_leaves(same) == [name in ("masked", *MUONS), False, False]
 
 
 def test_the_state_is_plain_and_keeps_its_form(name, backend):
@@ -99,7 +128,7 @@ def test_metrics_are_detached_scalars_that_agree_across_backends(name, backend):
         grads = converted(torch.Tensor.requires_grad_, grads)
         _, state = tx.update(grads, state, params=params, inplace=False, **extras(tx, grads))
     found = gradrail.metrics(state)
-    assert found
+    assert bool(found) == (name not in (*PARTS, "freeze"))
     assert all(value.dim() == 0 and not value.requires_grad for value in found.values())
     assert_close(found, gradrail.metrics(run(build(name), params, steps())[1]))
 
@@ -112,6 +141,7 @@ def test_a_leaf_that_is_always_none_is_as_good_as_absent(name, way, inplace):
     assert_close(outputs, [padded(x) for x in run(build(name, way), tree(0), steps())[0]])
 
 
+@pytest.mark.parametrize("name", [name for name in FACTORIES if name not in (*PARTS, "freeze")])
 def test_none_leaves_may_come_and_go(name, backend, inplace):
     absent, zeroed = steps(bad=False), steps(bad=False)
     for step, key in [(0, "weight"), (2, "bias"), (6, "weight")]:
@@ -123,6 +153,17 @@ def test_none_leaves_may_come_and_go(name, backend, inplace):
             assert output[key] is None or grads[key] is not None or name == "accumulate"
             if output[key] is not None or grads[key] is not None:
                 assert_close(output[key], wanted[key])
+
+
+@pytest.mark.parametrize("name", PARTS)
+def test_for_a_leaf_that_is_none_the_step_never_happened(name, backend, inplace):
+    absent, kept = steps(bad=False), [1, 2, 4, 5, 7]
+    for step in (0, 3, 6):
+        absent[step]["weight"] = None
+    outputs, _ = run(build(name, backend), tree(0), absent, inplace)
+    expected, _ = run(build(name, backend), tree(0), [absent[step] for step in kept], inplace)
+    assert [step for step, output in enumerate(outputs) if output["weight"] is not None] == kept
+    assert_close([outputs[step]["weight"] for step in kept], [x["weight"] for x in expected])
 
 
 @pytest.mark.parametrize("empty", [None, [], [None]])
@@ -143,8 +184,12 @@ def test_init_may_see_a_list_where_update_sees_a_tuple(name):
 def test_the_top_of_the_range_does_not_overflow(name, backend, inplace, dtype, size):
     params = tree(0, dtype=dtype)
     grads = [converted(lambda x: x.sign() * size, step) for step in steps(dtype, bad=False)]
-    expected, _ = run(build(name), converted(doubles, params), converted(doubles, grads))
-    outputs, _ = run(build(name, backend), params, grads, inplace)
+    # A sum of such gradients is out of range, and so is a square but for fp16's.
+    needs_clip = name in ("sgd", "trace") or (name in SQUARING and dtype != torch.float16)
+    clip = [gradrail.clip_by_global_norm(1.0)] * needs_clip
+    wide = converted(doubles, [params, grads])
+    expected, _ = run(gradrail.chain(*clip, build(name)), *wide)
+    outputs, _ = run(gradrail.chain(*clip, build(name, backend)), params, grads, inplace)
     assert_close(converted(doubles, outputs), expected, rtol=0.02, atol=1e-3)
 
 
@@ -163,11 +208,11 @@ def test_unusual_leaves_keep_their_kind(name, way, inplace, convert, rtol):
     grads = converted(convert, steps())
     params = converted(lambda x: convert(x).to_dense(), tree(0))
     outputs, _ = run(build(name, way), params, grads, inplace)
-    kinds = [converted(lambda x: (x.dtype, x.layout), value) for value in (outputs, grads)]
-    assert kinds[0] == kinds[1]
+    optree.tree_map(partial(assert_same_kind, name), outputs, grads, none_is_leaf=True)
     plain = converted(lambda x: doubles(x).real, [params, grads])
     actual = converted(lambda x: doubles(x).real, outputs)
-    assert_close(actual, run(build(name), *plain)[0], rtol=rtol, atol=rtol / 100)
+    atol = max(rtol / 100, 1e-5 if name in MUONS else 0)
+    assert_close(actual, run(build(name), *plain)[0], rtol=rtol, atol=atol)
 
 
 def test_a_checkpoint_resumes_bit_for_bit(name, backend):
@@ -188,17 +233,22 @@ def test_attached_it_does_what_it_does_alone(name):
         grads = dict(zip(params, optree.tree_leaves(step), strict=True))
         more = extras(tx, grads)
         updates, state = tx.update(grads, state, params=params, inplace=False, **more)
-        expected = optree.tree_map(torch.sub, params, updates)
+        expected = {
+            k: x.clone() if updates[k] is None else x - updates[k] for k, x in params.items()
+        }
         for key, param in params.items():
             param.grad = grads[key]
         optimizer.step(**more)
-        assert_same([params, handle.metrics()], [expected, gradrail.metrics(state)])
+        same_unless_fused(name)([params, handle.metrics()], [expected, gradrail.metrics(state)])
 
 
 def test_behind_a_guard_a_bad_step_leaves_no_trace(name, way, inplace):
     tx, dirty = gradrail.skip_nonfinite(build(name, way), backend=way), steps()
     outputs, state = run(tx, tree(0), dirty, inplace)
-    assert_same(outputs.pop(4), converted(torch.zeros_like, dirty.pop(4)))
+    zeros = converted(torch.zeros_like, dirty.pop(4))
+    assert_same(
+        outputs.pop(4), {**zeros, "weight": None, "conv": [None]} if name == "freeze" else zeros
+    )
     assert_close((outputs, state["inner"]), run(build(name, way), tree(0), dirty, inplace))
 
 
@@ -222,6 +272,7 @@ def test_mistakes_are_named_and_nothing_is_written(name):
 def test_infinite_thresholds_turn_it_off(name, backend):
     off = dict.fromkeys(["bound", "max_norm", "max_rms", "ratio", "sigmas", "threshold"], INF)
     off |= {"growth": INF, "quantile": 1, "every": 1, "inner": gradrail.chain()}
+    off["mask"] = name != "freeze"
     off["transformations"] = dict.fromkeys([True, False], gradrail.chain())
     tx = (
         gradrail.chain()
@@ -229,3 +280,20 @@ def test_infinite_thresholds_turn_it_off(name, backend):
         else build(name, backend if name in WITH_BACKEND else "auto", **off)
     )
     assert_same(run(tx, tree(0), steps(bad=False))[0], steps(bad=False))
+
+
+@pytest.mark.parametrize("dtype", [torch.float32, torch.float64])
+def test_step_is_update_and_then_apply_updates(name, backend, inplace, dtype):
+    tx, params, expected = build(name, backend), tree(0, dtype=dtype), tree(0, dtype=dtype)
+    state, other = tx.init(params), tx.init(params)
+    for grads in steps(dtype, bad=False):
+        more, olds, before = extras(tx, grads), params, copy([params, grads, state])
+        updates, other = tx.update(grads, other, expected, inplace=False, **more)
+        expected = torchopt.apply_updates(expected, updates, inplace=False)
+        params, following = tx.step(params, grads, state, inplace=inplace, **more)
+        assert_close([params, following], [expected, other], rtol=1e-4, atol=1e-5)
+        if inplace:
+            assert params is olds
+        else:
+            assert_same([olds, grads, state], before)
+        state = following

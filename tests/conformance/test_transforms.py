@@ -46,9 +46,10 @@ def test_it_runs_on_tensors_without_data(name, backend, inplace, kind):
     params, grads = converted(convert, [tree(0), steps()[:2]])
     with mode if kind == "fake" else torch.device("cpu"):
         outputs, state = run(build(name, backend), params, grads, inplace)
+    grads = [{**x, "weight": None, "conv": [None]} for x in grads] if name == "freeze" else grads
     kinds = converted(lambda x: (type(x), x.device, x.shape, x.dtype), [outputs, grads])
     assert kinds[0] == kinds[1]
-    assert {x.device for x in gradrail.metrics(state).values()} == {params["bias"].device}
+    assert {x.device for x in optree.tree_leaves(state)} <= {params["bias"].device}
 
 
 @pytest.mark.parametrize("name", FACTORIES)
@@ -70,7 +71,7 @@ def test_vmap_equals_a_loop(name, inplace):
 def test_derivatives_through_several_steps_are_exact(name, way):
     inputs = [tree(0, dtype=torch.float64), steps(torch.float64, bad=False)[:5]]
     flat, structure = optree.tree_flatten(converted(torch.Tensor.requires_grad_, inputs))
-    weights = torch.randn(5 * 40, dtype=torch.float64)
+    weights = torch.randn(5 * (5 if name == "freeze" else 40), dtype=torch.float64)
 
     def loss(*flat):
         outputs, _ = unrolled(build(name, way), *structure.unflatten(flat))
@@ -106,6 +107,8 @@ def test_it_compiles_as_one_graph_and_only_once(name):
     with torch._dynamo.config.patch(error_on_recompile=True):
         for grads in steps():
             updates, state = update(grads, state, extras(tx, grads))
-            assert_close(grads, updates)
+            assert_close(
+                {**grads, "weight": None, "conv": [None]} if name == "freeze" else grads, updates
+            )
             outputs.append(copy(updates))
     assert_close((outputs, state), run(tx, params, steps()))

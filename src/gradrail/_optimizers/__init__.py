@@ -1,0 +1,1 @@
+"""Optimizers, which are only chains, and schedules."""

@@ -1,0 +1,58 @@
+"""Leaves that do not move."""
+
+from __future__ import annotations
+
+from gradrail._base.trees import State
+from gradrail._core.labels import Labels, Mask, as_bool
+from gradrail._core.stage import Run, Stage
+from gradrail._core.transformation import factory
+from gradrail._tensors.leaves import Leaves
+
+
+@factory
+def freeze(mask: Mask = True) -> Stage:
+    """Makes the updates of the masked leaves `None`, so that they neither move nor decay.
+
+    In the rest of a `gradrail.chain` they count in no norm and get no moments.
+
+    Args:
+        mask: What to freeze, as in `masked`.
+
+    Examples:
+        >>> tx = gradrail.chain(gradrail.freeze({"body": True, "head": False}), gradrail.sgd(0.5))
+        >>> params = {"body": torch.tensor(1.0), "head": torch.tensor(1.0)}
+        >>> grads = {"body": torch.tensor(1.0), "head": torch.tensor(1.0)}
+        >>> tx.step(params, grads, tx.init(params))[0]
+        {'body': tensor(1.), 'head': tensor(0.5000)}
+    """
+    return Freeze(Labels(mask, "mask", as_bool))
+
+
+class Freeze(Stage):
+    reshapes = only_drops = True
+
+    def __init__(self, mask: Labels[bool]) -> None:
+        self._mask = mask
+
+    def init(self, params: Leaves) -> State:
+        return {self.name: {}}
+
+    def passed_on(self, params: Leaves) -> Leaves:
+        return params._part(_thawed(params, self._mask.of(params)))
+
+    def plan(self, leaves: Leaves, state: State) -> Run:
+        self.fields_of(state)
+        frozen = self._mask.of(leaves)
+
+        def run(leaves: Leaves) -> State:
+            leaves._positions = kept = _thawed(leaves, self._mask.of(leaves, frozen))
+            leaves._swap({i: leaves._present[i] for i in kept if i in leaves._present})
+            return state
+
+        run(leaves)
+        return run
+
+
+def _thawed(leaves: Leaves, frozen: dict[int, bool]) -> list[int]:
+    positions = range(len(leaves)) if leaves._positions is None else leaves._positions
+    return [index for index in positions if not frozen.get(index)]

@@ -1,0 +1,113 @@
+"""Rates and weight decay."""
+
+from __future__ import annotations
+
+from gradrail._base import trees
+from gradrail._base.checks import LARGEST
+from gradrail._base.numbers import Number
+from gradrail._base.torch_internals import needs_grad
+from gradrail._base.trees import State, Tree
+from gradrail._core.hyperparameters import Schedulable
+from gradrail._core.labels import Mask
+from gradrail._core.rule import Rule, Values, argument_for, treats_as_constants
+from gradrail._core.stage import Run
+from gradrail._core.transformation import factory
+from gradrail._tensors.arithmetic import is_zero
+from gradrail._tensors.leaves import Leaves
+
+
+@factory
+def scale(step_size: Schedulable | Tree, *, backend: str = "auto") -> Rule:
+    """Multiplies by `step_size`, which may be negative, and may differ by leaf as an `lr` may.
+
+    Examples:
+        >>> tx, grads = gradrail.scale(-2.0), [torch.tensor([1.0])]
+        >>> tx.update(grads, tx.init(grads))[0]
+        [tensor([-2.])]
+    """
+    return Rule(
+        lambda params: {},
+        lambda grads, state, step_size: (grads * step_size, {}),
+        hyperparameters={"step_size": step_size},
+        ranges={"step_size": (-LARGEST, LARGEST)},
+        per_leaf={"step_size": None},
+        backend=backend,
+        python_numbers=True,
+    )
+
+
+@factory
+def scale_by_learning_rate(lr: Schedulable | Tree, *, backend: str = "auto") -> Rule:
+    """Multiplies by `-lr`, so that adding the updates descends.
+
+    Args:
+        lr: A number, a 0-d tensor, a schedule, or a prefix tree of those. For one leaf it may also
+            be a tensor of that leaf's shape.
+
+    Examples:
+        >>> tx = gradrail.scale_by_learning_rate({"body": 0.1, "head": 1.0})
+        >>> grads = {"body": [torch.tensor(1.0)], "head": torch.tensor(1.0)}
+        >>> tx.update(grads, tx.init(grads))[0]
+        {'body': [tensor(-0.1000)], 'head': tensor(-1.)}
+    """
+    return Rule(
+        lambda params: {},
+        lambda grads, state, lr: (grads * -lr, {}),
+        hyperparameters={"lr": lr},
+        ranges={"lr": (0, LARGEST)},
+        per_leaf={"lr": None},
+        backend=backend,
+        python_numbers=True,
+    )
+
+
+@factory
+def add_decayed_weights(
+    weight_decay: Schedulable | Tree = 0.0, mask: Mask | None = None, *, backend: str = "auto"
+) -> Rule:
+    """Adds `weight_decay * params`. `update` needs `params` unless the decay is the number 0.
+
+    Args:
+        weight_decay: A number, a 0-d tensor, a schedule, or a prefix tree of those.
+        mask: What decays, as in `masked`. By default everything does.
+
+    Examples:
+        >>> tx, params = gradrail.add_decayed_weights(0.1), [torch.tensor([2.0])]
+        >>> tx.update([torch.tensor([1.0])], tx.init(params), params)[0]
+        [tensor([1.2000])]
+    """
+
+    def apply(
+        grads: Leaves, state: Values, weight_decay: Number, params: Leaves | None = None
+    ) -> tuple[Leaves, Values]:
+        return grads if params is None else grads + params * weight_decay, {}
+
+    return _Decay(
+        lambda params: {},
+        apply,
+        hyperparameters={"weight_decay": weight_decay},
+        ranges={"weight_decay": (0, LARGEST)},
+        per_leaf={"weight_decay": mask},
+        backend=backend,
+        python_numbers=True,
+    )
+
+
+class _Decay(Rule):
+    """Every optimizer has one, for a parameter group to turn on, so at 0 it must need nothing."""
+
+    def needs_at(self, arguments: Values) -> tuple[str, ...]:
+        return () if is_zero(arguments["weight_decay"]) else ("params",)
+
+    def plan(self, leaves: Leaves, state: State) -> Run:
+        call = leaves._call
+        if call.params is not None:
+            trees.require_alike(leaves._tree, call.root, call.params, "params")
+        return super().plan(leaves, state)
+
+    def _needed(self, leaves: Leaves, name: str) -> Leaves:
+        # A derivative through the step would be wrong without the decay's share, in place too.
+        params = leaves._call.flat_params(len(leaves)) if leaves._present else []
+        computed = any(needs_grad(params[i]) and not params[i].is_leaf for i in leaves._present)
+        followed = computed or leaves._call.differentiates
+        return argument_for(leaves, name, treats_as_constants(leaves) and not followed)

@@ -1,0 +1,122 @@
+"""Hundreds of steps beside torch.optim, with gradients that come and go."""
+
+import pytest
+import torch
+from torch import optim
+
+import gradrail
+from tests.support import assert_close, copy, doubles
+
+PAIRS = {
+    "sgd": (gradrail.sgd, optim.SGD, {"lr": 0.01}),
+    "momentum": (gradrail.sgd, optim.SGD, {"lr": 0.01, "momentum": 0.9, "weight_decay": 0.1}),
+    "nesterov": (gradrail.sgd, optim.SGD, {"lr": 0.01, "momentum": 0.8, "nesterov": True}),
+    "adam's defaults": (gradrail.adam, optim.Adam, {}),
+    "adam": (gradrail.adam, optim.Adam, {"betas": (0.5, 0.9), "eps": 0.01, "weight_decay": 0.3}),
+    "adamw's defaults": (gradrail.adamw, optim.AdamW, {}),
+    "adamw": (gradrail.adamw, optim.AdamW, {"lr": 0.01, "betas": (0.0, 0.9), "weight_decay": 0.3}),
+    "rmsprop's defaults": (gradrail.rmsprop, optim.RMSprop, {}),
+    "rmsprop": (
+        gradrail.rmsprop,
+        optim.RMSprop,
+        {"lr": 1e-3, "alpha": 0.8, "eps": 0.01, "weight_decay": 0.1, "momentum": 0.7},
+    ),
+}
+
+
+def side_by_side(tx, make, params, inplace, steps=300):
+    """Where both end. A gradient depends on its parameter, so errors could add up."""
+    theirs, state = copy(params), tx.init(params)
+    optimizer = make(theirs)
+    for step in range(steps):
+        noise = [
+            torch.randn_like(x) if (step + i) % (i + 3) else None for i, x in enumerate(params)
+        ]
+        for param, term in zip(theirs, noise, strict=True):
+            param.grad = None if term is None else param + term
+        optimizer.step()
+        grads = [None if x is None else p + x for p, x in zip(params, noise, strict=True)]
+        params, state = tx.step(params, grads, state, inplace=inplace)
+    return params, theirs
+
+
+@pytest.mark.parametrize(
+    ("dtype", "tolerance"),
+    [(torch.float64, 1e-11), (torch.complex128, 1e-11), (torch.float32, 3e-5)],
+)
+@pytest.mark.parametrize("name", PAIRS)
+def test_it_follows_torch(name, inplace, dtype, tolerance):
+    ours, theirs, options = PAIRS[name]
+    params = [torch.randn(shape, dtype=dtype) for shape in [(37, 3), (5,), ()]]
+    results = side_by_side(ours(**options), lambda x: theirs(x, **options), params, inplace)
+    assert_close(*results, rtol=tolerance, atol=tolerance)
+
+
+MUON = [
+    {},
+    {"lr": 0.02, "momentum": 0.5, "nesterov": False, "ns_steps": 3, "weight_decay": 0.0},
+    {"lr": 0.01, "adjust_lr_fn": "match_rms_adamw"},
+]
+
+
+def beside_torchs_muon(options, inplace):
+    params = [torch.randn(shape, dtype=torch.float64) for shape in [(12, 5), (4, 9), (1, 3)]]
+    start, make = copy(params), lambda x: optim.Muon(x, **options)
+    results = side_by_side(gradrail.muon(**options), make, params, inplace, steps=200)
+    return [torch.cat([(a - b).flatten() for a, b in zip(x, start, strict=True)]) for x in results]
+
+
+@pytest.mark.parametrize("options", MUON)
+def test_muon_follows_torch_as_closely_as_torchs_bf16_allows(options, inplace):
+    ours, theirs = beside_torchs_muon(options, inplace)
+    assert (ours - theirs).norm() < 0.03 * theirs.norm()
+
+
+@pytest.mark.parametrize("options", MUON)
+def test_muon_equals_torch_where_that_keeps_float64(monkeypatch, options):
+    monkeypatch.setattr(torch.Tensor, "bfloat16", torch.Tensor.clone)
+    assert_close(*beside_torchs_muon(options, inplace=True), rtol=1e-9, atol=1e-9)
+
+
+def test_muon_takes_a_kernel_as_the_matrix_of_its_filters():
+    kernel, tx = torch.randn(6, 2, 3, 3), gradrail.muon()
+    results = [tx.update(x.clone(), tx.init(x), x)[0] for x in (kernel, kernel.flatten(1))]
+    assert_close(results[0].flatten(1), results[1])
+
+
+@pytest.mark.parametrize("name", ["momentum", "adamw's defaults"])
+def test_a_sparse_gradient_counts_as_dense(name, inplace):
+    ours, theirs, options = PAIRS[name]
+    param, tx = torch.randn(5, 2), ours(**options)
+    other, state = param.clone(), tx.init(param)
+    optimizer = theirs([other], **options)
+    for row in (0, 3, 3, 1):
+        grad = torch.sparse_coo_tensor([[row, row]], torch.randn(2, 2), (5, 2))
+        other.grad = grad.to_dense()
+        optimizer.step()
+        param, state = tx.step(param, grad, state, inplace=inplace)
+    assert_close(param, other)
+
+
+@pytest.mark.parametrize("dtype", [torch.bfloat16, torch.float16])
+@pytest.mark.parametrize("name", ["momentum", "adamw", "rmsprop"])
+@pytest.mark.parametrize("wrap", ["alone", "partition", "accumulate"])
+def test_half_precision_is_computed_in_float32_and_rounded_once(
+    name, backend, inplace, dtype, wrap
+):
+    ours, theirs, options = PAIRS[name]
+    tx = ours(**{**options, "lr": 0.3}, backend=backend)
+    if wrap != "alone":
+        tx = gradrail.partition({0: tx}, 0) if wrap == "partition" else gradrail.accumulate(tx, 1)
+    clip = gradrail.clip_by_global_norm(1.0 if wrap != "accumulate" else torch.inf, backend=backend)
+    tx, param = gradrail.chain(clip, tx), torch.randn(500).to(dtype)
+    wide, state = doubles(param), tx.init(param)
+    optimizer, differing = theirs([wide], **{**options, "lr": 0.3}), 0
+    for grad in torch.randn(10, 500).to(dtype):
+        wide.copy_(param)
+        wide.grad = doubles(grad) / (doubles(grad).norm() if wrap != "accumulate" else 1)
+        optimizer.step()
+        param, state = tx.step(param, grad, state, inplace=inplace)
+        differing += (param != wide.to(dtype)).sum()
+    # Only where float32's own error crosses a tie. A second rounding would change hundreds.
+    assert differing < 25
