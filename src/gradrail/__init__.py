@@ -8,6 +8,7 @@ from gradrail._core.rule import Rule
 from gradrail._core.transformation import GradientTransformation, chain, factory
 from gradrail._interop.attach import attach
 from gradrail._interop.dropins import clip_grad_norm_, clip_grad_value_
+from gradrail._interop.optimizer import Optimizer
 from gradrail._optimizers.aliases import adam, adamw, lion, muon, rmsprop, sgd
 from gradrail._optimizers.schedules import join_schedules, linear_schedule, warmup_cosine_schedule
 from gradrail._tensors.applying import apply_updates
@@ -31,6 +32,7 @@ __version__ = "0.1.0"
 __all__ = [
     "GradientTransformation",
     "Leaves",
+    "Optimizer",
     "Rule",
     "accumulate",
     "adam",

@@ -9,7 +9,9 @@ import warnings
 import optree
 import torch
 import torch.distributed as dist
+import torch.distributed.checkpoint as dcp
 import torchopt
+from torch.distributed.checkpoint.state_dict import StateDictOptions, get_state_dict, set_state_dict
 from torch.distributed.fsdp import fully_shard
 from torch.distributed.tensor import (
     DTensor,
@@ -358,6 +360,72 @@ def fsdp2_over_tensor_parallel_trains_like_one_process():
     grid = MESHES["grid"]
     parallelize = lambda model: fully_shard(tensor_parallel(model, grid["tp"]), mesh=grid["dp"])  # noqa: E731
     trains_like_one_process(parallelize, 2, grid.get_local_rank("dp"))
+
+
+def fit_our_optimizer(model, optimizer, steps, sharded=True):
+    batches = 5 * torch.randn(6, 8, 4, generator=torch.Generator().manual_seed(0))
+    for step in steps:
+        x = batches[step].chunk(WORLD)[dist.get_rank()] if sharded else batches[step]
+        optimizer.zero_grad()
+        model(x).square().mean().backward()
+        if step == 1:  # in one bias, on one rank
+            grad = model[0].bias.grad
+            poison_one_rank(grad) if sharded else grad.fill_(NAN)
+        optimizer.step()
+    return whole(list(model.parameters())), optimizer.metrics()
+
+
+def start_our_optimizer(sharded=True):
+    model = mlp()
+    model[0].weight.requires_grad_(False)
+    model.append(torch.nn.Linear(2, 7))
+    if sharded:
+        fully_shard(model, mesh=MESHES["line"])
+    parts = {True: gradrail.muon(0.02), False: gradrail.adamw(gradrail.linear_schedule(0.1, 0, 9))}
+    clip = gradrail.clip_by_global_norm(0.01)
+    tx = gradrail.chain(
+        gradrail.skip_nonfinite(), clip, gradrail.partition(parts, subjects.has_two_axes)
+    )
+    return model, gradrail.Optimizer(model.named_parameters(), tx)
+
+
+@check
+def sharded_muon_beside_adamw_shares_one_norm_and_one_skip():
+    expected = fit_our_optimizer(*start_our_optimizer(False), range(6), False)
+    assert expected[1]["skip_nonfinite/skipped_steps"] == 1
+    assert expected[1]["clip_by_global_norm/clipped_steps"] == 5
+    assert_close(
+        fit_our_optimizer(*start_our_optimizer(), range(6)), expected, rtol=1e-4, atol=1e-5
+    )
+
+
+@check
+def our_optimizer_resumes_through_distributed_checkpoint():
+    for number, options in enumerate([{}, {"flatten_optimizer_state_dict": True}]):
+        options, folder = StateDictOptions(**options), f"{sys.argv[1]}/checkpoint-{number}"
+        unbroken, resumed = start_our_optimizer(), start_our_optimizer()
+        fit_our_optimizer(*unbroken, range(3))
+        saved = dict(zip("mo", get_state_dict(*unbroken, options=options), strict=True))
+        dcp.save(saved, checkpoint_id=folder)
+        loaded = dict(zip("mo", get_state_dict(*resumed, options=options), strict=True))
+        dcp.load(loaded, checkpoint_id=folder)
+        set_state_dict(
+            *resumed, model_state_dict=loaded["m"], optim_state_dict=loaded["o"], options=options
+        )
+        assert_same(*(fit_our_optimizer(*run, range(3, 6)) for run in (resumed, unbroken)))
+
+
+@check
+def our_optimizer_resumes_on_one_process_from_the_full_state():
+    sharded, alone = start_our_optimizer(), start_our_optimizer(False)
+    fit_our_optimizer(*sharded, range(3))
+    model, optimizer = get_state_dict(*sharded, options=StateDictOptions(full_state_dict=True))
+    set_state_dict(*alone, model_state_dict=model, optim_state_dict=optimizer)
+    results = (
+        fit_our_optimizer(*alone, range(3, 6), False),
+        fit_our_optimizer(*sharded, range(3, 6)),
+    )
+    assert_close(*results, rtol=1e-4, atol=1e-5)
 
 
 def main(folder, rank):

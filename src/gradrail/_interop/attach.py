@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 import sys
-from collections import OrderedDict
 from collections.abc import Callable, Mapping
 from types import FrameType
 from typing import Any
@@ -21,6 +20,7 @@ from gradrail._core.metrics import metrics
 from gradrail._core.runner import Runner
 from gradrail._core.transformation import Pair, stage_of
 from gradrail._interop.dropins import gradients_of
+from gradrail._interop.groups import as_tree, parameters_of
 from gradrail._tensors.call import Call
 from gradrail._tensors.leaves import Leaves
 
@@ -104,15 +104,8 @@ class Attachment:
 
     def _refresh(self) -> tuple[list[Tensor], Tree]:
         """The distinct parameters, flat and as a tree. The state grows to take in new ones."""
-        groups = self._optimizer.param_groups
-        params = list({id(p): p for group in groups for p in group["params"]}.values())
-        names = {
-            id(param): name
-            for group in groups
-            for param, name in zip(group["params"], group.get("param_names", ()), strict=False)
-        }
-        named = len(set(names.values())) == len(params)
-        tree = OrderedDict((names[id(p)], p) for p in params) if named else params
+        params, names = parameters_of(self._optimizer.param_groups)
+        tree = as_tree(params, names)
         members = list(map(id, params))
         if members != self._members or self._state is None:
             fresh = self._runner.init(tree)

@@ -1,0 +1,114 @@
+"""A state as torch.optim keeps one: a dict for each parameter. docs/checkpoints.md has the format.
+
+`torch.distributed.checkpoint` knows no other keys than parameters, and drops the state of one that
+does not require grad. So what belongs to no parameter lodges with the first that does.
+"""
+
+from __future__ import annotations
+
+from collections import defaultdict
+from collections.abc import Mapping
+from typing import Any, TypeAlias
+
+import torch
+from torch import Tensor
+
+from gradrail._base.trees import State
+from gradrail._core import checkpoint
+from gradrail._core.torchopt_quirks import forgets
+from gradrail._tensors import shards
+
+ByParameter: TypeAlias = Mapping[Tensor, dict[str, Any]]
+
+_SHARED = "shared/"
+_VERSION = _SHARED + "version"
+# The fields that are vectors with a value for each leaf.
+_VECTORS = ("_counts", "_averages", "_seen")
+
+
+def _places(
+    state: State, params: list[Any], names: list[str] | None
+) -> dict[tuple[int | None, str], Any]:
+    """Each entry under the index of its parameter, or None, and its key there."""
+    keys = [checkpoint.escaped(key) for key in names or range(len(params))]
+    siblings: dict[str, dict[str, Any]] = defaultdict(dict)
+    for path, entry in checkpoint.entries_of(state).items():
+        if entry is not checkpoint.EMPTY:
+            parent, _, last = path.rpartition("/")
+            siblings[parent][last] = entry
+    places: dict[tuple[int | None, str], Any] = {}
+    for parent, entries in siblings.items():
+        if list(entries) == keys:
+            places |= {(index, parent): entry for index, entry in enumerate(entries.values())}
+            continue
+        for last, entry in entries.items():
+            if last in _VECTORS and entry.shape == (len(keys),):
+                places |= {(i, f"{parent}/{last}"): x for i, x in enumerate(entry.unbind())}
+            else:
+                places[None, f"{_SHARED}{parent}/{last}"] = entry
+    return {
+        (index, key): entry
+        for (index, key), entry in places.items()
+        if index is None or (params[index] is not None and entry is not None)
+    }
+
+
+def split(
+    state: State, params: list[Tensor], active: list[Any], names: list[str] | None
+) -> defaultdict[Tensor, dict[str, Any]]:
+    """The state's own tensors, by parameter. `active` has None for those that have no state."""
+    found: defaultdict[Tensor, dict[str, Any]] = defaultdict(dict)
+    found.update({param: {} for param in active if param is not None})
+    for host in [param for param in params if param.requires_grad][:1] or params[:1]:
+        found[host][_VERSION] = checkpoint.VERSION
+        for (index, key), entry in _places(state, active, names).items():
+            found[host if index is None else params[index]][key] = entry
+    return found
+
+
+def has_own_entries(entries: dict[str, Any]) -> bool:
+    return any(not key.startswith(_SHARED) for key in entries)
+
+
+def fill(
+    fresh: State, given: ByParameter, active: list[Any], names: list[str] | None, strict: bool
+) -> State:
+    """A fresh state, overwritten with what `split` gave. A parameter without entries starts anew.
+
+    Unless `strict`, so does any entry that is missing or no longer fits.
+    """
+    shared = {k: x for own in given.values() for k, x in own.items() if str(k).startswith(_SHARED)}
+    if strict:
+        checkpoint.stored_entries({"version": shared.pop(_VERSION, None), "state": {}})
+    stored: dict[tuple[int | None, str], Any] = {(None, key): x for key, x in shared.items()}
+    for position, param in enumerate(active):
+        own = given.get(param, {}).items() if param is not None else ()
+        stored |= {(position, key): x for key, x in own if key not in shared and key != _VERSION}
+    wanted, known = _places(fresh, active, names), {index for index, _ in stored}
+    faults, others = [], {}
+    for place, entry in {**stored, **wanted}.items():
+        index, key = place
+        what = (
+            repr(key)
+            if index is None
+            else f"{key!r} of parameter {names[index] if names else index}"
+        )
+        if place not in wanted:
+            faults.append(f"{what} is extra")
+        elif place not in stored:
+            if (index is None or index in known) and not forgets(key):
+                faults.append(f"{what} is missing")
+        elif not isinstance(entry, Tensor):
+            others[key.removeprefix(_SHARED)] = stored[place]
+        elif _shapes(stored[place]) == _shapes(entry):
+            with torch.no_grad():
+                shards.local(entry).copy_(shards.local(stored[place]))
+        else:
+            found, expected = checkpoint.describe(stored[place]), checkpoint.describe(entry)
+            faults.append(f"{what} is {found}, not {expected}")
+    checkpoint.refuse(faults if strict else [])
+    return checkpoint.map_entries(others.get, fresh)
+
+
+def _shapes(entry: Any) -> tuple[Any, Any] | None:
+    return (entry.shape, shards.local(entry).shape) if isinstance(entry, Tensor) else None
