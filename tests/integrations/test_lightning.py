@@ -16,14 +16,17 @@ BATCHES = list(5 * torch.randn(8, 6, 4, generator=torch.Generator().manual_seed(
 
 
 class Module(lightning.LightningModule):
-    def __init__(self, fused=False):
+    def __init__(self, fused=False, tx=None):
         super().__init__()
-        self.net, self.fused = mlp(), fused
+        self.net, self.fused, self.tx = mlp(), fused, tx
 
     def training_step(self, x, index):
         return self.net(x).float().square().mean() * 9
 
     def configure_optimizers(self):
+        if self.tx:
+            optimizer = gradrail.Optimizer(self.parameters(), self.tx)
+            return [optimizer], [torch.optim.lr_scheduler.StepLR(optimizer, 1, 0.5)]
         return torch.optim.SGD(self.parameters(), 0.1, 0.9, weight_decay=0.1, fused=self.fused)
 
 
@@ -31,7 +34,7 @@ def guarded(clip=None):
     return GradrailCallback(gradrail.skip_nonfinite(clip or gradrail.clip_by_global_norm(0.5)))
 
 
-def fit(folder, batches, *callbacks, resume=None, fused=False, **options):
+def fit(folder, batches, *callbacks, resume=None, fused=False, tx=None, **options):
     quiet = {
         "enable_checkpointing": False,
         "enable_progress_bar": False,
@@ -46,7 +49,7 @@ def fit(folder, batches, *callbacks, resume=None, fused=False, **options):
     }
     trainer, module = (
         lightning.Trainer(accelerator="cpu", callbacks=list(callbacks), **options),
-        Module(fused),
+        Module(fused, tx),
     )
     trainer.fit(module, torch.utils.data.DataLoader(batches, batch_size=None), ckpt_path=resume)
     return trainer, list(module.parameters())
@@ -88,3 +91,17 @@ def test_a_checkpoint_resumes_bit_for_bit(tmp_path):
 def test_lightnings_own_clipping_is_refused(tmp_path):
     with pytest.raises(ValueError, match="remove its gradient_clip_val"):
         fit(tmp_path, BATCHES, guarded(), gradient_clip_val=1.0)
+
+
+def test_our_optimizer_follows_lightnings_clip_and_resumes_bit_for_bit(tmp_path):
+    guard, clip = gradrail.skip_nonfinite(), gradrail.clip_by_global_norm(0.5)
+    tx, dirty = (
+        gradrail.chain(guard, clip, gradrail.sgd(0.1, 0.9, weight_decay=0.1)),
+        [BATCHES[0] * NAN, *BATCHES],
+    )
+    trainer, first = fit(tmp_path, dirty, tx=tx)
+    assert_close(first, fit(tmp_path, BATCHES, gradient_clip_val=0.5)[1])
+    trainer.save_checkpoint(tmp_path / "half.ckpt")
+    trainer, resumed = fit(tmp_path, dirty, tx=tx, resume=tmp_path / "half.ckpt", max_epochs=2)
+    assert_same(resumed, fit(tmp_path, dirty, tx=tx, max_epochs=2)[1])
+    assert trainer.lightning_module.optimizers().metrics()["skip_nonfinite/skipped_steps"] == 2

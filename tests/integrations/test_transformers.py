@@ -12,7 +12,7 @@ TOKENS = torch.randint(32, (32, 8), generator=torch.Generator().manual_seed(0))
 DATA = [{"input_ids": row, "labels": row} for row in TOKENS]
 
 
-def make(kind, folder, tx=None, callbacks=(), **options):
+def make(kind, folder, tx=None, callbacks=(), whole=None, **options):
     torch.manual_seed(0)
     no_dropout = {"resid_pdrop": 0, "embd_pdrop": 0, "attn_pdrop": 0}
     sizes = {"vocab_size": 32, "n_positions": 8, "n_embd": 8, "n_layer": 1, "n_head": 2}
@@ -30,6 +30,8 @@ def make(kind, folder, tx=None, callbacks=(), **options):
         **options,
     )
     extra = {} if tx is None else {"tx": tx}
+    if whole:
+        extra["optimizers"] = gradrail.Optimizer(model.named_parameters(), whole), None
     return kind(model, arguments, train_dataset=DATA, callbacks=list(callbacks), **extra)
 
 
@@ -85,3 +87,25 @@ def test_a_checkpoint_resumes_bit_for_bit(tmp_path):
     with pytest.warns(UserWarning, match="starts afresh"):
         afresh = weights(make(GradrailTrainer, tmp_path, **options), **resume)
     assert not torch.equal(afresh[0], unbroken[0])
+
+
+@pytest.mark.parametrize("kind", [Trainer, GradrailTrainer])
+def test_our_optimizer_follows_the_trainers_own_and_resumes_bit_for_bit(tmp_path, kind):
+    guard, clip = gradrail.skip_nonfinite(), gradrail.clip_by_global_norm(0.2)
+    whole = gradrail.chain(guard, clip, gradrail.adamw(0.1, eps=1e-4, weight_decay=0.0))
+    options, logs = {"whole": whole, "max_steps": 8, "max_grad_norm": 0}, Logs()
+    unbroken = weights(
+        make(kind, tmp_path, None, [logs], save_strategy="steps", save_steps=4, **options)
+    )
+    resume = {"resume_from_checkpoint": str(tmp_path / "checkpoint-4")}
+    assert_same(weights(make(kind, tmp_path, **options), **resume), unbroken)
+    peer = make(
+        Trainer, tmp_path, optim="adamw_torch", adam_epsilon=1e-4, max_steps=8, max_grad_norm=0.2
+    )
+    assert_close(unbroken, weights(peer), rtol=1e-3, atol=1e-4)
+    assert ("clip_by_global_norm/norm" in logs.rows[0]) == (kind is GradrailTrainer)
+
+
+def test_with_nothing_to_run_it_refuses(tmp_path):
+    with pytest.raises(TypeError, match="needs tx="):
+        make(GradrailTrainer, tmp_path)
