@@ -73,7 +73,7 @@ class Gradients:
         import jax
 
         keeping, donating, duplicate = _jitted_clips()
-        source, bound, spare = self._jax_source, jax.numpy.float32(limit), [None]
+        source, bound, spare = self.jax_source, jax.numpy.float32(limit), [None]
 
         def refill() -> None:
             spare[0] = jax.block_until_ready(duplicate(source))
@@ -87,7 +87,7 @@ class Gradients:
         }
 
     @functools.cached_property
-    def _jax_source(self) -> list[Any]:
+    def jax_source(self) -> list[Any]:
         import jax
 
         return [jax.numpy.array(jax.numpy.from_dlpack(source)) for source in self.source]

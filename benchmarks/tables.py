@@ -9,7 +9,7 @@ import torchopt
 from torch.nn.utils import clip_grad_norm_, clip_grad_value_
 
 import gradrail
-from benchmarks import contenders
+from benchmarks import contenders, steps
 from benchmarks.contenders import LIMITS, Gradients, guarded_clip
 from benchmarks.measure import Contender, peak_extra_bytes, race
 from benchmarks.workloads import WORKLOADS
@@ -19,6 +19,14 @@ DTYPES = {"float32": torch.float32, "bf16": torch.bfloat16}
 PEERS = ("torch", "torchopt", "optax", "compiled")
 LARGE = ("resnet50", "gpt2")
 SPEEDUPS = {"maml-mlp": 3, "conv4": 3, "many-small": 5, "lora": 3, "resnet50": 1, "gpt2": 1}
+STEP_SPEEDUPS = {
+    "maml-mlp": 5,
+    "conv4": 5,
+    "many-small": 8,
+    "lora": 3,
+    "resnet50": 1.3,
+    "gpt2": 1.3,
+}
 
 
 def at_least(ratio: float, target: float = 0) -> str:
@@ -49,6 +57,46 @@ def cases(workloads: list[str], device: str = "cpu") -> Iterator[tuple[Row, Grad
             grads = Gradients(WORKLOADS[workload], dtype, device)
             for regime, limit in LIMITS.items():
                 yield {"workload": workload, "dtype": name, "regime": regime}, grads, limit
+
+
+def step(workloads: list[str]) -> Iterator[Row]:
+    """Guard, active clip and AdamW: how many times longer each peer takes than `tx.step`."""
+    for row, grads, limit in cases(workloads):
+        if row.pop("regime") == "calm":  # the same passes
+            continue
+        large, wide = row["workload"] in LARGE, row["dtype"] == "float32"
+        times = best_of(
+            {
+                "tx.step": steps.functional(grads, limit),
+                "Optimizer": steps.optimizer(grads, limit),
+                **steps.of_torch(grads, limit),
+                **(steps.memory_limit(grads) if large else {}),
+            }
+        )
+        ours, as_optimizer, floor = times["tx.step"], times["Optimizer"], times.get("limit")
+        target, most = STEP_SPEEDUPS[row["workload"]] * wide, 1.15 if wide else 1.2
+        row |= {"tx.step": duration(ours), "torch": at_least(times["torch"] / ours, target)}
+        # One at a time, since each holds three copies of the parameters.
+        for name in ("torchopt", "optax", "compiled"):
+            row[name] = _beside_the_step(name, grads, limit, wide)
+        yield row | {
+            "torch / Optimizer": at_least(times["torch"] / as_optimizer, target),
+            "tx.step / limit": at_most(ours / floor, most) if floor else "",
+            "Optimizer / limit": at_most(as_optimizer / floor, most) if floor else "",
+        }
+
+
+def _beside_the_step(name: str, grads: Gradients, limit: float, wide: bool) -> str:
+    if name == "torchopt":
+        peer = steps.of_torchopt(grads, limit)
+    elif len(grads.grads) > 1000 or not wide:  # these take minutes to compile
+        return ""
+    elif name == "optax":
+        peer = steps.of_optax(grads, limit)
+    else:
+        peer = steps.of_torch(grads, limit, compiled=True)[name]
+    times = race({"ours": steps.functional(grads, limit), name: peer})
+    return at_least(times[name] / times["ours"], 1)
 
 
 def clip(workloads: list[str]) -> Iterator[Row]:
@@ -189,13 +237,15 @@ def leaf_rules(workloads: list[str]) -> Iterator[Row]:
 
 
 def memory(workloads: list[str]) -> Iterator[Row]:
-    """Peak extra resident memory of an active clip, as a share of the gradients."""
+    """Peak extra resident memory of an active clip or a whole step, as a share of the gradients."""
     for row, grads, limit in cases([name for name in workloads if name in LARGE]):
         if row.pop("regime") == "active":
             tx = gradrail.clip_by_global_norm(limit)
             entries = {
                 "update": (grads.update(tx), 0.01),
                 "drop-in": (grads.function(gradrail.clip_grad_norm_, limit), 0.01),
+                "tx.step": (steps.functional(grads, limit), 0.01),
+                "Optimizer": (steps.optimizer(grads, limit), 0.01),
                 "functional": (grads.update(tx, inplace=False), 1.01),
                 "fallback": (grads.fallback(tx), torch.inf),
                 "torch": (grads.function(clip_grad_norm_, limit), torch.inf),
@@ -262,4 +312,15 @@ def gpu(workloads: list[str]) -> Iterator[Row]:
         yield row | {"update": duration(times["update"]), "torch": speedup}
 
 
-TABLES = [clip, others, derivatives, global_rules, leaf_rules, memory, scaling, training_step, gpu]
+TABLES = [
+    step,
+    clip,
+    others,
+    derivatives,
+    global_rules,
+    leaf_rules,
+    memory,
+    scaling,
+    training_step,
+    gpu,
+]
