@@ -127,6 +127,13 @@ def test_a_chain_built_inside_a_compiled_function_is_one_graph():
     assert_close(compiled(*arguments), [tensor([0.75, 1.25])])
 
 
+def test_autocast_does_not_reach_muon():
+    grad = torch.randn(3, 4)
+    with torch.autocast("cpu"):
+        inside = once(gradrail.scale_by_muon(), grad, inplace=False)
+    assert_same(inside, once(gradrail.scale_by_muon(), grad, inplace=False))
+
+
 def test_two_fresh_states_of_one_optimizer_take_the_same_first_step():
     tx = sgd(1.0, 0.9)
     assert [once(tx, tensor(1.0))[0] for _ in range(2)] == [-1, -1]
@@ -204,6 +211,8 @@ def pair(**others):
         (adamw(), pair(b=torch.ones(1)), pair(), r"\['b'\] (has shape|does not fit)"),
         (adamw(), pair(), pair(b=torch.ones(1, 3)), r"\['b'\] has shape"),
         (adamw(), pair(b=None), pair(), r"\['b'\] has shape"),
+        (adamw(), pair(), pair(b=torch.ones(3).cfloat()), r"\['b'\] is torch.complex64 on cpu"),
+        (adamw(), pair(b=torch.ones(3).cfloat()), pair(), r"but torch.complex64 on cpu in params"),
         (adamw(lambda step: -1.0), pair(), pair(), "lr must be"),
         (adamw({"a": 1.0}), pair(), pair(), r"lr has no entry for the leaf at \['b'\]"),
         (adamw(torch.ones(2)), pair(), pair(), r"lr for \w+\['b'\] must be a single value"),

@@ -55,6 +55,13 @@ def test_a_parameter_listed_twice_counts_and_steps_once(inplace, grads):
     assert_same(apply_updates(*given(), inplace=inplace), [tensor([3.0, 4.0])] * 2)
 
 
+@pytest.mark.parametrize("clip", [gradrail.clip_by_global_norm(2.5), gradrail.clip_by_value(1.5)])
+def test_a_gradient_may_be_its_own_parameter(clip, inplace):
+    params, tx = [tensor([3.0, 4.0])], gradrail.chain(clip, gradrail.sgd(1.0))
+    moved, _ = tx.step(params, params, tx.init(params), inplace=inplace)
+    assert_close(moved, [tensor([1.5, 2.0 if "norm" in repr(clip) else 2.5])])
+
+
 def test_tied_weights_from_a_state_dict_step_once():
     model = torch.nn.Sequential(torch.nn.Linear(1, 1, False), torch.nn.Linear(1, 1, False))
     model[0].weight = model[1].weight = torch.nn.Parameter(torch.zeros(1, 1))
@@ -67,8 +74,8 @@ def test_tied_weights_from_a_state_dict_step_once():
     ("param", "update", "message"),
     [
         (torch.zeros(2), torch.ones(1), r"\[1\] does not fit params\[1\]: its shape is"),
-        (torch.zeros(2), torch.ones(2, device="meta"), "it is on meta"),
-        (torch.zeros(2), torch.ones(2, dtype=torch.complex64), "only it is complex"),
+        (torch.zeros(2), torch.ones(2, device="meta"), "on meta"),
+        (torch.zeros(2), torch.ones(2, dtype=torch.complex64), "complex"),
         (torch.zeros(2, dtype=torch.int64), torch.ones(2), "not a dense floating-point tensor"),
         (torch.zeros(2), [torch.ones(2)], r"a leaf at \[1\]\[0\]"),
     ],

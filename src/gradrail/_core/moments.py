@@ -5,6 +5,8 @@ from __future__ import annotations
 from collections.abc import Iterable
 from typing import Any
 
+from torch import Tensor
+
 from gradrail._base import checks, trees
 from gradrail._base.numbers import Flag
 from gradrail._base.torch_internals import is_transformed, needs_grad
@@ -26,6 +28,23 @@ def check_shapes(leaves: Leaves, partners: list[Any], whose: str) -> None:
                 f"{partners[index] if shape is None else tuple(shape)}; "
                 f"pass trees of the same structure and shapes."
             )
+
+
+def check_alike(leaves: Leaves, tree: Tree, name: str) -> None:
+    """That arithmetic can pair the leaves with those of a tree, which errors call `name`."""
+    trees.require_alike(leaves._tree, leaves._call.root, tree, name)
+    others = trees.flatten(tree)
+    for index, leaf in leaves._present.items():
+        other = others[index]
+        if isinstance(other, Tensor) and _kind(other) != _kind(leaf):
+            raise ValueError(
+                f"{leaves.name(index)} is {leaf.dtype} on {leaf.device}, but {other.dtype} on "
+                f"{other.device} in {name}; move or convert it, or call init again."
+            )
+
+
+def _kind(tensor: Tensor) -> tuple[Any, ...]:
+    return tensor.device, tensor.is_complex()
 
 
 def first(value: Leaves) -> Tree:

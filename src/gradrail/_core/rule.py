@@ -188,7 +188,7 @@ class Rule(Stage):
             raise ValueError(f"{self.name} needs params; call update(updates, state, params).")
         for moment in state.get("moments", {}).values():
             moments.check_shapes(leaves, trees.flatten(moment), "init saw")
-            trees.require_alike(leaves._tree, call.root, moment, "what init saw")
+            moments.check_alike(leaves, moment, "what init saw")
 
     def _run(
         self, leaves: Leaves, state: State, values: Values, arguments: Values, on_host: bool

@@ -107,7 +107,7 @@ class Stage(ABC):
         found = f"that of another {owners[0]}" if owners else f"some other {type(state).__name__}"
         return TypeError(
             f"{self.name} needs the state that its own init returned, but got {found}. "
-            f"The order of the arguments is update(updates, state)."
+            f"The order of the arguments is update(updates, state) or step(params, grads, state)."
         )
 
     def __repr__(self) -> str:

@@ -10,6 +10,7 @@ import numpy as np
 import torch
 from torch import Tensor
 
+from gradrail._base.checks import leaf_fault
 from gradrail._base.torch_internals import (
     LAZY_DEVICES,
     PLAIN_TYPES,
@@ -37,6 +38,13 @@ def unsafe_to_overwrite(leaves: dict[int, Tensor]) -> set[int]:
 def is_unwritable(tensor: Tensor) -> bool:
     """Whether torch would refuse to write to a tensor, whatever the others are."""
     return is_immutable(tensor) or bool(_overlapping({0: shards.local(tensor)}))
+
+
+def overlapping_any(tensors: list[Any], others: list[Any]) -> list[int]:
+    """The indices of the tensors that may share memory with the others, or among themselves."""
+    both = enumerate([*tensors, *others])
+    found = _overlapping({i: shards.local(x) for i, x in both if not leaf_fault(x)})
+    return [index for index in found if index < len(tensors)]
 
 
 def repeats(tensors: list[Any], by_memory: bool) -> dict[int, int]:

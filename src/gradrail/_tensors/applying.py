@@ -42,20 +42,23 @@ class Target:
     """The parameters that some updates are for.
 
     Attributes:
-        updates: Those updates, with only one for a parameter that is listed twice.
+        updates: Those updates, with only one for a parameter that is listed twice. In place, none
+            shares memory with a parameter, as the gradient of `w**2 / 2` might.
     """
 
     def __init__(self, params: Tree, updates: Tree, name: str, inplace: bool) -> None:
         trees.require_alike(updates, name, params, "params")
         self._params, self._flat, self._inplace = params, trees.flatten(params), inplace
         self._repeats = aliasing.repeats(self._flat, by_memory=inplace and is_eager())
-        self.updates = updates
-        if self._repeats:
-            flat = trees.flatten(updates)
-            for index, first in self._repeats.items():
-                flat[first] = flat[index] if flat[first] is None else flat[first]
-                flat[index] = None
-            self.updates = trees.rebuild(updates, flat)
+        flat = trees.flatten(updates)
+        for index, first in self._repeats.items():
+            flat[first] = flat[index] if flat[first] is None else flat[first]
+            flat[index] = None
+        writes = inplace and not is_transformed()
+        shared = aliasing.overlapping_any(flat, self._flat) if writes else []
+        for index in shared:
+            flat[index] = flat[index].clone()
+        self.updates = trees.rebuild(updates, flat) if self._repeats or shared else updates
 
     def check(self, leaves: Leaves) -> None:
         for index, update in leaves._present.items():

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import contextlib
 import math
 
 import torch
@@ -61,7 +62,8 @@ def scale_by_muon(
         else:
             gain = math.sqrt(max(1, rows / columns))
         reals = torch.view_as_real(leaf) if leaf.is_complex() else leaf
-        result = (_orthogonalized(reals.flatten(1), ns_steps) * gain).reshape(reals.shape)
+        with _without_autocast(leaf.device.type):
+            result = (_orthogonalized(reals.flatten(1), ns_steps) * gain).reshape(reals.shape)
         return torch.complex(*result.unbind(-1)) if leaf.is_complex() else result
 
     def init(params: Leaves) -> Values:
@@ -80,6 +82,11 @@ def scale_by_muon(
         backend=backend,
         python_numbers=True,
     )
+
+
+def _without_autocast(device: str) -> contextlib.AbstractContextManager[object]:
+    is_on = torch.amp.is_autocast_available(device) and torch.is_autocast_enabled(device)
+    return torch.autocast(device, enabled=False) if is_on else contextlib.nullcontext()
 
 
 def _orthogonalized(matrix: Tensor, steps: int) -> Tensor:

@@ -2,13 +2,13 @@
 
 from __future__ import annotations
 
-from gradrail._base import trees
 from gradrail._base.checks import LARGEST
 from gradrail._base.numbers import Number
 from gradrail._base.torch_internals import needs_grad
 from gradrail._base.trees import State, Tree
 from gradrail._core.hyperparameters import Schedulable
 from gradrail._core.labels import Mask
+from gradrail._core.moments import check_alike
 from gradrail._core.rule import Rule, Values, argument_for, treats_as_constants
 from gradrail._core.stage import Run
 from gradrail._core.transformation import factory
@@ -100,9 +100,9 @@ class _Decay(Rule):
         return () if is_zero(arguments["weight_decay"]) else ("params",)
 
     def plan(self, leaves: Leaves, state: State) -> Run:
-        call = leaves._call
-        if call.params is not None:
-            trees.require_alike(leaves._tree, call.root, call.params, "params")
+        if leaves._call.params is not None:
+            leaves._grouped()  # which checks them
+            check_alike(leaves, leaves._call.params, "params")
         return super().plan(leaves, state)
 
     def _needed(self, leaves: Leaves, name: str) -> Leaves:

@@ -11,7 +11,7 @@ from torch import Tensor
 from gradrail._backends.foreach import Foreach
 from gradrail._backends.native import loader
 from gradrail._backends.norm import Factor, Norm, Per, TensorNorm
-from gradrail._backends.per_leaf import Job, Limit, PerLeaf
+from gradrail._backends.per_leaf import Job, Limit, Operation, PerLeaf
 from gradrail._backends.rounding import round_inward
 from gradrail._base.checks import COMMON_DTYPES
 from gradrail._base.numbers import CPU, Flag, Number, as_flag, as_tensor
@@ -103,6 +103,14 @@ class Native(PerLeaf):
         return self._mark_changed() if outputs is None else outputs
 
     copy, add = staticmethod(Foreach.copy), staticmethod(Foreach.add)
+
+    @staticmethod
+    def compute(
+        operation: Operation, tensors: list[Tensor], other: list[Number] | Number | None
+    ) -> list[Tensor]:
+        # One tensor cannot have the dtype of each of a mixed group's.
+        kind = PerLeaf if isinstance(other, Tensor) else Foreach
+        return kind.compute(operation, tensors, other)
 
     @classmethod
     def take_all(
