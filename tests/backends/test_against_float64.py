@@ -21,7 +21,7 @@ from tests.support import (
 )
 
 # Around the vector widths, the lanes, the clamp's head, the pieces and the buckets.
-EDGES = [size + step for size in (8, 16, 32, 64, 256, 4096, 32768, 131072) for step in (-1, 0, 1)]
+EDGES = [size + step for size in (8, 16, 32, 64, 256, 4096, 8192, 131072) for step in (-1, 0, 1)]
 LAYOUTS = {
     "contiguous": lambda x: x,
     "transposed": lambda x: x.t().contiguous().t(),

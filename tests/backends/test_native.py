@@ -26,6 +26,18 @@ WIDEST = {"AVX2": "avx2", "AVX512": "avx512"}.get(torch.backends.cpu.get_cpu_cap
 CLIP = gradrail.clip_by_global_norm(1.0, backend="native")
 
 
+@pytest.mark.parametrize("dtype", DTYPES)
+def test_a_batch_that_is_read_in_streams_matches_the_reference(dtype):
+    sizes = [2**22, 32_767, 32_768, 32_769, 65_537 + 255, 131_071, 131_072 + 40_001]
+    grads = [torch.randn(size).to(dtype) for size in sizes]
+    for grad in grads:
+        grad[-1] = 900  # a part of the norm that would be missed
+    for p in (1.0, 2.0):
+        clipped, _ = once(gradrail.clip_by_global_norm(50.0, p), copy(grads))
+        assert_rounds_to(clipped, reference_clip(grads, 50.0, p))
+    assert_same(once(gradrail.clip_by_value(9.0), copy(grads))[0], [x.clamp(-9, 9) for x in grads])
+
+
 def large(dtype=torch.float64):
     return [torch.randn(size).to(dtype) for size in (300_001, 17, 500_000, 16_385)]
 
