@@ -6,7 +6,7 @@ PYTEST := -m pytest -q --numprocesses auto --maxprocesses 4 --dist loadgroup
 # The tests that need nothing beyond the package's own requirements.
 CORE_SUITE := src --ignore src/gradrail/integrations \
 	tests/interop tests/backends tests/transforms tests/conformance \
-	tests/tensors tests/core tests/test_arguments.py tests/test_layers.py
+	tests/tensors tests/core tests/optimizers tests/test_arguments.py tests/test_layers.py
 # The tests that start whole programs or trainers, which are slow.
 WHOLE_PROGRAMS := tests/integrations tests/test_docs.py tests/test_examples.py
 
@@ -42,7 +42,8 @@ sanitize: .venv/.dev
 	LD_PRELOAD="$$(gcc -print-file-name=libasan.so) $$(gcc -print-file-name=libstdc++.so)" \
 		ASAN_OPTIONS=detect_leaks=0 PYTHONMALLOC=malloc PYTHONPATH=$(CURDIR)/build/sanitized \
 		$(BIN)/python $(PYTEST) --capture=sys tests/backends tests/transforms \
-		tests/core/test_fusion.py tests/core/test_rule.py tests/tensors/test_aliasing.py \
+		tests/core/test_fusion.py tests/core/test_fused_optimizer.py tests/core/test_rule.py \
+		tests/optimizers/test_inputs.py tests/tensors/test_applying.py tests/tensors/test_aliasing.py \
 		tests/tensors/test_trees.py tests/interop/test_dropins.py \
 		-k "not compile and not assert_stands and not python_values and not per_leaf and not foreach and not fallback and not 1e8"
 

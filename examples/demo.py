@@ -1,4 +1,4 @@
-"""Trains on handwritten digits through corrupted batches, with gradrail and without."""
+"""Trains on handwritten digits through corrupted batches, with a guard and a clip and without."""
 
 import argparse
 from pathlib import Path
@@ -6,11 +6,11 @@ from typing import Any
 
 import digits
 import torch
-import torchopt
 from matplotlib.figure import Figure
 from tqdm import tqdm
 
 from gradrail import (
+    adam,
     backend_report,
     chain,
     clip_by_global_norm,
@@ -31,8 +31,7 @@ def train(name: str, tx: Any, steps: int) -> Run:
         loss = torch.nn.functional.cross_entropy(model(images), labels)
         grads = dict(zip(params, torch.autograd.grad(loss, list(params.values())), strict=True))
         norm = global_norm(grads)  # for the unguarded run, which has no metrics
-        updates, state = tx.update(grads, state, params=params)
-        torchopt.apply_updates(params, updates)
+        params, state = tx.step(params, grads, state)
         history.append({"loss": loss.detach(), "gradient norm": norm, **metrics(state)})
     return digits.accuracy(model), {
         key: torch.stack([h[key] for h in history]) for key in history[0]
@@ -73,11 +72,12 @@ def main() -> None:
     parser.add_argument("--plot", type=Path, default=Path("out/demo.png"))
     arguments = parser.parse_args()
 
-    print("backend:", *backend_report(list(digits.network(0).parameters())).values())
-    guarded = chain(skip_nonfinite(), clip_by_global_norm(1.0), torchopt.adam(1e-3))
+    guarded = chain(skip_nonfinite(), clip_by_global_norm(1.0), adam(1e-3))  # or torchopt.adam
+    report = backend_report(list(digits.network(0).parameters()), guarded)
+    print("backend:", "\n".join(report.values()))
     runs = {
         name: train(name, tx, arguments.steps)
-        for name, tx in {"guarded": guarded, "unguarded": torchopt.adam(1e-3)}.items()
+        for name, tx in {"guarded": guarded, "unguarded": adam(1e-3)}.items()
     }
     for name, (accuracy, _) in runs.items():
         print(f"{name}: {accuracy:.1%} held-out accuracy")

@@ -23,6 +23,7 @@ def test_the_demo_learns_through_bad_batches_where_plain_adam_does_not(plot):
     printed = python("examples/demo.py", "--plot", plot)
     guarded, unguarded = numbers(r"([\d.]+)% held-out", printed)
     assert "backend: native" in printed
+    assert "\nfused: skip_nonfinite, clip_by_global_norm, " in printed
     assert guarded > 95
     assert unguarded < 20
 
@@ -52,9 +53,11 @@ def test_every_rule_can_be_compared(plot):
     assert len(numbers(r"\((\d+)%\)", printed)) == 13 * 3
 
 
-def test_distilgpt2_is_fine_tuned_with_the_norm_in_its_logs(tmp_path):
-    printed = python("examples/finetune_distilgpt2.py", "--steps", "2", "--out", tmp_path)
-    assert printed.count("clip_by_global_norm/norm") == 2
+def test_distilgpt2_follows_torchs_loss_with_the_norm_in_its_logs(tmp_path):
+    printed = python("examples/finetune_distilgpt2.py", "--steps", "3", "--out", tmp_path)
+    ours, theirs = (numbers(rf"([\d.]+) under {name}", printed) for name in ("gradrail", "torch"))
+    assert printed.count("clip_by_global_norm/norm") == len(ours) == 3
+    assert ours == pytest.approx(theirs, abs=1e-3)
 
 
 def test_under_torchrun_both_ranks_skip_and_agree():
@@ -69,6 +72,6 @@ def test_under_torchrun_both_ranks_skip_and_agree():
 
 
 def test_the_benchmark_runs(tmp_path):
-    tables = ["--tables", "clip", "others", "derivatives", "--workloads", "maml-mlp"]
+    tables = ["--tables", "step", "clip", "others", "derivatives", "--workloads", "maml-mlp"]
     python("-m", "benchmarks", *tables, "--out", tmp_path)
-    assert (tmp_path / "benchmark.md").read_text(encoding="utf-8").count("| maml-mlp |") == 9
+    assert (tmp_path / "benchmark.md").read_text(encoding="utf-8").count("| maml-mlp |") == 11
