@@ -1,11 +1,12 @@
 site_name: gradrail
-site_description: Composable gradient clipping and skipping for PyTorch
+site_description: Composable optimizers, gradient clipping and skipping for PyTorch
 theme:
   name: material
   font: false
   features: [content.code.copy]
 nav:
   - The idea: index.md
+  - Optimizers: optimizers.md
   - Recipes: recipes.md
   - Which one should I use?: choosing.md
   - Meta-learning: meta-learning.md

@@ -40,9 +40,9 @@ def optimizer(grads: Gradients, limit: float) -> Contender:
 
 
 def of_torch(grads: Gradients, limit: float, compiled: bool = False) -> dict[str, Contender]:
-    """With no guard. Compiled, it is the AdamW that dynamo traces, which is not the fused one."""
+    """The clip and fused AdamW, with no guard."""
     params = _own_parameters(grads)
-    adamw = torch.optim.AdamW(params, RATE, fused=not compiled)
+    adamw = torch.optim.AdamW(params, RATE, fused=True)
 
     def call(foreach: bool) -> None:
         clip_grad_norm_(params, limit, foreach=foreach)
