@@ -281,6 +281,9 @@ def test_edits_to_its_state_count():
     optimizer.state.clear()
     optimizer.step()
     assert weight == -1 - 5 - 1
+    optimizer.state = {}
+    optimizer.step()
+    assert weight == -1 - 5 - 1 - 1
 
 
 def test_a_parameter_listed_twice_steps_once():

@@ -169,10 +169,10 @@ class _Stepper:
         self.state = state
 
     def refresh(self, groups: Groups) -> None:
-        """Follows any change to the parameters or the view, and checks the groups."""
+        """Follows any change to the parameters or the view."""
         if not self._is_current(groups):
             self.adopt(groups, self._split() if self.view is None else self.view, strict=False)
-        self.view = None
+        self.view = self._unedited = None
 
     def shown(self, groups: Groups) -> ByParameter:
         if self.view is None or not self._is_current(groups):
@@ -197,12 +197,15 @@ class _Stepper:
         tree = as_tree(active, names)
         self.state = by_parameter.fill(self._runner.init(tree), given, active, names, strict)
         self._members, self._params, self._names = list(_listed(groups)), params, names
-        self._active, self._tree, self._forms, self.view = active, tree, _forms(params), None
+        self._active, self._tree, self._forms = active, tree, _forms(params)
+        self.view = self._unedited = None
 
     def _is_current(self, groups: Groups) -> bool:
         if self.state is None or not _are_same(_listed(groups), self._members):
             return False
-        if self.view is not None and not _are_same(_contents(self.view), self._unedited or []):
+        if self.view is not None and not (
+            self._unedited and _are_same(_contents(self.view), self._unedited)
+        ):
             return False
         pairs = zip(self._params, self._active, strict=True)
         woken = any(own is None and (p.requires_grad or p.grad is not None) for p, own in pairs)
