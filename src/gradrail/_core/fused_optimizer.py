@@ -99,15 +99,14 @@ class FusedOptimizer:
 
     def _lay_out(self, leaves: Leaves, states: list[State]) -> None:
         """Copies the gradients that lie in memory differently from their partners."""
-        tree = next(
-            (states[i]["moments"][name] for i, name, _ in self._moments), leaves._call.params
-        )
-        partners = trees.flatten(tree)
-        copies = {}
+        moments = [states[position]["moments"][name] for position, name, _ in self._moments]
+        partners, copies = trees.flatten(moments[0] if moments else leaves._call.params), {}
         for index, leaf in leaves._present.items() if len(partners) == len(leaves) else ():
             partner = partners[index]
-            if getattr(partner, "shape", None) == leaf.shape and partner.stride() != leaf.stride():
-                copies[index] = torch.empty_like(partner, dtype=leaf.dtype).copy_(leaf)
+            is_dense = getattr(partner, "layout", None) == torch.strided
+            if is_dense and partner.shape == leaf.shape and partner.stride() != leaf.stride():
+                copy = torch.empty_like(partner, dtype=leaf.dtype, device=leaf.device)
+                copies[index] = copy.copy_(leaf)
         leaves._convert(copies)
 
     def _job(
