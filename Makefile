@@ -9,14 +9,19 @@ CORE_SUITE := src --ignore src/gradrail/integrations \
 	tests/tensors tests/core tests/optimizers tests/test_arguments.py tests/test_layers.py
 # The tests that start whole programs or trainers, which are slow.
 WHOLE_PROGRAMS := tests/integrations tests/test_docs.py tests/test_examples.py
+# Those that compile, check derivatives by differences or start several ranks, which are slow too.
+SLOW := tests/conformance/test_transforms.py tests/tensors/test_distributed.py
 
-.PHONY: demo test test-programs lint bench docs sanitize test-packages test-core test-xla
+.PHONY: demo test test-slow test-programs lint bench docs sanitize test-packages test-core test-xla
 
 demo: .venv/.demo .venv/.built
 	$(BIN)/python examples/demo.py
 
 test: .venv/.dev .venv/.built
-	$(BIN)/python $(PYTEST) $(addprefix --ignore ,$(WHOLE_PROGRAMS))
+	$(BIN)/python $(PYTEST) $(addprefix --ignore ,$(WHOLE_PROGRAMS) $(SLOW))
+
+test-slow: .venv/.dev .venv/.built
+	$(BIN)/python $(PYTEST) $(SLOW)
 
 test-programs: .venv/.dev .venv/.built
 	$(BIN)/python $(PYTEST) $(WHOLE_PROGRAMS)
