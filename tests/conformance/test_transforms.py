@@ -59,7 +59,8 @@ def test_vmap_equals_a_loop(name, inplace):
 
     def task(grads):
         outputs, state = run(build(name), params, grads, inplace)
-        return outputs, gradrail.metrics(state)
+        # vmap cannot return the None of a frozen leaf.
+        return optree.tree_leaves(outputs), gradrail.metrics(state)
 
     def stacked(values):
         return optree.tree_map(lambda *leaves: torch.stack(leaves), *values)
