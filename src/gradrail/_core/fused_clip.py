@@ -9,6 +9,7 @@ from gradrail._backends.choice import first_choice
 from gradrail._backends.per_leaf import Shrunk
 from gradrail._backends.scalars import read_fields
 from gradrail._base.numbers import INF, Flag, Number
+from gradrail._base.torch_internals import is_eager
 from gradrail._base.trees import State, Tree
 from gradrail._core.rule import Rule
 
@@ -52,6 +53,8 @@ def constant_norm(rules: list[Rule]) -> FusedClip | None:
     p, limit = clip.settings.norm_type, clip.constants["max_norm"]
 
     def run(tree: Tree, states: list[State], kernel: Any = None) -> bool | None:
+        if guards and not is_eager():  # the kernel would decline, and the read cannot be traced
+            return None
         # A finite step changes the guard's state only if the step before was skipped.
         if guards and read_fields(guards[0].fields_of(states[0]))["skipped"] is not False:
             return otherwise(tree, states, kernel)
