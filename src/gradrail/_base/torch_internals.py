@@ -64,6 +64,11 @@ def needs_grad(value: object) -> bool:
     return value.requires_grad and torch.is_grad_enabled()
 
 
+def is_computed(tensor: Tensor) -> bool:
+    """Whether autograd is following a tensor and recorded how it was made."""
+    return needs_grad(tensor) and not tensor.is_leaf
+
+
 def is_step_watched(optimizer: torch.optim.Optimizer) -> bool:
     """Whether a hook or a profiler would notice if torch's wrapper of `step` were left out."""
     own = optimizer._optimizer_step_pre_hooks or optimizer._optimizer_step_post_hooks

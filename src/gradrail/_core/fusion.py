@@ -69,8 +69,10 @@ def _fill(places: list[set[str]], stages: list[Stage], backends: tuple[str, ...]
     rules: list[Rule] = []
     for names in places:
         stage = stages[len(rules)] if len(rules) < len(stages) else None
-        if isinstance(stage, Rule) and stage.name in names and stage.settings.backend in backends:
-            rules += [stage] if stage.recipe and stage.recipe.is_built_in() else []
+        if not (isinstance(stage, Rule) and stage.is_built_in()):
+            break
+        if stage.name in names and stage.settings.backend in backends:
+            rules.append(stage)
     return rules
 
 

@@ -37,8 +37,7 @@ class Labels(Generic[Value]):
         judged = leaves._present
         if leaves._call.params is not None:
             flat = leaves._call.flat_params(len(leaves))
-            own = range(len(flat)) if leaves._positions is None else leaves._positions
-            judged = {index: flat[index] for index in own if flat[index] is not None}
+            judged = {index: flat[index] for index in leaves._routed() if flat[index] is not None}
         if known and all(index in known for index in judged):
             return known
         paths = trees.paths(leaves._tree)

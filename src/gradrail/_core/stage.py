@@ -93,6 +93,10 @@ class Stage(ABC):
     def is_optimizer(self, params: Leaves) -> bool:
         return False
 
+    def is_built_in(self) -> bool:
+        """Whether a factory of ours made it. A user's may have the same name."""
+        return self.recipe is not None and self.recipe.is_built_in()
+
     def label(self, recipe: Recipe) -> None:
         self.name, self.recipe = recipe.factory.__name__, recipe
 

@@ -41,9 +41,8 @@ def parameters_of(groups: Groups) -> tuple[list[Tensor], list[str] | None]:
         for group in groups
         for param, name in zip(group["params"], group.get("param_names", ()), strict=False)
     }
-    return params, [names[id(p)] for p in params] if len(set(names.values())) == len(
-        params
-    ) else None
+    is_named = len(set(names.values())) == len(params)
+    return params, [names[id(p)] for p in params] if is_named else None
 
 
 def as_tree(leaves: list[Any], names: list[str] | None) -> Tree:
@@ -121,8 +120,7 @@ class Options:
 
 
 def _built_in_rules(stage: Stage) -> list[Rule]:
-    rules = [inner for inner in dict.fromkeys(stage.walk()) if isinstance(inner, Rule)]
-    return [rule for rule in rules if rule.recipe and rule.recipe.is_built_in()]
+    return [x for x in dict.fromkeys(stage.walk()) if isinstance(x, Rule) and x.is_built_in()]
 
 
 def _number(rule: Rule, name: str) -> float | None:

@@ -10,9 +10,9 @@ from torch import Tensor
 from gradrail._backends import choice
 from gradrail._base import trees
 from gradrail._base.checks import COMMON_DTYPES, leaf_fault
-from gradrail._base.torch_internals import is_eager, is_transformed, needs_grad
+from gradrail._base.torch_internals import is_computed, is_eager, is_transformed, needs_grad
 from gradrail._base.trees import Tree
-from gradrail._tensors import aliasing, shards
+from gradrail._tensors import aliasing, shards, sparse
 from gradrail._tensors.arithmetic import working_dtype
 from gradrail._tensors.call import Call
 from gradrail._tensors.grouping import Present
@@ -70,8 +70,7 @@ class Target:
     def add(self, leaves: Leaves) -> Tree:
         """The parameters after settled updates."""
         self.check(leaves)
-        present = leaves._present.items()
-        updates = {i: x if x.layout == torch.strided else x.to_dense() for i, x in present}
+        updates = {**leaves._present, **sparse.made_dense(leaves._present)}
         results = list(self._flat)
         inplace = self._inplace and not self._has_history(updates)
         in_batches: dict[Any, tuple[list[Tensor], list[Tensor]]] = {}
@@ -99,7 +98,7 @@ class Target:
         # All or none: an update that happens to be constant must not overwrite a meta-parameter.
         if is_transformed() or any(needs_grad(update) for update in updates.values()):
             return True
-        return any(needs_grad(self._flat[i]) and not self._flat[i].is_leaf for i in updates)
+        return any(is_computed(self._flat[i]) for i in updates)
 
 
 def _misfit(param: Any, update: Tensor) -> str | None:

@@ -250,6 +250,10 @@ class Leaves:
         other._is_fresh = other._is_writable = fresh
         return other
 
+    def _routed(self) -> Sequence[int]:
+        """The indices of the leaves, `None` or not, that no partition or freeze has taken away."""
+        return range(self._count) if self._positions is None else self._positions
+
     def _part(self, positions: Sequence[int]) -> Leaves:
         """These leaves and what is pending on them, with `None` but at some positions."""
         present = self._present

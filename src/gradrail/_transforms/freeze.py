@@ -54,5 +54,4 @@ class Freeze(Stage):
 
 
 def _thawed(leaves: Leaves, frozen: dict[int, bool]) -> list[int]:
-    positions = range(len(leaves)) if leaves._positions is None else leaves._positions
-    return [index for index in positions if not frozen.get(index)]
+    return [index for index in leaves._routed() if not frozen.get(index)]

@@ -118,7 +118,7 @@ class Partition(Stage):
     def _split(self, leaves: Leaves, keys: Keys) -> dict[str | None, Leaves]:
         """The leaves that each stage is to see, and under None those that pass."""
         positions: dict[str | None, list[int]] = {key: [] for key in [*self._stages, None]}
-        for index in range(len(leaves)) if leaves._positions is None else leaves._positions:
+        for index in leaves._routed():
             positions[keys.get(index)].append(index)
         return {key: leaves._part(own) for key, own in positions.items()}
 

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 from gradrail._base.checks import LARGEST
 from gradrail._base.numbers import Number
-from gradrail._base.torch_internals import needs_grad
+from gradrail._base.torch_internals import is_computed
 from gradrail._base.trees import State, Tree
 from gradrail._core.hyperparameters import Schedulable
 from gradrail._core.labels import Mask
@@ -108,6 +108,6 @@ class _Decay(Rule):
     def _needed(self, leaves: Leaves, name: str) -> Leaves:
         # A derivative through the step would be wrong without the decay's share, in place too.
         params = leaves._call.flat_params(len(leaves)) if leaves._present else []
-        computed = any(needs_grad(params[i]) and not params[i].is_leaf for i in leaves._present)
+        computed = any(is_computed(params[i]) for i in leaves._present)
         followed = computed or leaves._call.differentiates
         return argument_for(leaves, name, treats_as_constants(leaves) and not followed)
