@@ -19,10 +19,12 @@ static size_t partition(double *x, size_t n, double pivot, int or_equal) {
     return front;
 }
 
-/* Puts the entry of that rank in its sorted place, with none smaller after it. */
+/* Puts the entry of that rank in its sorted place, with none smaller after it. The pivots are
+ * pseudo-random: the middle entry is the worst one where the norms rise and then fall. */
 static void select_rank(double *x, size_t n, size_t rank) {
-    while (n > 1) {
-        double pivot = x[n / 2];
+    for (uint64_t random = n; n > 1;) {
+        random = random * 6364136223846793005u + 1442695040888963407u; /* Knuth's MMIX */
+        double pivot = x[(random >> 32) % n];
         size_t below = partition(x, n, pivot, 0);
         if (rank < below) {
             n = below;
