@@ -147,8 +147,8 @@ def test_none_leaves_may_come_and_go(name, backend, inplace):
     absent, zeroed = steps(bad=False), steps(bad=False)
     for step, key in [(0, "weight"), (2, "bias"), (6, "weight")]:
         absent[step][key], zeroed[step][key] = None, torch.zeros_like(zeroed[step][key])
-    outputs, _ = run(build(name, backend, decay=1.0), tree(0), absent, inplace)
-    expected, _ = run(build(name, backend, decay=1.0), tree(0), zeroed, inplace)
+    outputs, _ = run(build(name, backend), tree(0), absent, inplace)
+    expected, _ = run(build(name, backend), tree(0), zeroed, inplace)
     for grads, output, wanted in zip(absent, outputs, expected, strict=True):
         for key in output:
             assert output[key] is None or grads[key] is not None or name == "accumulate"

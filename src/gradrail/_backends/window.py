@@ -32,14 +32,14 @@ def _slots(ring: Tensor) -> Tensor:
 
 
 def record(ring: Tensor, count: Number, norm: Number) -> tuple[Tensor, Number]:
-    """The ring and the count after one more norm. One that is not finite is left out."""
-    finite, length = norm < INF, ring.numel()
+    """The ring and the count after one more norm. One that is 0 or not finite is left out."""
+    usable, length = (norm > 0) & (norm < INF), ring.numel()
     if not (_is_native(count, ring) and type(norm) is float):
-        ring = torch.where((_slots(ring) == count % length) & finite, norm, ring)
-    elif finite:
+        ring = torch.where((_slots(ring) == count % length) & usable, norm, ring)
+    elif usable:
         ring = ring.clone()
         native._kernels.ring_set(ring, length, count % length, norm)
-    return ring, count + finite
+    return ring, count + usable
 
 
 def quantile_of(ring: Tensor, count: Number, quantile: float) -> Number:

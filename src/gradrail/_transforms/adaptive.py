@@ -1,6 +1,6 @@
 """Clippers that learn their limit from the norms that they have seen.
 
-A step with NaN or inf passes untouched and enters no statistic.
+A step with NaN or inf, or with a norm of exactly 0, passes untouched and enters no statistic.
 """
 
 from __future__ import annotations
@@ -26,7 +26,8 @@ def clip_by_quantile(
     """AutoClip (Seetharaman et al. 2020): the limit is a quantile of the recent global norms.
 
     The quantile is linearly interpolated over the last `window` unclipped norms, this step's
-    included, so the first step is never clipped. Non-finite steps pass and are not recorded.
+    included, so the first step is never clipped. Non-finite and all-zero steps pass and are not
+    recorded.
 
     Metrics: `limit`, and those of `clip_by_global_norm`.
 
@@ -74,8 +75,8 @@ def clip_by_zscore(
     The first `warmup` steps set the mean and population variance of the global norm. After them,
     with `z = (norm - mean) / (std + 1e-6)`, the target is `mean + threshold**2 * std / z` if
     `z > threshold` and the norm itself otherwise. The target, not the norm, updates the mean and
-    then the variance. Every step is clipped to `min(target, max_norm)`. A mean of 0 flags no
-    spike, since it would hold all later updates at 0. Non-finite steps pass and are not recorded.
+    then the variance. Every step is clipped to `min(target, max_norm)`. Non-finite and all-zero
+    steps pass and are not recorded.
 
     Metrics: `limit`, and those of `clip_by_global_norm`.
 
@@ -94,19 +95,20 @@ def clip_by_zscore(
     ) -> tuple[Leaves, Values]:
         mean, variance, count = state["_mean"], state["_variance"], state["_step"]
         measured = grads.norm()
-        finite, warming = measured < INF, count < warmup
-        norm, std = where(finite, measured, mean), root(variance)
+        counts, warming = (measured > 0) & (measured < INF), count < warmup
+        norm, std = where(counts, measured, mean), root(variance)
         z = (norm - mean) / (std + 1e-6)
+        # An old checkpoint may hold a mean of 0, which would keep all later updates at 0.
         spike = (count >= warmup) & (z > threshold) & (mean > 0)
         threshold = where(spike, threshold, 0.0)
         target = where(spike, mean + threshold * threshold * std / where(spike, z, 1.0), norm)
-        limit = where(finite & (target < max_norm), target, max_norm)
+        limit = where(counts & (target < max_norm), target, max_norm)
 
         # Welford's update during the warm-up, and the moving averages after it.
         weight = where(warming, 1 / widen(count + 1), 1 - decay)
         new_mean = mean + weight * (target - mean)
         square = (target - where(warming, mean, new_mean)) * (target - new_mean)
-        usable = finite & (square < INF)
+        usable = counts & (square < INF)
         return grads, {
             **report(state, grads.shrink_to_(limit)),
             "limit": limit,
@@ -140,8 +142,8 @@ def clip_by_leaf_ema(
     The first `warmup` steps clip the global norm to `max_norm`, and each leaf keeps the least of
     its clipped norms other than 0. After them each leaf is held to `ratio` times its average, which
     then moves towards the clipped norm. A leaf with no average yet is held to `max_norm` and starts
-    its average there, so it never stays frozen. A `None` leaf keeps its average. Non-finite steps
-    pass and are not recorded.
+    its average there, so it never stays frozen. A leaf that is `None` or all zeros keeps its
+    average. Non-finite and all-zero steps pass and are not recorded.
 
     The metrics are those of `clip_by_leaf_norm`.
 
@@ -173,12 +175,12 @@ def clip_by_leaf_ema(
         norms = minimum(where(finite, grads.norm("leaf"), 0.0), limits)
         _, own, clipped_leaves, _ = grads.shrink_to_(limits, "leaf")
 
-        usable = (grads.sizes() > 0) & (norms < INF) & finite
-        least = where(norms > 0, minimum(averages, norms), averages)
-        moved = where(warming, least, decay * averages + (1 - decay) * norms)
+        usable = (norms > 0) & (norms < INF)
+        moved = where(warming, minimum(averages, norms), decay * averages + (1 - decay) * norms)
         averages = where(usable, where(known, moved, norms), averages)
         shrunk = norm, shared * own, clipped | clipped_leaves, finite
-        return grads, {**report(state, shrunk), "_averages": averages}
+        step = state["_step"] + (finite & (norm > 0))
+        return grads, {**report(state, shrunk), "_averages": averages, "_step": step}
 
     return Rule(
         init,

@@ -108,12 +108,15 @@ def skip_outliers(
     process_group: Any = None,
     backend: str = "auto",
 ) -> Stage:
-    """Skips a step whose global norm is a spike, by the rule of OLMo-core's `SkipStepOptimizer`.
+    """Skips a step whose global norm is a spike: half the rule of OLMo-core's `SkipStepOptimizer`.
 
     A spike exceeds the mean of the previous `window` norms by more than `sigmas` sample standard
     deviations. There is none until `window // 2` norms (and at least 2) have been seen. Skipped
     norms are recorded too, so a lasting rise soon counts as normal. Non-finite steps are always
-    skipped and never recorded. The skip itself, and `inner`, are as in `skip_nonfinite`.
+    skipped, all-zero ones never, and neither is recorded. The skip itself, and `inner`, are as in
+    `skip_nonfinite`.
+
+    OLMo-core also skips a spike in the loss, which this does not see.
 
     Metrics: `norm`, `limit`, `skipped`, `skipped_steps`, `consecutive`.
 
