@@ -240,6 +240,23 @@ def a_rank_without_gradients_still_joins():
 
 
 @check
+def a_schedule_advances_if_any_rank_has_a_gradient():
+    def make(**group):
+        clip = gradrail.clip_by_global_norm(lambda step: 1.0 + step, **group)
+        return gradrail.chain(clip, gradrail.scale(lambda step: 1.0 + step))
+
+    def assert_took_two_steps(tx, params, large, zeros):
+        lone = [[x if dist.get_rank() == 1 else None] for x in (large, zeros)]
+        outputs, _ = run(tx, params, [[None], lone[0], [None], lone[1], [large]])
+        assert_close(whole(outputs[-1][0]).unique(), torch.tensor([3 * 3 / 2]))
+
+    large, zeros = torch.tensor([50.0]), torch.zeros(1)
+    assert_took_two_steps(make(process_group=dist.group.WORLD), [zeros], large, zeros)
+    sharded = spread([x.repeat(4) for x in (zeros, large, zeros)], layouts()["sharded"])
+    assert_took_two_steps(make(), [sharded[0].requires_grad_()], *sharded[1:])
+
+
+@check
 def a_mesh_of_only_some_ranks():
     full = gradients()
     grads = spread(full, [(MESHES["pair"], [Shard(0)])] * 3)

@@ -46,7 +46,8 @@ class Foreign(Stage):
         if isinstance(leaves._keep, Tensor) and self._keeps_python_values(state):
             leaves._keep = wait_for(leaves._keep, INEXACT_SKIP)
         keep, call = leaves._keep, leaves._call
-        if keep is False:
+        # torchopt's optimizers count a step without gradients, and some forget their momentum.
+        if keep is False or (self.is_torchopt_optimizer and leaves._is_a_step() is False):
             return state
         self._flags.agree_with(state)
         leaves._release()

@@ -41,7 +41,8 @@ class Rule(Stage):
     Args:
         init: `init(params) -> dict`, the first state. A value is a bool, a number, a tensor, or
             `Leaves` for a moment. Moments and names that start with `_` are working memory. The
-            rest are metrics, and must be single values.
+            rest are metrics, and must be single values. A step without any gradient changes neither
+            the working memory nor the counts.
         apply: `apply(grads, state, **arguments) -> (updates, dict)`, where the dict holds the
             values that changed. `grads` and `updates` are `Leaves`, and may be the same object.
         hyperparameters: By name, each a number, a 0-d tensor or a schedule. `apply` gets their
@@ -222,9 +223,11 @@ class Rule(Stage):
             leaves._become(updates)
         if self.hyperparameters and "_step" not in changed:
             changed["_step"] = values["_step"] + 1
-        following = {
-            self.name: unless_skipped(keep, write_fields(fields, changed, on_host), fields)
-        }
+        written, is_a_step = write_fields(fields, changed, on_host), leaves._is_a_step()
+        if is_a_step is not True:
+            learnt = {k: x for k, x in fields.items() if k[0] == "_" or x.dtype == torch.int64}
+            written |= unless_skipped(is_a_step, {key: written[key] for key in learnt}, learnt)
+        following = {self.name: unless_skipped(keep, written, fields)}
         if old_moments:
             following["moments"] = moments.following(leaves, old_moments, moved, keep)
         return following

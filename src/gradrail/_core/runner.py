@@ -24,6 +24,8 @@ class Runner:
         self.stage, self._matcher = stage, fusion.Matcher(stage.flatten())
         every = list(stage.walk())
         self.extras = {name for inner in every for name in inner.extras}
+        groups = (inner.settings.process_group for inner in every)
+        self.process_group = next((group for group in groups if group is not None), None)
         self._reshapes = any(inner.reshapes for inner in every)
 
     def init(self, params: Tree) -> State:
@@ -144,6 +146,7 @@ class Runner:
 
     def _to_plan_on(self, leaves: Leaves) -> Leaves:
         """The leaves, or a second object for them if planning will change their shapes."""
+        leaves._call.has_group = self.process_group is not None
         if not self._reshapes:
             return leaves
         leaves._grouped()  # which checks them

@@ -35,6 +35,7 @@ class Call:
         waits: Whether the host reads a decision to skip as soon as it is made.
         holds: How many reasons there are not to overwrite the caller's memory yet.
         differentiates: Whether a hyperparameter of any stage needs its derivative.
+        has_group: Whether any stage has a `process_group`.
         overwritable: The caller's tensors that are to end up holding the result, by index.
     """
 
@@ -50,6 +51,7 @@ class Call:
         self.params, self.inplace, self.extras = params, inplace, extras or {}
         self.root, self.skips_as_none, self.overrides = root, skips_as_none, overrides
         self.waits, self.holds, self.differentiates = False, 0, False
+        self.has_group = False
         self.overwritable: dict[int, Tensor] = {}
         self._flat_params: list[Any] | None = None
         self._sharded_params: dict[int, Tensor] | None = None if shards.any_in(params) else {}
@@ -64,6 +66,10 @@ class Call:
                 f"pass trees of the same structure."
             )
         return self._flat_params
+
+    def spans_ranks(self, count: int) -> bool:
+        """Whether other ranks hold some of the gradients."""
+        return self.has_group or bool(self.sharded_params(count))
 
     def sharded_params(self, count: int) -> dict[int, Tensor]:
         """The DTensor parameters that may have a gradient on some rank, by index."""

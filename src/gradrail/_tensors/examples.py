@@ -74,6 +74,7 @@ def _example_norms(leaves: Leaves) -> Norm:
         grouping = Grouping(
             groups, grouping.count, grouping.differentiable, grouping.on_host, grouping.device
         )
+        grouping.attendance = leaves._attendance
     norm = norms.measure_examples(grouping, 2.0, examples)
     return norms.with_derivatives(grouping, norm, "example") if grouping.differentiable else norm
 

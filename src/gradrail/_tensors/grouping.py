@@ -22,12 +22,15 @@ from gradrail._base.torch_internals import (
     needs_grad,
 )
 from gradrail._tensors import shards, sparse
+from gradrail._tensors.ranks import Attendance
 from gradrail._tensors.shards import Sharding
 
 # The leaves that are not None, by their index in the flattened tree, in order.
 Present: TypeAlias = dict[int, Tensor]
 # A backend with its tensors, the indices of their leaves, and how those lie on a device mesh.
 Group: TypeAlias = tuple[PerLeaf, Sequence[int], Sharding | None]
+
+_ATTENDED = Attendance(True)
 
 
 class Grouping:
@@ -39,6 +42,7 @@ class Grouping:
         on_host: Whether values may be read as Python numbers, which is free on eager CPU.
         device: Where norms are joined: the first device that is not the CPU.
         copied: The indices of the leaves whose dense tensor is not in their own memory.
+        attendance: Whether any rank has a gradient at this step.
         norms: Those measured since the entries last changed. So a guard and a clip share a pass.
         exact_norms: Those of them that have been given their derivatives.
     """
@@ -54,6 +58,7 @@ class Grouping:
     ) -> None:
         self.groups, self.count, self.differentiable = groups, count, differentiable
         self.on_host, self.device, self.copied = on_host, device, copied
+        self.attendance = _ATTENDED
         self.norms: dict[Any, Norm] = {}
         self.exact_norms: dict[Any, Norm] = {}
 

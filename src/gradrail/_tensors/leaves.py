@@ -63,6 +63,7 @@ class Leaves:
         self._present = self._load(tree) if present is None else present
         self._positions: Sequence[int] | None = None  # the indices that a partition routes here
         self._grouping: Grouping | None = None
+        self._attendance = ranks.Attendance(bool(self._present))  # a part shares its whole's
 
         # What has been decided but has not reached memory yet
         self._factor: Factor | None = None
@@ -258,6 +259,7 @@ class Leaves:
         other = Leaves(self._tree, self._call, present, self._count)
         other._positions, other._settings = self._positions, self._settings
         other._is_fresh = other._is_writable = fresh
+        other._attendance = self._attendance
         return other
 
     def _routed(self) -> Sequence[int]:
@@ -319,7 +321,9 @@ class Leaves:
                 if writing and not is_transformed():
                     self._copy_unsafe_leaves()
                 grouping = group(self._present, elsewhere, count, backend, self.name)
-            self._grouping = grouping
+            self._grouping, grouping.attendance = grouping, self._attendance
+            if self._present:  # an earlier stage may have brought them in
+                self._attendance.anywhere = True
         return self._grouping
 
     def _elsewhere(self) -> Present:
@@ -329,6 +333,14 @@ class Leaves:
             return sharded
         own = sharded if self._positions is None else self._positions
         return {i: sharded[i] for i in own if i in sharded and i not in self._present}
+
+    def _is_a_step(self) -> Flag:
+        """Whether there is any gradient: here, in another part of the tree or on another rank."""
+        attendance = self._attendance
+        if self._present or attendance.anywhere is True:
+            return True
+        # Until a norm has told, ranks only stay in step if each assumes that the others have some.
+        return attendance.anywhere if attendance.asked else self._call.spans_ranks(self._count)
 
     def _check_leaves(self) -> None:
         for index, leaf in self._present.items():

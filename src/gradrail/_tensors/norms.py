@@ -34,7 +34,9 @@ def measure(grouping: Grouping, per: Per, p: float, process_group: Any = None) -
     if per != "tree":
         norm = _measure_rows(grouping, p, per)
     elif process_group is not None:
-        norm = ranks.across_group(measure(grouping, per, p), process_group, grouping.shardings())
+        norm = ranks.across_group(
+            measure(grouping, per, p), process_group, grouping.shardings(), grouping.attendance
+        )
     elif grouping.groups and ("leaf", p, None) in grouping.norms:
         norm = measure(grouping, "leaf", p).on(grouping.device).pooled()
     else:
@@ -74,7 +76,7 @@ def _pool(
         slots.setdefault(sharding, []).append(table)
     local = [concatenate(members).pooled() for members in slots.values()]
     return (
-        concatenate(ranks.across_meshes(local, list(slots), per))
+        concatenate(ranks.across_meshes(local, list(slots), per, grouping.attendance))
         .reshape(len(slots), width)
         .pooled()
     )
@@ -88,7 +90,7 @@ def _measure_rows(grouping: Grouping, p: float, per: Per) -> TensorNorm:
     lengths = grouping.stretches(per)
     known = {index: sharding for _, indices, sharding in grouping.groups for index in indices}
     pieces, shardings = norm.split(list(lengths.values())), [known.get(i) for i in lengths]
-    return concatenate(ranks.across_meshes(pieces, shardings, per))
+    return concatenate(ranks.across_meshes(pieces, shardings, per, grouping.attendance))
 
 
 def largest_anywhere(grouping: Grouping, values: list[Number]) -> list[Number]:
@@ -98,7 +100,8 @@ def largest_anywhere(grouping: Grouping, values: list[Number]) -> list[Number]:
     own = in_range(torch.stack([as_tensor(value, grouping.device) for value in values]), INF)
     # Passed as if from a plain tensor, whose copies on all the meshes are compared.
     shardings = [None, *grouping.shardings()]
-    return list(ranks.across_meshes([own] * len(shardings), shardings, "tree")[0].magnitude)
+    agreed = ranks.across_meshes([own] * len(shardings), shardings, "tree", grouping.attendance)
+    return list(agreed[0].magnitude)
 
 
 def summarize(

@@ -10,25 +10,41 @@ from torch import Tensor
 
 from gradrail._backends.norm import Factor, Norm, Per, TensorNorm, concatenate
 from gradrail._base.devices import CPU
-from gradrail._base.numbers import INF, Number
+from gradrail._base.numbers import INF, Flag, Number, as_tensor
 from gradrail._base.torch_internals import needs_grad
 from gradrail._tensors.shards import Sharding, summing_groups
 
 
-def _gather(norm: TensorNorm, group: Any) -> TensorNorm:
+class Attendance:
+    """Whether any rank has a gradient. The question rides on the all-reduces of the norms.
+
+    Attributes:
+        anywhere: The answer so far.
+        asked: Whether another rank has been heard.
+    """
+
+    def __init__(self, here: bool) -> None:
+        self.anywhere: Flag = here
+        self.asked = False
+
+
+def _gather(norm: TensorNorm, group: Any, attendance: Attendance) -> TensorNorm:
     """Every rank's norms, along a new first axis.
 
     Each rank fills its own row of zeros, so the sum is exact, keeps NaN (gloo's MAX drops it) and
     needs no common scale to be agreed first.
     """
-    table = norm.magnitude.new_zeros((dist.get_world_size(group), 2, *norm.magnitude.shape))
-    table[dist.get_rank(group)] = torch.stack([norm.magnitude, norm.total])
+    table = norm.magnitude.new_zeros((dist.get_world_size(group), 3, *norm.magnitude.shape))
+    present = as_tensor(attendance.anywhere, table.device).expand_as(norm.magnitude)
+    table[dist.get_rank(group)] = torch.stack([norm.magnitude, norm.total, present])
     dist.all_reduce(table, group=group)
+    if attendance.anywhere is not True:
+        attendance.anywhere, attendance.asked = table[:, 2].any(), True
     return TensorNorm(table[:, 0], table[:, 1], norm.p)
 
 
 def across_meshes(
-    norms: list[TensorNorm], shardings: list[Sharding | None], per: Per
+    norms: list[TensorNorm], shardings: list[Sharding | None], per: Per, attendance: Attendance
 ) -> list[TensorNorm]:
     """Completes vectors of local norms, each from leaves that are sharded in one way.
 
@@ -45,7 +61,7 @@ def across_meshes(
         if not sent:
             continue
         copies = {None, *(s for s in kinds if _holds_copies(group, s, pending[s]))}
-        table = _gather(concatenate([norms[i] for i in sent]), group)
+        table = _gather(concatenate([norms[i] for i in sent]), group, attendance)
         sizes = [len(norms[i].magnitude) for i in sent]
         sums, largest = table.pooled().split(sizes), table.pooled(replicas=True).split(sizes)
         for i, added, agreed in zip(sent, sums, largest, strict=True):
@@ -65,12 +81,14 @@ def _holds_copies(group: Any, sharding: Sharding, pending: list[Any]) -> bool:
     return len(sharding.ranks().intersection(dist.get_process_group_ranks(group))) == 1
 
 
-def across_group(own: Norm, group: Any, shardings: list[Sharding]) -> TensorNorm:
+def across_group(
+    own: Norm, group: Any, shardings: list[Sharding], attendance: Attendance
+) -> TensorNorm:
     """Adds the norms of ranks that hold other leaves."""
     norm = own.on(_device_of(group))
     if norm.p != INF:
         norm = TensorNorm(norm.magnitude, norm.total / _count_mesh_peers(group, shardings), norm.p)
-    return _gather(norm, group).pooled()
+    return _gather(norm, group, attendance).pooled()
 
 
 def _count_mesh_peers(group: Any, shardings: list[Sharding]) -> int:
