@@ -149,6 +149,32 @@ def test_a_leaf_keeps_its_average_while_it_is_none(backend):
     assert outputs[-1][1].item() == pytest.approx(1.0)
 
 
+def test_a_leaf_clipped_for_long_enough_starts_its_average_again(backend):
+    sizes = [1, 50, 50, 1, 50, 50, NAN, 0, 50, 50, 60, 900]
+    steps = [[tensor([size]), tensor([1.0])] for size in sizes]
+    options = {"decay": 1.0, "warmup": 0, "max_norm": 100.0, "backend": backend}
+    outputs, _ = run(gradrail.clip_by_leaf_ema(2.0, restart_after=3, **options), steps[0], steps)
+    wanted = tensor([1, 2, 2, 1, 2, 2, NAN, 0, 2, 50, 60, 100])
+    assert_close(torch.cat([first for first, _ in outputs]), wanted)
+
+
+def test_restarting_frees_the_factor_of_lora_that_starts_without_a_gradient():
+    def share_kept(**options):
+        torch.manual_seed(0)
+        a, b = (0.1 * torch.randn(2, 8)).requires_grad_(), torch.zeros(8, 2, requires_grad=True)
+        target, optimizer = torch.randn(8, 8), torch.optim.Adam([a, b], 1e-3)
+        gradrail.attach(optimizer, gradrail.clip_by_leaf_ema(**options))
+        for _ in range(150):
+            optimizer.zero_grad()
+            (b @ a - target).square().mean().backward()
+            before = a.grad.norm()
+            optimizer.step()
+        return a.grad.norm() / before
+
+    assert share_kept() < 0.01
+    assert share_kept(restart_after=10) > 0.8
+
+
 def test_a_lasting_rise_is_not_skipped_for_ever(way):
     steps = [tensor([1.0])] * 128 + [tensor([100.0])] * 30
     outputs, state = run(gradrail.skip_outliers(backend=way), steps[0], steps)

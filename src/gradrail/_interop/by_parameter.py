@@ -23,7 +23,7 @@ ByParameter: TypeAlias = Mapping[Tensor, dict[str, Any]]
 _SHARED = "shared/"
 _VERSION = _SHARED + "version"
 # The fields that are vectors with a value for each leaf.
-_VECTORS = ("_counts", "_averages", "_seen")
+_VECTORS = ("_counts", "_averages", "_streaks", "_seen")
 
 
 def _places(

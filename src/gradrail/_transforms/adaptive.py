@@ -134,6 +134,7 @@ def clip_by_leaf_ema(
     decay: float = 0.99,
     warmup: int = 100,
     max_norm: Schedulable = 1.0,
+    restart_after: int | None = None,
     process_group: Any = None,
     backend: str = "auto",
 ) -> Rule:
@@ -144,6 +145,10 @@ def clip_by_leaf_ema(
     then moves towards the clipped norm. A leaf with no average yet is held to `max_norm` and starts
     its average there, so it never stays frozen. A leaf that is `None` or all zeros keeps its
     average. Non-finite and all-zero steps pass and are not recorded.
+
+    By the paper's rule an average grows by at most 0.04% a step, which nearly freezes a leaf whose
+    gradient starts tiny, as LoRA's A does. With `restart_after`, a leaf that has been clipped for
+    that many steps in a row forgets its average, and starts a new one at its next step.
 
     The metrics are those of `clip_by_leaf_norm`.
 
@@ -156,9 +161,11 @@ def clip_by_leaf_ema(
         [tensor([0.5200])]
     """
     decay, warmup = checks.real("decay", decay, 0, 1), checks.integer("warmup", warmup, 0)
+    patience = None if restart_after is None else checks.integer("restart_after", restart_after, 1)
 
     def init(params: Leaves) -> Values:
-        return {**MEASURING, "_averages": torch.zeros(len(params), device=params.device)}
+        zeros = torch.zeros(len(params), device=params.device)
+        return {**MEASURING, "_averages": zeros, **({"_streaks": zeros} if patience else {})}
 
     def check(grads: Leaves, state: Values, **_: Number) -> None:
         checks.leaf_count(len(grads), state["_averages"].shape[-1])
@@ -172,15 +179,20 @@ def clip_by_leaf_ema(
         known = averages > 0
         limits = where(known, times(ratio, averages), max_norm)
         limits = where(finite & negate(warming), limits, INF)
-        norms = minimum(where(finite, grads.norm("leaf"), 0.0), limits)
+        unclipped = where(finite, grads.norm("leaf"), 0.0)
+        norms = minimum(unclipped, limits)
         _, own, clipped_leaves, _ = grads.shrink_to_(limits, "leaf")
 
         usable = (norms > 0) & (norms < INF)
         moved = where(warming, minimum(averages, norms), decay * averages + (1 - decay) * norms)
         averages = where(usable, where(known, moved, norms), averages)
         shrunk = norm, shared * own, clipped | clipped_leaves, finite
-        step = state["_step"] + (finite & (norm > 0))
-        return grads, {**report(state, shrunk), "_averages": averages, "_step": step}
+        learnt = {"_averages": averages, "_step": state["_step"] + (finite & (norm > 0))}
+        if patience:
+            streaks = state["_streaks"]
+            streaks = where(usable, (streaks + 1) * (known & (unclipped > limits)), streaks)
+            learnt |= {"_averages": where(streaks < patience, averages, 0.0), "_streaks": streaks}
+        return grads, {**report(state, shrunk), **learnt}
 
     return Rule(
         init,
