@@ -13,6 +13,7 @@ from typing import Any, Literal, TypeAlias
 import torch
 from torch import Tensor
 
+from gradrail._backends import blocks
 from gradrail._backends.formula import Formula, Job, Kernel
 from gradrail._backends.norm import (
     Factor,
@@ -82,7 +83,7 @@ class PerLeaf:
 
     def row_norms(self, p: float, per: Per) -> TensorNorm:
         """The norms of all the rows, tensor after tensor. They carry no graph."""
-        return concatenate([norms_of_rows(as_rows(t.detach(), per), p) for t in self.tensors])
+        return concatenate([_row_norms(t.detach(), p, per) for t in self.tensors])
 
     def scale(self, factor: Factor, per: Per, inplace: bool) -> list[Tensor]:
         """Multiplies by one factor, or each row by its own."""
@@ -94,7 +95,7 @@ class PerLeaf:
         firsts = as_tensor(factor.first, device)
         seconds = as_tensor(factor.second, device).expand_as(firsts)
         rows = zip(self.tensors, firsts.split(counts), seconds.split(counts), strict=True)
-        return [_store(t, scaled(t, a, b), inplace) for t, a, b in rows]
+        return [_scale_rows(t, a, b, inplace) for t, a, b in rows]
 
     def clamp(
         self, low: Number, high: Number, inplace: bool, report: bool
@@ -240,6 +241,36 @@ class PerLeaf:
 
 def _store(tensor: Tensor, result: Tensor, inplace: bool) -> Tensor:
     return tensor.copy_(result) if inplace else result
+
+
+def _row_norms(tensor: Tensor, p: float, per: Per) -> TensorNorm:
+    most, rows = blocks.size_for(tensor), count_rows(tensor, per)
+    if most is None:
+        return norms_of_rows(as_rows(tensor, per), p)
+    each, cuts = "leaf" if rows == 1 else per, list(blocks.cut(tensor.shape, most))
+    # A long row has a norm for each of its blocks. They go straight into one table, because small
+    # tensors kept among the freed copies would stop the allocator from reusing those.
+    table = torch.empty(
+        2, max(rows, len(cuts)), dtype=wide_dtype(tensor.device), device=tensor.device
+    )
+    start = 0
+    for block in cuts:
+        part = norms_of_rows(as_rows(tensor[block], each), p)
+        stop = start + len(part.magnitude)
+        table[0, start:stop], table[1, start:stop], start = part.magnitude, part.total, stop
+    magnitudes, totals = table.reshape(2, rows, -1)
+    return TensorNorm(magnitudes.T, totals.T, p).pooled()
+
+
+def _scale_rows(tensor: Tensor, firsts: Tensor, seconds: Tensor, inplace: bool) -> Tensor:
+    most = blocks.size_for(tensor, firsts, seconds)
+    if most is None:
+        return _store(tensor, scaled(tensor, firsts, seconds), inplace)
+    result = tensor if inplace else torch.empty_like(tensor)
+    for block in blocks.cut(tensor.shape, most):
+        rows = block[0] if len(firsts) > 1 else slice(None)
+        result[block] = scaled(tensor[block], firsts[rows], seconds[rows])
+    return result
 
 
 def as_reals(tensor: Tensor, least: torch.dtype | None = None) -> Tensor:

@@ -7,6 +7,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
+from gradrail._backends import blocks
 from gradrail._backends.norm import Factor, Norm
 from gradrail._backends.per_leaf import along_rows, as_reals, from_reals
 from gradrail._backends.rounding import epsilon
@@ -57,7 +58,7 @@ def clip_examples(
         for index, tensor in zip(indices, backend.tensors, strict=True):
             if index in present:
                 like = _one_example(present[index]) if reduce and sharding else present[index]
-                present[index] = repack(like, _scaled(tensor, own, finite, reduce))
+                present[index] = repack(like, _scaled_in_blocks(tensor, own, finite, reduce))
     leaves._replace(present)
     smallest = norms.summarize(grouping, "example", norm, factor)[0]
     return smallest, as_flag(factor.clipped, grouping.device), finite
@@ -77,6 +78,18 @@ def _example_norms(leaves: Leaves) -> Norm:
         grouping.attendance = leaves._attendance
     norm = norms.measure_examples(grouping, 2.0, examples)
     return norms.with_derivatives(grouping, norm, "example") if grouping.differentiable else norm
+
+
+def _scaled_in_blocks(tensor: Tensor, factor: Factor, keep: Tensor, reduce: str | None) -> Tensor:
+    most = blocks.size_for(tensor, factor.first, factor.second)
+    if most is None or tensor.dim() == 1:
+        return _scaled(tensor, factor, keep, reduce)
+    result = torch.empty_like(tensor[0] if reduce else tensor)
+    # Each block spans all the examples, so that no sum has to be kept wide.
+    for block in blocks.cut(tensor.shape[1:], max(most // len(tensor), 1)):
+        columns = (slice(None), *block)
+        result[block if reduce else columns] = _scaled(tensor[columns], factor, keep, reduce)
+    return result
 
 
 def _scaled(tensor: Tensor, factor: Factor, keep: Tensor, reduce: str | None) -> Tensor:
