@@ -28,6 +28,10 @@ class Gradients:
         self.bytes = sum(grad.nbytes for grad in self.grads)
         self.on_gpu = device == "cuda"
 
+    def transpose(self) -> None:
+        self.source, self.grads = [x.T for x in self.source], [x.T for x in self.grads]
+        self.params = [torch.nn.Parameter(param.detach().T) for param in self.params]
+
     def refill(self) -> None:
         torch._foreach_copy_(self.grads, self.source)
         if self.on_gpu:

@@ -1,6 +1,7 @@
 """Each table of the benchmark. A ratio that falls short of its target is marked with `!`."""
 
 import functools
+import itertools
 import warnings
 from collections.abc import Callable, Iterator
 from typing import Any
@@ -315,6 +316,44 @@ def memory(workloads: list[str]) -> Iterator[Row]:
             yield row
 
 
+def row_memory(workloads: list[str]) -> Iterator[Row]:
+    """Peak extra resident memory of the rules that scale rows, as a multiple of one large leaf."""
+    rules = {
+        "clip_per_example": gradrail.clip_per_example(0.01),
+        "with reduce=None": gradrail.clip_per_example(0.01, reduce=None),
+        "clip_by_param_norm": gradrail.clip_by_param_norm(),
+    }
+    for name, dtype in DTYPES.items() if "resnet50" in workloads else ():
+        for shape, transposed in itertools.product([(16, 1 << 21), (8192, 4096)], [False, True]):
+            grads = Gradients([shape[::-1] if transposed else shape], dtype)
+            if transposed:
+                grads.transpose()
+            grads.params = [x.detach() for x in grads.params]  # or functional mode keeps a graph
+            row = {"leaf": f"{shape}{', transposed' * transposed}", "dtype": name}
+            for rule, tx in rules.items():
+                peaks = [
+                    peak_extra_bytes(grads.update(tx, mode)) or torch.nan for mode in (True, False)
+                ]
+                row[rule] = at_most(max(peaks) / grads.bytes, 1.2)
+            yield row
+
+
+def window(workloads: list[str]) -> Iterator[Row]:
+    """`clip_by_quantile` with a window of 100,000 and not 10,000: the ratio of the times."""
+
+    def filled(length: int, norms: Callable[[torch.Tensor], torch.Tensor]) -> Contender:
+        tx, grads = gradrail.clip_by_quantile(window=length), [torch.ones(1)]
+        state = tx.init(grads)
+        state["clip_by_quantile"]["_norms"].copy_(norms(torch.linspace(-1, 1, length)))
+        state["clip_by_quantile"]["_step"].fill_(length)
+        return Contender(lambda: tx.update(grads, state, inplace=False))
+
+    courses = {"noise": torch.rand_like, "rise": torch.exp, "rise and fall": torch.cos}
+    for name, norms in courses.items() if "maml-mlp" in workloads else ():
+        times = race({"short": filled(10_000, norms), "long": filled(100_000, norms)})
+        yield {"norms": name, "ratio": at_most(times["long"] / times["short"], 15)}
+
+
 def scaling(workloads: list[str]) -> Iterator[Row]:
     """Ten times the leaves or the elements, out of cache: the ratio of the times."""
     pairs = {
@@ -403,6 +442,8 @@ TABLES = [
     global_rules,
     leaf_rules,
     memory,
+    row_memory,
+    window,
     scaling,
     training_step,
     gpu,
