@@ -14,7 +14,7 @@ def either_way(request):
     if request.param == "asking":
         _kernels.setup(extension_hooks(), (*headers.Layout(), 0), loader.OPENMP)
     yield
-    _kernels.setup(extension_hooks(), loader.SHORTCUTS, loader.OPENMP)
+    _kernels.setup(extension_hooks(), loader.shortcuts(), loader.OPENMP)
 
 
 def inference():
@@ -51,13 +51,13 @@ KINDS = {
 
 
 def test_this_torch_offers_every_shortcut():
-    assert all(loader.SHORTCUTS)
+    assert all(loader.shortcuts())
 
 
 @pytest.mark.parametrize("mode", ["no_grad", "inference_mode"])
 def test_the_layout_does_not_depend_on_the_mode_at_import(mode):
     with getattr(torch, mode)(), torch.device("meta"):
-        assert tuple(headers.find_layout()) == loader.SHORTCUTS[:-1]
+        assert tuple(headers.find_layout()) == loader.shortcuts()[:-1]
 
 
 def test_an_unknown_layout_gives_no_shortcut(monkeypatch):

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import ctypes
+import sysconfig
 
 from gradrail._backends.native.headers import find_layout
 from gradrail._base.torch_internals import BUMP_VERSION, TORCH_LIBRARY, extension_hooks
@@ -20,15 +21,21 @@ def _find_functions(*names: str) -> tuple[int, ...]:
 
 
 OPENMP = _find_functions("GOMP_parallel", "omp_get_thread_num", "omp_get_num_threads")
-SHORTCUTS = (*find_layout(), *_find_functions(BUMP_VERSION))
+
+
+def shortcuts() -> tuple[int, ...]:
+    """Where the extension may read a tensor's header and bump its version without Python."""
+    return (*find_layout(), *_find_functions(BUMP_VERSION))
 
 
 def _load() -> tuple[str | None, str]:
     """Why the extension is missing, if it is, and otherwise how it will run."""
+    if sysconfig.get_config_var("Py_GIL_DISABLED"):
+        return "free-threaded Python gets no C extension; use the standard build for its speed", ""
     try:
         import gradrail._backends.native._kernels as kernels
 
-        kernels.setup(extension_hooks(), SHORTCUTS, OPENMP)
+        kernels.setup(extension_hooks(), shortcuts(), OPENMP)
     except (ImportError, AttributeError, TypeError) as error:
         return (
             f"the C extension is not built or cannot be loaded ({error}); "

@@ -7,7 +7,7 @@
 
 #include "dlpack_abi.h"
 
-/* Takes `extension_hooks()` of ../../../_base/torch_internals.py, and `SHORTCUTS` of ../loader.py. */
+/* Takes `extension_hooks()` of ../../../_base/torch_internals.py, and `shortcuts()` of ../loader.py. */
 int meet_torch(PyObject *hooks, PyObject *shortcuts);
 
 /* Whether an object is a Tensor or a Parameter, and no subclass. The rest need that it is. */
