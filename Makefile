@@ -12,7 +12,8 @@ WHOLE_PROGRAMS := tests/integrations tests/test_docs.py tests/test_examples.py
 # Those that run every factory in every way, or start several ranks, which are slow too.
 SLOW := tests/conformance tests/tensors/test_distributed.py
 
-.PHONY: demo test test-slow test-programs lint bench docs sanitize test-packages test-core test-xla
+.PHONY: demo test test-slow test-programs lint bench docs sanitize test-packages \
+	test-free-threaded test-core test-xla
 
 demo: .venv/.demo .venv/.built
 	$(BIN)/python examples/demo.py
@@ -56,6 +57,9 @@ sanitize: .venv/.dev
 
 test-packages: .venv/.dev
 	tests/packaging/check.sh $(BIN)/python
+
+test-free-threaded:
+	tests/packaging/free_threaded.sh
 
 # The core suite on another Python or torch: make test-core PYTHON=python3.10 TORCH=2.9.0
 TORCH ?= 2.13.0

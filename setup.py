@@ -1,5 +1,6 @@
 """Builds the optional C extension. Everything else is in pyproject.toml."""
 
+import sysconfig
 from pathlib import Path
 
 from setuptools import Extension, setup
@@ -20,17 +21,21 @@ class BuildKernels(build_ext):
         super().build_extension(ext)
 
 
-setup(
-    ext_modules=[
-        Extension(
-            "gradrail._backends.native._kernels",
-            sources=sorted(path.as_posix() for path in SOURCES.glob("*.c")),
-            depends=sorted(path.as_posix() for path in SOURCES.iterdir() if path.suffix != ".c"),
-            define_macros=[("Py_LIMITED_API", "0x030A0000")],
-            py_limited_api=True,
-            optional=True,
-        )
-    ],
-    cmdclass={"build_ext": BuildKernels},
-    options={"bdist_wheel": {"py_limited_api": "cp310"}},
+kernels = Extension(
+    "gradrail._backends.native._kernels",
+    sources=sorted(path.as_posix() for path in SOURCES.glob("*.c")),
+    depends=sorted(path.as_posix() for path in SOURCES.iterdir() if path.suffix != ".c"),
+    define_macros=[("Py_LIMITED_API", "0x030A0000")],
+    py_limited_api=True,
+    optional=True,
 )
+
+# Free-threaded Python has no limited API, and the kernels rely on the GIL while they scan tensors.
+if sysconfig.get_config_var("Py_GIL_DISABLED"):
+    setup()
+else:
+    setup(
+        ext_modules=[kernels],
+        cmdclass={"build_ext": BuildKernels},
+        options={"bdist_wheel": {"py_limited_api": "cp310"}},
+    )
