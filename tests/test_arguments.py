@@ -1,8 +1,9 @@
+import numpy as np
 import pytest
 import torch
 
 import gradrail
-from tests.support import NAN, python, tensor
+from tests.support import INF, NAN, assert_same, python, tensor
 
 INNER = gradrail.chain()
 TAKING_A_LIMIT = [
@@ -86,3 +87,26 @@ heavy = {"lightning", "transformers", "jax", "torch._dynamo", "torch.distributed
 print(heavy & (set(sys.modules) - before[0]), threading.active_count() - before[1])
 """
     assert python("-c", program).strip() == "set() 0"
+
+
+@pytest.mark.parametrize("weight", [INF, np.float32(INF), tensor(INF), np.float16(NAN), -1])
+def test_a_weight_must_be_finite(weight):
+    tx, grads = gradrail.accumulate(INNER, 2), [torch.ones(1)]
+    with pytest.raises(ValueError, match="weight must be finite and at least 0"):
+        tx.update(grads, tx.init(grads), weight=weight)
+
+
+def test_numpys_bools_and_numbers_count_as_pythons():
+    def result(real, whole, flag):
+        inner = gradrail.chain(
+            gradrail.skip_nonfinite(max_consecutive=whole(1)),
+            gradrail.clip_by_global_norm(real(8), whole(1), detach_scale=flag(True)),
+            gradrail.clip_by_value(min=real(-1), max=whole(3)),
+            gradrail.masked(gradrail.clip_by_quantile(real(0.5), window=whole(3)), flag(True)),
+            gradrail.sgd(lambda step: real(0.5), real(0.5), nesterov=flag(True)),
+        )
+        tx, grads = gradrail.accumulate(inner, lambda step: real(2.25)), [tensor([4.0, 12.0])]
+        options = {"weight": whole(3), "flush": flag(True), "inplace": flag(False)}
+        return tx.update(grads, tx.init(grads), **options)[0]
+
+    assert_same(result(np.float32, np.int64, np.bool_), [tensor([-1.5, -2.25])])

@@ -6,6 +6,7 @@ import math
 from numbers import Integral, Real
 from typing import Any
 
+import numpy as np
 import torch
 from torch import Tensor
 
@@ -55,9 +56,10 @@ def integer(name: str, value: Any, low: int) -> int:
 
 
 def flag(name: str, value: Any) -> bool:
-    if not isinstance(value, bool):
+    """Python's bool or NumPy's."""
+    if not isinstance(value, (bool, np.bool_)):
         raise TypeError(f"{name} must be a bool, not {type(value).__name__}.")
-    return value
+    return bool(value)
 
 
 def known_now(value: Any) -> Any:

@@ -6,9 +6,7 @@ from collections import OrderedDict
 from collections.abc import Callable
 from typing import Any, Generic, TypeAlias
 
-import numpy as np
-
-from gradrail._base import trees
+from gradrail._base import checks, trees
 from gradrail._base.numbers import Value
 from gradrail._base.trees import Tree
 from gradrail._tensors.leaves import Leaves
@@ -74,6 +72,4 @@ class Labels(Generic[Value]):
 
 def as_bool(label: Any, where: str) -> bool:
     """An entry of a mask."""
-    if not isinstance(label, (bool, np.bool_)):
-        raise TypeError(f"{where} must be a bool, not {type(label).__name__}.")
-    return bool(label)
+    return checks.flag(where, label)

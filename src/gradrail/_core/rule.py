@@ -5,6 +5,7 @@ from __future__ import annotations
 from collections.abc import Callable, Mapping, Sequence
 from typing import Any, TypeAlias
 
+import numpy as np
 import torch
 from torch import Tensor
 
@@ -286,6 +287,7 @@ def argument_for(leaves: Leaves, name: str, constant: bool) -> Any:
     call = leaves._call
     if name != "params":
         value = detached(call.extras[name]) if constant else call.extras[name]
+        value = value.item() if isinstance(value, np.generic) else value
         return move(leaves._shown(value) if _is_number(value) else value, leaves.device)
     # The parameters of the leaves that are present, on this rank or another.
     indices = sorted([*leaves._present, *leaves._elsewhere()])

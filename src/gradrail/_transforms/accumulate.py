@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 from collections.abc import Callable, Mapping
+from numbers import Real
 from typing import Any
 
 import torch
@@ -11,7 +12,7 @@ from torch import Tensor
 from gradrail._backends.choice import check_backend
 from gradrail._backends.scalars import read_fields, write_fields
 from gradrail._base import checks
-from gradrail._base.numbers import INF, Flag, Number, detached, negate, where
+from gradrail._base.numbers import Flag, Number, detached, negate, where
 from gradrail._base.trees import State
 from gradrail._core.hyperparameters import Hyperparameter
 from gradrail._core.moments import check_shapes
@@ -88,8 +89,8 @@ def _group_size(every: Every) -> Callable[[Number, torch.device, bool], Number]:
 
 def _whole(size: Any) -> Any:
     """A schedule's value, rounded: a linear schedule passes between the ints."""
-    if isinstance(size, float):
-        return round(size, 0)
+    if isinstance(size, Real):
+        return round(float(size), 0)
     return size.round() if isinstance(size, Tensor) and size.is_floating_point() else size
 
 
@@ -175,12 +176,9 @@ class Accumulate(Stage):
 
 def _weight_and_flush(extras: dict[str, Any], grouping: Grouping) -> tuple[Number, Flag]:
     weight, flush = extras.get("weight"), extras.get("flush", False)
-    if not (type(flush) is bool or (isinstance(flush, Tensor) and flush.dtype == torch.bool)):
-        raise TypeError(f"flush must be a bool, not {type(flush).__name__}.")
+    if not (isinstance(flush, Tensor) and flush.dtype == torch.bool):
+        flush = checks.flag("flush", flush)
     if weight is None:
         return 1.0, flush
-    if isinstance(weight, float) and weight == INF:
-        raise ValueError("weight must be finite.")
-    return detached(
-        Hyperparameter("weight", weight).at(0, grouping.device, grouping.on_host)
-    ), flush
+    checked = Hyperparameter("weight", weight, high=checks.LARGEST)
+    return detached(checked.at(0, grouping.device, grouping.on_host)), flush
