@@ -99,3 +99,12 @@ def test_bad_updates_and_arguments_are_named():
         tx.update([torch.ones(2)], state, flush="yes")
     with pytest.raises(ValueError, match="every must be between 1"):
         values(gradrail.accumulate(IDENTITY, lambda step: 0), [1])
+
+
+def test_the_buffer_of_a_0_d_leaf_keeps_its_dtype_and_a_float64_one_loads(backend):
+    tx, grads = gradrail.accumulate(gradrail.chain(), 2, backend=backend), [tensor(3.0)]
+    saved = gradrail.state_dict(tx.update(grads, tx.init(grads), inplace=False)[1])
+    assert saved["state"]["means/0"].dtype == torch.float32
+    saved["state"]["means/0"] = saved["state"]["means/0"].double()
+    state = gradrail.load_state_dict(tx.init(grads), saved)
+    assert tx.update([tensor(5.0)], state)[0] == [4]

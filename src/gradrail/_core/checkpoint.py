@@ -147,7 +147,9 @@ def _fits(path: str, stored: Any, fresh: Any) -> bool:
         return (
             forgotten or type(stored) is type(fresh) or {type(stored), type(fresh)} == {int, float}
         )
-    narrowed = stored.dtype == torch.float64 and fresh.dtype == wide_dtype(fresh.device)
+    # Some devices have no float64, and a 0-d buffer of `accumulate` may have been saved as one.
+    is_mean = "means/" in path and not fresh.dim()
+    narrowed = stored.dtype == torch.float64 and (is_mean or fresh.dtype == wide_dtype(fresh.device))
     return (
         stored.shape == fresh.shape
         and (stored.dtype == fresh.dtype or narrowed)

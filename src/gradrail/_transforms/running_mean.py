@@ -46,7 +46,7 @@ def add(leaves: Leaves, means: Buffers, share: Number) -> Buffers:
                 new = new + torch.where(part > 0, term, 0.0) * part
             elif part > 0:
                 new = new.add(term, alpha=part)
-        following[index] = repack(mean, new)
+        following[index] = repack(mean, new.to(old.dtype))  # a 0-d one would take the share's
     return following
 
 
