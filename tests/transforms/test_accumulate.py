@@ -108,3 +108,12 @@ def test_the_buffer_of_a_0_d_leaf_keeps_its_dtype_and_a_float64_one_loads(backen
     saved["state"]["means/0"] = saved["state"]["means/0"].double()
     state = gradrail.load_state_dict(tx.init(grads), saved)
     assert tx.update([tensor(5.0)], state)[0] == [4]
+
+
+def test_nested_groups_weigh_as_much_as_their_micro_batches(way):
+    inner = gradrail.accumulate(gradrail.chain(), 2, backend=way)
+    tx = gradrail.accumulate(inner, 2, backend=way)
+    state = tx.init([tensor(0.0)])
+    for grad, weight in [(1, 99), (1, 1), (5, 1), (5, 9)]:
+        updates, state = tx.update([tensor(grad)], state, weight=weight)
+    assert updates[0].item() == pytest.approx(150 / 110)

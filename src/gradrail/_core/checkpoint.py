@@ -149,7 +149,9 @@ def _fits(path: str, stored: Any, fresh: Any) -> bool:
         )
     # Some devices have no float64, and a 0-d buffer of `accumulate` may have been saved as one.
     is_mean = "means/" in path and not fresh.dim()
-    narrowed = stored.dtype == torch.float64 and (is_mean or fresh.dtype == wide_dtype(fresh.device))
+    narrowed = stored.dtype == torch.float64 and (
+        is_mean or fresh.dtype == wide_dtype(fresh.device)
+    )
     return (
         stored.shape == fresh.shape
         and (stored.dtype == fresh.dtype or narrowed)

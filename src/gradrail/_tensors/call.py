@@ -36,6 +36,7 @@ class Call:
         holds: How many reasons there are not to overwrite the caller's memory yet.
         differentiates: Whether a hyperparameter of any stage needs its derivative.
         has_group: Whether any stage has a `process_group`.
+        group_weight: Inside an `accumulate`, the total weight of the group that it is passing on.
         overwritable: The caller's tensors that are to end up holding the result, by index.
     """
 
@@ -52,6 +53,7 @@ class Call:
         self.root, self.skips_as_none, self.overrides = root, skips_as_none, overrides
         self.waits, self.holds, self.differentiates = False, 0, False
         self.has_group = False
+        self.group_weight: Any = None
         self.overwritable: dict[int, Tensor] = {}
         self._flat_params: list[Any] | None = None
         self._sharded_params: dict[int, Tensor] | None = None if shards.any_in(params) else {}

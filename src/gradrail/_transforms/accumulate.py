@@ -39,6 +39,7 @@ def accumulate(inner: Pair, every: Every, *, backend: str = "auto") -> Stage:
     `update` takes two more arguments, through any of gradrail's combinators. `weight` is this
     micro-batch's share of the mean, such as its number of examples. `flush=True` ends the group
     with this micro-batch. A guard before `accumulate` drops the flush along with a bad one.
+    Inside another `accumulate`, each of that one's groups weighs as much as its micro-batches do.
 
     A `None` leaf adds nothing. One that was `None` for a whole group reaches `inner` as `None` on
     eager CPU and under `attach`. Elsewhere the host cannot know that, so it arrives as zeros: use
@@ -136,23 +137,25 @@ class Accumulate(Stage):
 
         def run(leaves: Leaves) -> State:
             outer, own = leaves._keep, {key: state[key] for key in state if key != "inner"}
-            following = own
+            call, following, enclosing = leaves._call, own, leaves._call.group_weight
             if outer is not False:
                 leaves._use(self.settings)
-                following = self._add(
-                    leaves, own, old, weight, (old["pending"] + 1 >= size) | flush
-                )
-            inner = run_inner(leaves)
+                share = weight if enclosing is None else enclosing
+                call.group_weight = total = old["_weight"] + share if self._buffered else share
+                closing = (old["pending"] + 1 >= size) | flush
+                following = self._add(leaves, own, old, share, total, closing)
+            inner, call.group_weight = run_inner(leaves), enclosing
             leaves._end_skip(outer)
             return {**state, **unless_skipped(outer, following, own), "inner": inner}
 
         return run
 
-    def _add(self, leaves: Leaves, own: State, old: Values, weight: Number, closing: Flag) -> State:
+    def _add(
+        self, leaves: Leaves, own: State, old: Values, weight: Number, total: Number, closing: Flag
+    ) -> State:
         """Takes in a micro-batch, and makes the leaves the mean or skips them."""
         leaves._settle()
         on_host = leaves._grouped().on_host
-        total = old["_weight"] + weight if self._buffered else weight
         emit = closing & (total > 0)
         if on_host or leaves._call.skips_as_none:
             emit, closing = bool(emit), bool(closing)
