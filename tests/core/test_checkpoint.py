@@ -156,3 +156,50 @@ print(tx, tx.update(grads, tx.init(grads))[0])
         "chain(skip_nonfinite(max_consecutive=3), masked(clip_by_global_norm(1.0), [True, False])) "
         "[tensor([0.6000, 0.8000]), tensor(9.)]"
     )
+
+
+ZSCORE, QUANTILE = gradrail.clip_by_zscore(warmup=2), gradrail.clip_by_quantile(window=4)
+
+
+@pytest.mark.parametrize("optimizer", [gradrail.adam(0.1), torchopt.adam(0.1)])
+@pytest.mark.parametrize(
+    ("old", "new", "message"),
+    [
+        ([], [gradrail.skip_nonfinite()], "skip_nonfinite starts afresh"),
+        ([gradrail.skip_nonfinite()], [], "skip_nonfinite in the checkpoint has no place"),
+        (
+            [gradrail.clip_by_leaf_norm(1e9)],
+            [gradrail.zero_nonfinite()],
+            "no place; zero_nonfinite",
+        ),
+    ],
+)
+def test_unless_strict_the_rules_that_remain_resume_wherever_they_stand(
+    optimizer, old, new, message
+):
+    before, after = (gradrail.chain(*own, ZSCORE, optimizer) for own in (old, new))
+    grads = steps(bad=False)
+    params, state = train(before, tree(0), grads[:4])
+    with pytest.raises(ValueError, match="does not fit"):
+        gradrail.load_state_dict(after.init(params), gradrail.state_dict(state))
+    with pytest.warns(UserWarning, match=message):
+        state = gradrail.load_state_dict(
+            after.init(params), gradrail.state_dict(state), strict=False
+        )
+    assert_close(train(after, params, grads[4:], state=state)[0], train(before, tree(0), grads)[0])
+
+
+@pytest.mark.parametrize(
+    ("old", "new", "names"),
+    [
+        (QUANTILE, gradrail.clip_by_quantile(window=9), ["bias", "conv", "weight"]),
+        (gradrail.clip_by_leaf_ema(), gradrail.clip_by_leaf_ema(), ["a", "b", "c"]),
+    ],
+)
+def test_a_rule_that_no_longer_fits_starts_afresh_as_a_whole(old, new, names):
+    state = train(gradrail.chain(old, ZSCORE), tree(0), steps())[1]
+    params = dict(zip(names, (x for _, x in sorted(tree(0).items())), strict=True))
+    fresh = gradrail.chain(new, ZSCORE).init(params)
+    with pytest.warns(UserWarning, match="starts afresh"):
+        loaded = gradrail.load_state_dict(fresh, gradrail.state_dict(state), strict=False)
+    assert_same(loaded["inner"], (fresh["inner"][0], state["inner"][1]))

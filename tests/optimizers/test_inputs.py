@@ -1,7 +1,6 @@
 """Unusual inputs and hyperparameters, with their right values."""
 
 import math
-from collections import OrderedDict
 
 import optree
 import pytest
@@ -207,7 +206,6 @@ def pair(**others):
     [
         (adamw(), pair(), {"a": torch.ones(2), "c": torch.ones(3)}, r"\['c'\] in \w+ but not in"),
         (sgd(1.0), pair(c=torch.ones(1)), pair(), r"\['c'\] in params but not in"),
-        (adamw(), OrderedDict(reversed(pair().items())), pair(), "different orders"),
         (adamw(), pair(b=torch.ones(1)), pair(), r"\['b'\] (has shape|does not fit)"),
         (adamw(), pair(), pair(b=torch.ones(1, 3)), r"\['b'\] has shape"),
         (adamw(), pair(b=None), pair(), r"\['b'\] has shape"),
@@ -216,7 +214,6 @@ def pair(**others):
         (adamw(lambda step: -1.0), pair(), pair(), "lr must be"),
         (adamw({"a": 1.0}), pair(), pair(), r"lr has no entry for the leaf at \['b'\]"),
         (adamw(torch.ones(2)), pair(), pair(), r"lr for \w+\['b'\] must be a single value"),
-        (adamw(mask={"a": True, "b": True, "c": True}), pair(), pair(), "matches no leaf"),
     ],
 )
 def test_a_mismatch_is_named_before_anything_is_written(method, optimizer, params, grads, message):
@@ -282,3 +279,8 @@ def test_in_torchopts_classes_ours_does_what_theirs_does(host):
         return params, torch.autograd.grad(sum(p.square().sum() for p in params), start)
 
     assert_close(trained(adamw(0.01)), trained(torchopt.adamw(0.01)), rtol=1e-5, atol=1e-6)
+
+
+def test_a_mask_for_other_keys_is_refused_at_init():
+    with pytest.raises(ValueError, match=r"mask\['c'\] matches no leaf"):
+        adamw(mask={"a": True, "b": True, "c": True}).init(pair())

@@ -7,6 +7,7 @@ compiling, the built-in containers are walked here, in optree's order.
 
 from __future__ import annotations
 
+from collections import OrderedDict
 from collections.abc import Iterator, Sequence
 from typing import Any, TypeAlias
 
@@ -18,6 +19,14 @@ Tree: TypeAlias = Any
 State: TypeAlias = Any
 Path: TypeAlias = tuple[Any, ...]
 
+_TOO_DEEP = (
+    "the tree contains itself or is nested too deeply; remove the cycle, or flatten the tree."
+)
+
+
+class ReorderedError(ValueError):
+    """Two trees have the same keys in different orders, which `in_order` can mend."""
+
 
 def flatten(tree: Tree) -> list[Any]:
     """The leaves of a tree, in a new list."""
@@ -26,17 +35,22 @@ def flatten(tree: Tree) -> list[Any]:
     try:
         return optree.tree_leaves(tree, none_is_leaf=True)
     except RecursionError:
-        raise ValueError(
-            "the tree contains itself or is nested too deeply; "
-            "remove the cycle, or flatten the tree."
-        ) from None
+        raise ValueError(_TOO_DEEP) from None
+
+
+def structure(tree: Tree) -> optree.PyTreeSpec:
+    """optree's record of the containers. It must not be made while compiling."""
+    try:
+        return optree.tree_structure(tree, none_is_leaf=True)
+    except RecursionError:
+        raise ValueError(_TOO_DEEP) from None
 
 
 def rebuild(template: Tree, leaves: list[Any]) -> Tree:
     """A tree like `template` that holds `leaves`."""
     if is_compiling():
         return _refill(template, iter(leaves))
-    return optree.tree_structure(template, none_is_leaf=True).unflatten(leaves)
+    return structure(template).unflatten(leaves)
 
 
 def paths(tree: Tree) -> list[Path]:
@@ -48,12 +62,12 @@ def paths(tree: Tree) -> list[Path]:
 
 def flatten_alike(tree: Tree, others: Sequence[Tree]) -> list[Any] | None:
     """The leaves of a tree and of each other that is not None, if `require_alike` accepts them."""
-    leaves, structure = optree.tree_flatten(tree, none_is_leaf=True)
+    leaves, common = optree.tree_flatten(tree, none_is_leaf=True)
     found: list[Any] = [leaves]
     for other in others:
         if other is not None:
             other, own = optree.tree_flatten(other, none_is_leaf=True)
-            if own != structure and own.paths() != structure.paths():
+            if own != common and own.paths() != common.paths():
                 return None
         found.append(other)
     return found
@@ -75,12 +89,62 @@ def require_alike(tree: Tree, name: str, other: Tree, other_name: str) -> None:
                 raise ValueError(
                     f"there is a leaf at {where} in {first} but not in {second}; {remedy}"
                 )
-    raise ValueError(f"the keys of {name} and {other_name} are in different orders; {remedy}")
+    raise ReorderedError(f"the keys of {name} and {other_name} are in different orders; {remedy}")
+
+
+def is_keyed(found: Sequence[Path]) -> bool:
+    """Whether some paths say more than the leaves' positions, which is all that a list's do."""
+    has_names = any(type(key) is not int for path in found for key in path)
+    return has_names or list(found) != sorted(found)
+
+
+def require_same_keys(tree: Tree, name: str, other: Tree, other_name: str) -> None:
+    """`require_alike`, unless one of the trees has no keys and so can only go by position."""
+    if not is_compiling() and flatten_alike(tree, [other]):
+        return
+    if is_keyed(paths(tree)) and is_keyed(paths(other)):
+        require_alike(tree, name, other, other_name)
+
+
+def in_order(tree: Tree, order: Sequence[Path]) -> Tree:
+    """A tree whose dicts are rearranged so that its leaves come in that order, if it has those."""
+    own = paths(tree)
+    if own == list(order) or set(own) != set(order):
+        return tree
+    ranks: dict[Path, int] = {}
+    for rank, path in enumerate(order):
+        for length in range(len(path)):
+            ranks.setdefault(path[: length + 1], rank)
+
+    def arranged(node: Any, path: Path) -> Any:
+        if isinstance(node, dict):
+            keys = sorted(node, key=lambda key: ranks.get((*path, key), 0))
+            return OrderedDict((key, arranged(node[key], (*path, key))) for key in keys)
+        if node is None or optree.tree_is_leaf(node):
+            return node
+        children, metadata, entries, unflatten = optree.tree_flatten_one_level(node)[:4]
+        pairs = zip(children, entries, strict=True)
+        return unflatten(metadata, [arranged(child, (*path, key)) for child, key in pairs])
+
+    return arranged(tree, ())
+
+
+def arranged_like(template: Tree, tree: Tree) -> Tree:
+    """The leaves of a tree in the containers of `template`, which is returned if it holds them."""
+    by_path = dict(zip(paths(tree), flatten(tree), strict=True))
+    leaves = [by_path[path] for path in paths(template)]
+    same = all(new is old for new, old in zip(leaves, flatten(template), strict=True))
+    return template if same else rebuild(template, leaves)
 
 
 def spell(path: Path) -> str:
     """A path as subscripts, such as `['encoder'][0]`."""
     return "".join(f"[{key!r}]" for key in path)
+
+
+def dotted(path: Path) -> str:
+    """A path as torch names a parameter, such as `encoder.0`."""
+    return ".".join(map(str, path))
 
 
 def _sorted_keys(node: Any) -> list[Any] | None:

@@ -3,7 +3,8 @@
 from __future__ import annotations
 
 import warnings
-from collections.abc import Callable, Mapping
+from collections.abc import Mapping
+from functools import partial
 from typing import Any
 
 import optree
@@ -12,50 +13,15 @@ from torch import Tensor
 
 from gradrail._base.numbers import wide_dtype
 from gradrail._base.trees import State
+from gradrail._core import pairing, salvage
+from gradrail._core.entries import Entries, by_leaf, entries_of, is_within, keys_in, map_entries
 from gradrail._core.metrics import owner_of
 from gradrail._core.torchopt_quirks import forgets, holds_momentum
 from gradrail._tensors import shards
 
 VERSION = 1
 
-EMPTY = "<empty>"
 _MOST_NAMED = 6
-
-
-def map_entries(function: Callable[[str, Any], Any], node: Any, path: str = "") -> Any:
-    """Rebuilds a state from `function(path, entry)`. A container without children is an entry."""
-    if node is None or optree.tree_is_leaf(node):
-        return function(path, node)
-    children, metadata, keys, unflatten = optree.tree_flatten_one_level(node)[:4]
-    if not children:
-        function(path, EMPTY)
-        return node
-    if optree.is_namedtuple(node):
-        names = [f"{type(node).__name__}.{field}" for field in node._fields]
-    else:
-        names = [escaped(key) for key in keys]
-    paths = [f"{path}/{name}" if path else name for name in names]
-    return unflatten(
-        metadata, [map_entries(function, *pair) for pair in zip(children, paths, strict=True)]
-    )
-
-
-def escaped(key: object) -> str:
-    """A key as it stands in a path."""
-    return str(key).replace("%", "%25").replace("/", "%2F")
-
-
-def entries_of(state: State) -> dict[str, Any]:
-    entries: dict[str, Any] = {}
-
-    def note(path: str, entry: Any) -> Any:
-        if path in entries:
-            raise ValueError(f"two entries of the state have the path {path!r}; rename a key.")
-        entries[path] = entry
-        return entry
-
-    map_entries(note, state)
-    return entries
 
 
 def state_dict(state: State) -> dict[str, Any]:
@@ -75,19 +41,23 @@ def state_dict(state: State) -> dict[str, Any]:
                 f"the state's {path!r} is {type(entry).__name__}, which a checkpoint cannot hold; "
                 f"keep tensors, numbers and strings in a state."
             )
-    return {"version": VERSION, "state": entries}
+    keys = {f"/{path}": record for path, record in keys_in(state).items()}
+    return {"version": VERSION, "state": entries, **({"keys": keys} if keys else {})}
 
 
-def load_state_dict(fresh_state: State, saved: Mapping[str, Any]) -> State:
+def load_state_dict(fresh_state: State, saved: Mapping[str, Any], *, strict: bool = True) -> State:
     """Restores a state, so that the run goes on bit for bit as if it had never stopped.
 
     Args:
         fresh_state: What `init` returns for the same transformation and parameters. It gives the
             structure and the devices, and is not written to.
         saved: What `state_dict` returned.
+        strict: If False, a rule may have been added or removed since. Each rule whose state still
+            fits gets it, wherever in the chain it now stands, and a warning names the rest.
 
     Raises:
-        ValueError: If the format is newer, or an entry is missing, extra or misshapen.
+        ValueError: If the format is newer, an entry is missing, extra or misshapen, or the
+            parameters have other keys. The same keys in another order are fine.
 
     Examples:
         >>> tx = gradrail.skip_nonfinite(torchopt.adam(0.1))
@@ -96,14 +66,7 @@ def load_state_dict(fresh_state: State, saved: Mapping[str, Any]) -> State:
         >>> gradrail.metrics(state)["skip_nonfinite/skipped_steps"]
         tensor(1)
     """
-    stored, wanted = stored_entries(saved), entries_of(fresh_state)
-    faults = [f"{path!r} is missing" for path in wanted if path not in stored]
-    faults += [f"{path!r} is extra" for path in stored if path not in wanted]
-    for path in wanted.keys() & stored.keys():
-        if not _fits(path, stored[path], wanted[path]):
-            faults.append(f"{path!r} is {describe(stored[path])}, not {describe(wanted[path])}")
-    refuse(faults)
-    state = map_entries(lambda path, fresh: _restored(stored[path], fresh), fresh_state)
+    state = restore(fresh_state, saved, strict, casts=False)
     if holds_momentum(optree.tree_map(_unless_ours, state, is_leaf=lambda n: bool(owner_of(n)))):
         warnings.warn(
             "a newly built torchopt optimizer mistreats restored momentum on its first step. Put "
@@ -113,11 +76,53 @@ def load_state_dict(fresh_state: State, saved: Mapping[str, Any]) -> State:
     return state
 
 
+def restore(fresh: State, saved: Mapping[str, Any], strict: bool, casts: bool) -> State:
+    """`load_state_dict`. With `casts`, a float entry may have been saved in another dtype."""
+    stored, wanted = dict(stored_entries(saved)), entries_of(fresh)
+    records, old_records = keys_in(fresh), {k[1:]: x for k, x in saved.get("keys", {}).items()}
+    faults = []
+    for outer, old in old_records.items():
+        # A record moves with its rule, but the leaves are the same throughout a chain.
+        new = records.get(outer) or ("" if strict else next(iter(records.values()), ""))
+        if new and new != old:
+            faults += _rearrange(stored, outer, old, new)
+    if not strict:
+        stored, lost = salvage.matched(stored, wanted, partial(_fits, casts=casts))
+        if faults or lost:
+            warnings.warn(f"not all was restored: {_listed(faults + lost)}.", stacklevel=3)
+    elif not faults:
+        faults += [f"{path!r} is missing" for path in wanted if path not in stored]
+        faults += [f"{path!r} is extra" for path in stored if path not in wanted]
+        for path in wanted.keys() & stored.keys():
+            if not _fits(path, stored[path], wanted[path], casts):
+                faults.append(f"{path!r} is {describe(stored[path])}, not {describe(wanted[path])}")
+    refuse(faults if strict else [])
+    return map_entries(lambda path, x: _restored(stored.get(path, x), x), fresh)
+
+
+def _rearrange(stored: dict[str, Any], outer: str, old: str, new: str) -> list[str]:
+    """Puts the entries that go by position in a new order, or says why not and spoils them."""
+    places, count = pairing.positions(new, old), pairing.count(old)
+    own: Entries = {path: x for path, x in stored.items() if is_within(path, outer)}
+    for path, members in by_leaf(own, [str(index) for index in range(count)]).items():
+        if places is None:
+            stored |= dict.fromkeys(members or [path], salvage.MISFIT)
+        elif members is None:
+            stored[path] = own[path][places]
+        else:
+            stored |= {member: own[members[i]] for member, i in zip(members, places, strict=True)}
+    return [] if places else [pairing.difference(old, "the checkpoint", new, "the parameters")]
+
+
+def _listed(faults: list[str]) -> str:
+    more = f"; and {len(faults) - _MOST_NAMED} more" if len(faults) > _MOST_NAMED else ""
+    return "; ".join(faults[:_MOST_NAMED]) + more
+
+
 def refuse(faults: list[str]) -> None:
     if faults:
-        more = f"; and {len(faults) - _MOST_NAMED} more" if len(faults) > _MOST_NAMED else ""
         raise ValueError(
-            f"the checkpoint does not fit this state: {'; '.join(faults[:_MOST_NAMED])}{more}. "
+            f"the checkpoint does not fit this state: {_listed(faults)}. "
             f"Build the same transformation, and call init on the same parameters."
         )
 
@@ -141,7 +146,7 @@ def stored_entries(saved: Mapping[str, Any]) -> Mapping[str, Any]:
     return saved["state"]
 
 
-def _fits(path: str, stored: Any, fresh: Any) -> bool:
+def _fits(path: str, stored: Any, fresh: Any, casts: bool) -> bool:
     if not (isinstance(stored, Tensor) and isinstance(fresh, Tensor)):
         forgotten = stored is None and forgets(path)
         return (
@@ -152,9 +157,10 @@ def _fits(path: str, stored: Any, fresh: Any) -> bool:
     narrowed = stored.dtype == torch.float64 and (
         is_mean or fresh.dtype == wide_dtype(fresh.device)
     )
+    is_cast = casts and stored.is_floating_point() and fresh.is_floating_point()
     return (
         stored.shape == fresh.shape
-        and (stored.dtype == fresh.dtype or narrowed)
+        and (stored.dtype == fresh.dtype or narrowed or is_cast)
         and shards.local(stored).shape == shards.local(fresh).shape
     )
 

@@ -28,7 +28,11 @@ class Foreign(Stage):
         self.is_torchopt_optimizer = torchopt_quirks.is_optimizer(update)
 
     def init(self, params: Leaves) -> State:
-        return self._init(params._as_tree())
+        state, notes = self._init(params._as_tree()), params._call.notes
+        if self.is_torchopt_optimizer:
+            notes.is_positional |= any(isinstance(x, Tensor) for x in trees.flatten(state))
+        (notes.rated if self.is_torchopt_optimizer else notes.handled).update(params._present)
+        return state
 
     def is_optimizer(self, params: Leaves) -> bool:
         """A guess: it is one of torchopt's, or it keeps floats shaped like each parameter."""
@@ -40,6 +44,9 @@ class Foreign(Stage):
         return bool(shapes) and shapes <= kept
 
     def plan(self, leaves: Leaves, state: State) -> Run:
+        call = leaves._call
+        if self.is_torchopt_optimizer and call.params is not None:
+            trees.require_same_keys(leaves._tree, call.root, call.params, "params")
         return lambda leaves: self._run(leaves, state)
 
     def _run(self, leaves: Leaves, state: State) -> State:

@@ -2,8 +2,9 @@
 
 from __future__ import annotations
 
+import warnings
 from collections import OrderedDict
-from collections.abc import Callable
+from collections.abc import Callable, Mapping
 from typing import Any, Generic, TypeAlias
 
 from gradrail._base import checks, trees
@@ -12,6 +13,9 @@ from gradrail._base.trees import Tree
 from gradrail._tensors.leaves import Leaves
 
 Mask: TypeAlias = Tree | Callable[[trees.Path, Any], bool]
+
+SELECTING = {True: "selects no leaf"}
+_MOST_SHOWN = 6
 
 
 class Labels(Generic[Value]):
@@ -37,7 +41,7 @@ class Labels(Generic[Value]):
         """The value of each leaf that has an update or a parameter. Those `known` are not asked."""
         judged = leaves._present
         if leaves._call.params is not None:
-            flat = leaves._call.flat_params(len(leaves))
+            flat = leaves._flat_params()
             judged = {index: flat[index] for index in leaves._routed() if flat[index] is not None}
         if known and all(index in known for index in judged):
             return known
@@ -49,6 +53,28 @@ class Labels(Generic[Value]):
             label = self._function(paths[index], judged[index])
             values[index] = self._convert(label, f"{self._argument}({paths[index]}, leaf)")
         return values
+
+    def warn_of_unused(self, leaves: Leaves, wanted: Mapping[Value, str]) -> dict[int, Value]:
+        """`of`, with a warning if a function gives no leaf some value, which `wanted` describes."""
+        values = self.of(leaves)
+        given = list(values.values())
+        for what in [what for value, what in wanted.items() if value not in given]:
+            if self._function and values:
+                warnings.warn(self._unused(leaves, what, list(values)), stacklevel=2)
+        return values
+
+    def _unused(self, leaves: Leaves, what: str, indices: list[int]) -> str:
+        paths = trees.paths(leaves._tree)
+        shown = ", ".join(repr(paths[index]) for index in indices[:_MOST_SHOWN])
+        more = f" and {len(indices) - _MOST_SHOWN} more" if len(indices) > _MOST_SHOWN else ""
+        hint = (
+            "For names, pass a dict or named_parameters(), or model= to attach, or by_name=True to "
+            "a trainer integration."
+        )
+        return (
+            f"the function given as {self._argument} {what}. The paths that it saw are "
+            f"{shown}{more}.{'' if trees.is_keyed(paths) else ' ' + hint}"
+        )
 
     def _by_prefix(self, paths: list[trees.Path], judged: dict[int, Any]) -> dict[int, Value]:
         values, used = {}, set()

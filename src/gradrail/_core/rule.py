@@ -23,7 +23,7 @@ from gradrail._core.hyperparameters import (
     is_tree,
     where_selected,
 )
-from gradrail._core.labels import Labels, Mask, as_bool
+from gradrail._core.labels import SELECTING, Labels, Mask, as_bool
 from gradrail._core.stage import Run, Stage, unless_skipped
 from gradrail._tensors.arithmetic import ByLeaf, carries_grad, product
 from gradrail._tensors.call import Call, Overrides, Settings
@@ -109,6 +109,15 @@ class Rule(Stage):
         values = {**self._init(params), **({"_step": 0} if self.hyperparameters else {})}
         first = {k: moments.first(v) for k, v in values.items() if isinstance(v, Leaves)}
         fields = first_fields({k: v for k, v in values.items() if k not in first}, params)
+        for mask in self._masks.values():
+            mask.warn_of_unused(params, SELECTING)
+        notes = params._call.notes
+        if not first:  # or its moments have the keys
+            notes.is_positional |= any(is_by_leaf(k, x, len(params)) for k, x in fields.items())
+        if "lr" in self.hyperparameters:
+            notes.rated.update(params._present)
+        elif "step_size" in self.hyperparameters or not self.is_built_in():
+            notes.handled.update(params._present)
         return {self.name: fields, "moments": first} if first else {self.name: fields}
 
     def is_optimizer(self, params: Leaves) -> bool:
@@ -193,12 +202,13 @@ class Rule(Stage):
             if name not in call.extras:
                 raise TypeError(f"{self.name} needs {name}; call update(..., {name}={name}).")
         if "params" in needs and call.params is not None:
-            moments.check_shapes(leaves, call.flat_params(len(leaves)), "its parameter is")
+            moments.check_shapes(leaves, leaves._flat_params(), "its parameter is")
         elif "params" in needs and leaves._present:
             raise ValueError(f"{self.name} needs params; call update(updates, state, params).")
         for moment in state.get("moments", {}).values():
-            moments.check_shapes(leaves, trees.flatten(moment), "init saw")
+            checks.leaf_count(len(leaves), len(flat := trees.flatten(moment)))
             moments.check_alike(leaves, moment, "what init saw")
+            moments.check_shapes(leaves, flat, "init saw")
 
     def _run(
         self, leaves: Leaves, state: State, values: Values, arguments: Values, on_host: bool
@@ -232,6 +242,12 @@ class Rule(Stage):
         if old_moments:
             following["moments"] = moments.following(leaves, old_moments, moved, keep)
         return following
+
+
+def is_by_leaf(name: str, field: Any, count: int) -> bool:
+    """Whether a field is a vector with a value for each leaf, and not a window that is as long."""
+    is_vector = isinstance(field, Tensor) and field.shape == (count,)
+    return is_vector and name.startswith("_") and name != "_norms"
 
 
 def _as_tensor(value: Number | ByLeaf, device: torch.device) -> Tensor | ByLeaf:
@@ -291,7 +307,7 @@ def argument_for(leaves: Leaves, name: str, constant: bool) -> Any:
         return move(leaves._shown(value) if _is_number(value) else value, leaves.device)
     # The parameters of the leaves that are present, on this rank or another.
     indices = sorted([*leaves._present, *leaves._elsewhere()])
-    flat = call.flat_params(len(leaves)) if indices else []
+    flat = leaves._flat_params() if indices else []
     params = moments.partners(leaves, flat, indices, constant)
     params._call = Call(root="params")
     return params

@@ -2,18 +2,21 @@
 
 from __future__ import annotations
 
+import warnings
 from collections.abc import Callable
 from typing import Any
 
+from gradrail._base import trees
 from gradrail._base.torch_internals import is_transformed
-from gradrail._base.trees import State, Tree
-from gradrail._core import fusion
+from gradrail._base.trees import ReorderedError, State, Tree
+from gradrail._core import fusion, pairing
 from gradrail._core.fused_optimizer import Ending
+from gradrail._core.pairing import KEYS
 from gradrail._core.series import run_each
 from gradrail._core.stage import FACTORIES, Run, Stage, plan_each
 from gradrail._tensors import shards
 from gradrail._tensors.applying import Target
-from gradrail._tensors.call import Call, Overrides
+from gradrail._tensors.call import Call, Notes, Overrides
 from gradrail._tensors.leaves import Leaves
 
 
@@ -29,7 +32,23 @@ class Runner:
         self._reshapes = any(inner.reshapes for inner in every)
 
     def init(self, params: Tree) -> State:
-        return self.stage.init(Leaves(params, Call(root="params")))
+        state, is_positional = self.bare_init(params)
+        return pairing.with_record(state, pairing.keys_of(params)) if is_positional else state
+
+    def bare_init(self, params: Tree) -> tuple[State, bool]:
+        """The first state with no record of the keys, and whether it has a use for one."""
+        leaves = Leaves(params, Call(root="params"))
+        notes = leaves._call.notes = Notes()
+        state = self.stage.init(leaves)
+        rest = [i for i in leaves._present if i not in notes.rated and i not in notes.handled]
+        if notes.rated and rest:
+            warnings.warn(
+                f"some leaves, such as {leaves.name(rest[0])}, pass no optimizer, so a step adds "
+                f"their gradients and they ascend. To keep them still use "
+                f"gradrail.freeze, and to give them an optimizer of their own gradrail.partition.",
+                stacklevel=3,
+            )
+        return state, notes.is_positional
 
     def update(
         self,
@@ -42,6 +61,32 @@ class Runner:
     ) -> tuple[Tree, State]:
         if extras:
             self._check_extras(extras)
+        if type(state) is not dict or KEYS not in state:
+            try:
+                return self._update(updates, state, params, inplace, extras)
+            except ReorderedError:
+                pass
+        own, partners, bare = pairing.arranged(updates, "updates", params, state)
+        result, following = self._update(own, bare, partners, inplace, extras)
+        result = result if own is updates else trees.arranged_like(updates, result)
+        return result, pairing.with_record(following, pairing.record_in(state))
+
+    def step(
+        self, params: Tree, grads: Tree, state: State, inplace: bool, extras: dict[str, Any]
+    ) -> tuple[Tree, State]:
+        if type(state) is not dict or KEYS not in state:
+            try:
+                return self._step(params, grads, state, inplace, extras)
+            except ReorderedError:
+                pass
+        own, partners, bare = pairing.arranged(grads, "grads", params, state)
+        result, following = self._step(partners, own, bare, inplace, extras)
+        result = result if partners is params else trees.arranged_like(params, result)
+        return result, pairing.with_record(following, pairing.record_in(state))
+
+    def _update(
+        self, updates: Tree, state: State, params: Tree, inplace: bool, extras: dict[str, Any]
+    ) -> tuple[Tree, State]:
         states = self.stage.unpack(state)
         # Sharded parameters can call for a collective that the updates alone do not show.
         may_fuse = inplace and not shards.any_in(params)
@@ -60,7 +105,7 @@ class Runner:
         self._run(leaves, states, may_fuse, None)
         return leaves._finish(), self.stage.pack(states)
 
-    def step(
+    def _step(
         self, params: Tree, grads: Tree, state: State, inplace: bool, extras: dict[str, Any]
     ) -> tuple[Tree, State]:
         states = self.stage.unpack(state)

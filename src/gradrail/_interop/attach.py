@@ -15,6 +15,7 @@ from gradrail._base import trees
 from gradrail._base.numbers import Flag, negate
 from gradrail._base.trees import State, Tree
 from gradrail._core import checkpoint
+from gradrail._core.entries import entries_of, map_entries
 from gradrail._core.metrics import metrics
 from gradrail._core.runner import Runner
 from gradrail._core.transformation import Pair, stage_of
@@ -97,7 +98,7 @@ class Attachment:
 
     def load_state_dict(self, saved: Mapping[str, Any]) -> None:
         """Restores what `state_dict` returned. After an error the state is as it was."""
-        state = checkpoint.load_state_dict(self._runner.init(self._refresh()[1]), saved)
+        state = checkpoint.load_state_dict(self._runner.bare_init(self._refresh()[1])[0], saved)
         self._fixed = FixedState(self._runner.stage, state)
 
     def remove(self) -> None:
@@ -112,7 +113,7 @@ class Attachment:
         tree = as_tree(params, names)
         members = list(map(id, params))
         if members != self._members or self._fixed is None:
-            fresh = self._runner.init(tree)
+            fresh = self._runner.bare_init(tree)[0]
             state = fresh if self._fixed is None else _grown(self._fixed.state, fresh)
             self._fixed, self._members = FixedState(self._runner.stage, state), members
         return params, tree
@@ -194,7 +195,7 @@ class Attachment:
 
 def _grown(old: State, fresh: State) -> State:
     """A fresh state for more parameters, holding all that the old one had learnt."""
-    known = checkpoint.entries_of(old)
+    known = entries_of(old)
 
     def carried(path: str, entry: Any) -> Any:
         kept = known.get(path, entry)
@@ -206,4 +207,4 @@ def _grown(old: State, fresh: State) -> State:
         longer = kept.dim() == entry.dim() == 1 and len(kept) < len(entry)
         return torch.cat([kept.to(entry.device), entry[len(kept) :]]) if longer else entry
 
-    return checkpoint.map_entries(carried, fresh)
+    return map_entries(carried, fresh)

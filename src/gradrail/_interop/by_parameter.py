@@ -15,6 +15,7 @@ from torch import Tensor
 
 from gradrail._base.trees import State
 from gradrail._core import checkpoint
+from gradrail._core.entries import EMPTY, by_leaf, entries_of, map_entries
 from gradrail._core.torchopt_quirks import forgets
 from gradrail._tensors import shards
 
@@ -22,30 +23,18 @@ ByParameter: TypeAlias = Mapping[Tensor, dict[str, Any]]
 
 _SHARED = "shared/"
 _VERSION = _SHARED + "version"
-# The fields that are vectors with a value for each leaf.
-_VECTORS = ("_counts", "_averages", "_streaks", "_seen")
 
 
 def _places(
     state: State, params: list[Any], names: list[str] | None
 ) -> dict[tuple[int | None, str], Any]:
     """Each entry under the index of its parameter, or None, and its key there."""
-    keys = [checkpoint.escaped(key) for key in names or range(len(params))]
-    siblings: dict[str, dict[str, Any]] = defaultdict(dict)
-    for path, entry in checkpoint.entries_of(state).items():
-        if entry is not checkpoint.EMPTY:
-            parent, _, last = path.rpartition("/")
-            siblings[parent][last] = entry
+    entries = {path: x for path, x in entries_of(state).items() if x is not EMPTY}
     places: dict[tuple[int | None, str], Any] = {}
-    for parent, entries in siblings.items():
-        if list(entries) == keys:
-            places |= {(index, parent): entry for index, entry in enumerate(entries.values())}
-            continue
-        for last, entry in entries.items():
-            if last in _VECTORS and entry.shape == (len(keys),):
-                places |= {(i, f"{parent}/{last}"): x for i, x in enumerate(entry.unbind())}
-            else:
-                places[None, f"{_SHARED}{parent}/{last}"] = entry
+    for path, members in by_leaf(entries, names or list(map(str, range(len(params))))).items():
+        own = entries.pop(path).unbind() if members is None else map(entries.pop, members)
+        places |= {(index, path): entry for index, entry in enumerate(own)}
+    places |= {(None, _SHARED + path): entry for path, entry in entries.items()}
     return {
         (index, key): entry
         for (index, key), entry in places.items()
@@ -107,7 +96,7 @@ def fill(
             found, expected = checkpoint.describe(stored[place]), checkpoint.describe(entry)
             faults.append(f"{what} is {found}, not {expected}")
     checkpoint.refuse(faults if strict else [])
-    return checkpoint.map_entries(others.get, fresh)
+    return map_entries(others.get, fresh)
 
 
 def _shapes(entry: Any) -> tuple[Any, Any] | None:

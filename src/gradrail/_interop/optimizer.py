@@ -200,7 +200,7 @@ class _Stepper:
             for param in params
         ]
         tree = as_tree(active, names)
-        state = by_parameter.fill(self._runner.init(tree), given, active, names, strict)
+        state = by_parameter.fill(self._runner.bare_init(tree)[0], given, active, names, strict)
         self._fixed = FixedState(self._runner.stage, state)
         self._members, self._params, self._names = list(_listed(groups)), params, names
         self._active, self._tree, self._forms = active, tree, _forms(params)

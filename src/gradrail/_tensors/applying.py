@@ -32,7 +32,10 @@ def apply_updates(params: Tree, updates: Tree, *, inplace: bool = True) -> Tree:
         >>> gradrail.apply_updates({"w": torch.ones(2)}, {"w": torch.tensor([0.5, -1.0])})
         {'w': tensor([1.5000, 0.0000])}
     """
-    target = Target(params, updates, "updates", inplace)
+    try:
+        target = Target(params, updates, "updates", inplace)
+    except trees.ReorderedError:
+        target = Target(params, trees.in_order(updates, trees.paths(params)), "updates", inplace)
     leaves = Leaves(target.updates, Call())
     leaves._check_leaves()
     return target.add(leaves)

@@ -25,6 +25,21 @@ class Settings(NamedTuple):
 Overrides: TypeAlias = dict[Any, dict[str, tuple[Any, bool]]]
 
 
+class Notes:
+    """What the stages find out in `init`.
+
+    Attributes:
+        is_positional: Whether a state holds a list or a vector with an entry for each leaf.
+        rated: The leaves that meet a learning rate.
+        handled: Those that are frozen, or meet something else that may turn them round.
+    """
+
+    def __init__(self) -> None:
+        self.is_positional = False
+        self.rated: set[int] = set()
+        self.handled: set[int] = set()
+
+
 class Call:
     """The arguments of one `update`.
 
@@ -39,6 +54,8 @@ class Call:
         group_weight: Inside an `accumulate`, the total weight of the group that it is passing on.
         overwritable: The caller's tensors that are to end up holding the result, by index.
     """
+
+    notes: Notes  # only in `init`
 
     def __init__(
         self,
@@ -58,9 +75,10 @@ class Call:
         self._flat_params: list[Any] | None = None
         self._sharded_params: dict[int, Tensor] | None = None if shards.any_in(params) else {}
 
-    def flat_params(self, count: int) -> list[Any]:
-        """The leaves of `params`, which must be `count` in number."""
+    def flat_params(self, tree: Tree, count: int) -> list[Any]:
+        """The leaves of `params`, which must pair with the `count` leaves of a tree."""
         if self._flat_params is None:
+            trees.require_same_keys(tree, self.root, self.params, "params")
             self._flat_params = trees.flatten(self.params)
         if len(self._flat_params) != count:
             raise ValueError(

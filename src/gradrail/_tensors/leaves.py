@@ -251,6 +251,9 @@ class Leaves:
             flat[index] = leaf
         return flat
 
+    def _flat_params(self) -> list[Any]:
+        return self._call.flat_params(self._tree, self._count)
+
     def _as_tree(self) -> Tree:
         return trees.rebuild(self._tree, self._flat()) if self._is_edited else self._tree
 

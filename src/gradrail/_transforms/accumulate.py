@@ -115,6 +115,7 @@ class Accumulate(Stage):
         if self._buffered:
             seen = torch.zeros(len(params), dtype=torch.bool, device=params.device)
             values |= {"_weight": 0.0, "_seen": seen}
+            params._call.notes.is_positional = True
         means = running_mean.start(params) if self._buffered else {}
         return {
             self.name: first_fields(values, params),

@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 from gradrail._base.trees import State
-from gradrail._core.labels import Labels, Mask, as_bool
+from gradrail._core.labels import SELECTING, Labels, Mask, as_bool
 from gradrail._core.stage import Run, Stage
 from gradrail._core.transformation import factory
 from gradrail._tensors.leaves import Leaves
@@ -35,6 +35,8 @@ class Freeze(Stage):
         self._mask = mask
 
     def init(self, params: Leaves) -> State:
+        frozen = self._mask.warn_of_unused(params, SELECTING)
+        params._call.notes.handled.update([index for index in frozen if frozen[index]])
         return {self.name: {}}
 
     def passed_on(self, params: Leaves) -> Leaves:

@@ -85,7 +85,11 @@ class Partition(Stage):
         self._reshapes_inside = any(stage.reshapes for stage in self.walk())
 
     def init(self, params: Leaves) -> State:
-        parts = self._split(params, self._keys.of(params))
+        wanted: dict[str | None, str] = {
+            key: "selects no leaf" if self.name == "masked" else f"gives no leaf the label {key}"
+            for key in self._stages
+        }
+        parts = self._split(params, self._keys.warn_of_unused(params, wanted))
         return {self.name: {}, "inner": {k: x.init(parts[k]) for k, x in self._stages.items()}}
 
     def plan(self, leaves: Leaves, state: State) -> Run:

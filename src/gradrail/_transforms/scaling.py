@@ -106,7 +106,7 @@ class _Decay(Rule):
 
     def _needed(self, leaves: Leaves, name: str) -> Leaves:
         # A derivative through the step would be wrong without the decay's share, in place too.
-        params = leaves._call.flat_params(len(leaves)) if leaves._present else []
+        params = leaves._flat_params() if leaves._present else []
         computed = any(is_computed(params[i]) for i in leaves._present)
         followed = computed or leaves._call.differentiates
         return argument_for(leaves, name, treats_as_constants(leaves) and not followed)
