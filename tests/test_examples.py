@@ -23,7 +23,9 @@ def test_the_demo_learns_through_bad_batches_where_plain_adam_does_not(plot):
     printed = python("examples/demo.py", "--plot", plot)
     guarded, unguarded = numbers(r"([\d.]+)% held-out", printed)
     assert "backend: native" in printed
-    assert "\nfused: skip_nonfinite, clip_by_global_norm, " in printed
+    assert "\nfused: skip_nonfinite, monitor, clip_by_global_norm, " in printed
+    norm, peak = re.findall(r"norm (\S+); peak (\d+) at step \d+, \d+% in \d.weight", printed)[-1]
+    assert float(peak) > 100 * float(norm)
     assert guarded > 95
     assert unguarded < 20
 

@@ -23,6 +23,7 @@ from gradrail._transforms.global_norm import clip_by_global_norm, clip_grad_norm
 from gradrail._transforms.guards import skip_nonfinite, skip_outliers
 from gradrail._transforms.leafwise import clip_by_leaf_norm, clip_by_leaf_rms, clip_by_param_norm
 from gradrail._transforms.moments import scale_by_adam, scale_by_lion, scale_by_rms, trace
+from gradrail._transforms.monitor import culprits, monitor
 from gradrail._transforms.muon import scale_by_muon
 from gradrail._transforms.partition import masked, partition
 from gradrail._transforms.per_example import clip_per_example
@@ -55,6 +56,7 @@ __all__ = [
     "clip_grad_norm_",
     "clip_grad_value_",
     "clip_per_example",
+    "culprits",
     "factory",
     "freeze",
     "global_norm",
@@ -64,6 +66,7 @@ __all__ = [
     "load_state_dict",
     "masked",
     "metrics",
+    "monitor",
     "muon",
     "nonfinite_leaves",
     "partition",

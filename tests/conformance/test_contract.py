@@ -1,5 +1,6 @@
 """What every public factory promises in eager mode."""
 
+import contextlib
 import copy as copying
 import io
 import pickle
@@ -70,7 +71,7 @@ def test_it_is_the_one_type_and_has_a_readable_repr(name):
 
 
 def test_it_changes_something_in_these_steps(name):
-    with pytest.raises(AssertionError):
+    with contextlib.nullcontext() if name == "monitor" else pytest.raises(AssertionError):
         assert_close(run(build(name), tree(0), steps())[0], steps())
 
 
@@ -252,7 +253,9 @@ def test_behind_a_guard_a_bad_step_leaves_no_trace(name, way, inplace):
     assert_same(
         outputs.pop(4), {**zeros, "weight": None, "conv": [None]} if name == "freeze" else zeros
     )
-    assert_close((outputs, state["inner"]), run(build(name, way), tree(0), dirty, inplace))
+    expected, alone = run(build(name, way), tree(0), dirty, inplace)
+    alone.pop("_keys", None)  # which only the outermost state has
+    assert_close((outputs, state["inner"]), (expected, alone))
 
 
 def test_mistakes_are_named_and_nothing_is_written(name):

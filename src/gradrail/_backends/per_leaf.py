@@ -32,9 +32,9 @@ from gradrail._base.trees import Tree
 
 Entrywise: TypeAlias = Callable[[Tensor], Tensor]
 Operation: TypeAlias = Literal["add", "sub", "mul", "div", "reciprocal", "sign", "sqrt"]
-# A limit, or a function from a finite norm to a limit. False skips, and any other non-float
-# declines.
-Limit: TypeAlias = float | Callable[[float], object]
+# A limit, or a function that gives one. It gets the finite norm, and the `magnitude` and `total` of
+# each present leaf's as float64s. False skips, and any other non-float declines.
+Limit: TypeAlias = float | Callable[[float, bytearray], object]
 # The norm, the factor, whether it clipped and whether all entries were finite.
 Shrunk: TypeAlias = tuple[Number, Number, Flag, Flag]
 

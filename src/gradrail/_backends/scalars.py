@@ -41,6 +41,11 @@ def overwrite_fields(olds: list[Any], news: list[Any]) -> bool:
     return not native.MISSING and native._kernels.overwrite_fields(olds, news)
 
 
+def below_the_peak(fields: Fields, norm: float) -> Fields | None:
+    """`monitor`'s next fields, unless this step starts a block or tops one."""
+    return None if native.MISSING else native._kernels.below_the_peak(fields, norm)
+
+
 def _field(key: str, old: Tensor | None, value: object) -> Tensor:
     if old is None:
         raise KeyError(f"apply returned {key!r}, which the state lacks; give it a value in init.")

@@ -5,9 +5,13 @@ from __future__ import annotations
 from types import SimpleNamespace
 from typing import Any, Protocol
 
+import numpy as np
+import torch
+
 from gradrail._backends.choice import first_choice
 from gradrail._backends.per_leaf import Shrunk
-from gradrail._backends.scalars import read_fields
+from gradrail._backends.scalars import below_the_peak, read_fields
+from gradrail._base import trees
 from gradrail._base.numbers import INF, Flag, Number
 from gradrail._base.torch_internals import is_eager
 from gradrail._base.trees import State, Tree
@@ -19,26 +23,34 @@ class FusedClip(Protocol):
         """Runs a row in place, replaces the first few states, and says whether the step is kept.
 
         If the kernel declines, it returns None and changes nothing. `kernel` stands in for the
-        backend's `clip_by_norm`, and gets `tree` whatever that is.
+        backend's `clip_by_norm`, and then `tree` is its `Job`.
         """
 
 
 class _Measured:
     """Stands in for leaves whose finite norm a kernel has found, and notes what rules decide."""
 
-    def __init__(self, norm: float) -> None:
-        self._norm = norm
+    def __init__(self, norm: float, by_leaf: bytearray, tree: Tree, kernel: Any) -> None:
+        self._norm, self._by_leaf, self._tree = norm, by_leaf, tree[0][0] if kernel else tree
         self.keep: Flag = True
         self.limit: Number = INF
 
-    def norm(self, detach: bool = False) -> float:
-        return self._norm
+    def norm(self, per: str = "tree", detach: bool = False) -> Number:
+        if per == "tree":
+            return self._norm
+        magnitudes, totals = np.frombuffer(self._by_leaf).reshape(-1, 2).T
+        norms = torch.from_numpy(magnitudes * np.sqrt(totals))  # only `monitor` asks, with p = 2
+        flat = trees.flatten(self._tree)
+        if len(flat) == len(norms):
+            return norms
+        present = torch.tensor([leaf is not None for leaf in flat], device=norms.device)
+        return norms.new_zeros(len(flat)).masked_scatter_(present, norms)
 
     def shrink_to_(self, limit: Number, detach: bool = False) -> Shrunk:
         self.limit, clipped = limit, type(limit) is float and self._norm > limit
         return self._norm, limit / self._norm if clipped else 1.0, clipped, True
 
-    def is_finite(self) -> bool:
+    def is_finite(self, per: str = "tree") -> bool:
         return True
 
     def keep_if_(self, condition: Flag) -> None:
@@ -47,22 +59,46 @@ class _Measured:
 
 def constant_norm(rules: list[Rule]) -> FusedClip | None:
     """The kernel makes the metrics too: on a small tree, calling `apply` would add half again."""
-    guards, clip, backend, otherwise = rules[:-1], rules[-1], first_choice(), decided_limit(rules)
+    clip, backend, otherwise = rules[-1], first_choice(), decided_limit(rules)
     if clip.constants is None or "max_norm" not in clip.constants:
         return None
-    p, limit = clip.settings.norm_type, clip.constants["max_norm"]
+    p, limit, last = clip.settings.norm_type, clip.constants["max_norm"], len(rules) - 1
+    guards = [index for index in range(last) if rules[index].name == "skip_nonfinite"]
+    monitors = [index for index in range(last) if index not in guards]
 
     def run(tree: Tree, states: list[State], kernel: Any = None) -> bool | None:
-        if guards and not is_eager():  # the kernel would decline, and the read cannot be traced
-            return None
-        # A finite step changes the guard's state only if the step before was skipped.
-        if guards and read_fields(guards[0].fields_of(states[0]))["skipped"] is not False:
-            return otherwise(tree, states, kernel)
-        old = clip.fields_of(states[len(guards)])
+        for index in guards:
+            if not is_eager():  # the kernel would decline, and the read cannot be traced
+                return None
+            # A finite step changes the guard's state only if the step before was skipped.
+            if read_fields(rules[index].fields_of(states[index]))["skipped"] is not False:
+                return otherwise(tree, states, kernel)
+        old = clip.fields_of(states[last])
+        if monitors:
+            return watched(tree, states, kernel, old)
         fields = (kernel or backend.clip_by_norm)(tree, p, limit, old)
         if fields is None:
             return None
-        states[len(guards)] = {clip.name: fields}
+        states[last] = {clip.name: fields}
+        return True
+
+    def watched(tree: Tree, states: list[State], kernel: Any, old: Any) -> bool | None:
+        following = list(states)
+
+        def limit_for(norm: float, by_leaf: bytearray) -> Number:
+            for index in monitors:
+                fields = below_the_peak(rules[index].fields_of(states[index]), norm)
+                following[index] = (
+                    {"monitor": fields}
+                    if fields
+                    else rules[index].advance(states[index], _Measured(norm, by_leaf, tree, kernel))
+                )
+            return limit
+
+        fields = (kernel or backend.clip_by_norm)(tree, p, limit_for, old)
+        if fields is None:
+            return None
+        states[: last + 1] = *following[:last], {clip.name: fields}
         return True
 
     return run
@@ -92,9 +128,9 @@ def decided_limit(rules: list[Rule]) -> FusedClip:
     def run(tree: Tree, states: list[State], kernel: Any = None) -> bool | None:
         following, keep = states[: len(rules)], True
 
-        def limit_for(norm: float) -> Number | None:
+        def limit_for(norm: float, by_leaf: bytearray) -> Number | None:
             nonlocal keep
-            grads = _Measured(norm)
+            grads = _Measured(norm, by_leaf, tree, kernel)
             for index, rule in enumerate(rules):
                 following[index], keep = rule.advance(states[index], grads), grads.keep is True
                 if not keep:

@@ -17,22 +17,24 @@ from gradrail._core.fused_optimizer import FusedOptimizer
 from gradrail._core.rule import Rule
 from gradrail._core.stage import Stage
 
+MONITOR = {"monitor"}
 GUARD = {"skip_nonfinite", "skip_outliers"}
 GLOBAL_CLIP = {"clip_by_global_norm", "clip_by_quantile", "clip_by_zscore"}
 DECAY = {"add_decayed_weights"}
 RATE = {"scale", "scale_by_learning_rate"}
+MEASURING = [MONITOR, GUARD, MONITOR, GLOBAL_CLIP]
 
 # Each row lists the factories that may stand in each place. Any place may stay empty.
 
 # Rows for the start of a chain, with what makes the function that runs them (or None, if their
 # arguments rule that out).
 CLIPS: list[tuple[list[set[str]], Callable[[list[Rule]], FusedClip | None]]] = [
-    ([{"skip_nonfinite"}, {"clip_by_global_norm"}], constant_norm),
+    ([MONITOR, {"skip_nonfinite"}, MONITOR, {"clip_by_global_norm"}], constant_norm),
     ([{"clip_by_value"}], constant_bound),
-    ([GUARD, GLOBAL_CLIP], decided_limit),
+    (MEASURING, decided_limit),
 ]
 
-# Rows for its end. The same kernel also runs `[GUARD, GLOBAL_CLIP]` if nothing else comes before.
+# Rows for its end. The same kernel also runs `MEASURING` if nothing else comes before.
 OPTIMIZERS: list[list[set[str]]] = [
     [DECAY, {"scale_by_adam", "scale_by_lion"}, DECAY, RATE, RATE],
     [DECAY, {"scale_by_rms"}, {"trace"}, DECAY, RATE, RATE],
@@ -90,7 +92,7 @@ def match_optimizer(stages: list[Stage]) -> FusedOptimizer | None:
         for places in OPTIMIZERS:
             rules = _fill(places, stages[start:], (*fastest, "foreach"))
             if start + len(rules) == len(stages):
-                before = _fill([GUARD, GLOBAL_CLIP], stages[:start], ("auto",))
+                before = _fill(MEASURING, stages[:start], ("auto",))
                 count, clip = match_clip([*before])
                 is_whole = count == start and all(x.settings.backend in fastest for x in rules)
                 return FusedOptimizer(rules, before, clip, is_whole)

@@ -11,7 +11,8 @@ from gradrail._base.trees import State
 from gradrail._core.stage import FACTORIES
 
 # Factories whose names are also common as labels, and as keys in other libraries' states.
-_COMMON_WORDS = {"adam", "adamw", "freeze", "lion", "muon", "rmsprop", "scale", "sgd", "trace"}
+_COMMON_WORDS = {"adam", "adamw", "lion", "muon", "rmsprop", "sgd"}
+_COMMON_WORDS |= {"freeze", "monitor", "scale", "trace"}
 
 
 def owner_of(node: Any) -> str | None:
@@ -27,21 +28,35 @@ def owner_of(node: Any) -> str | None:
 
 def states_in(node: Any) -> Iterator[tuple[str, dict[str, Any]]]:
     """Each state of ours within any nesting of states, with its factory's name."""
+    for _, name, own in _labelled_states(node, ""):
+        yield name, own
+
+
+def _labelled_states(node: Any, within: str) -> Iterator[tuple[str, str, dict[str, Any]]]:
     owner = owner_of(node)
-    if owner is not None:
-        yield owner, node
-        yield from states_in(node.get("inner"))
-    elif isinstance(node, (Mapping, list, tuple)):
-        for child in node.values() if isinstance(node, Mapping) else node:
-            yield from states_in(child)
+    if owner is None:
+        children = node.values() if isinstance(node, Mapping) else node
+        for child in children if isinstance(node, (Mapping, list, tuple)) else ():
+            yield from _labelled_states(child, within)
+        return
+    yield within, owner, node
+    if owner == "partition":
+        for label, child in node["inner"].items():
+            yield from _labelled_states(child, f"{within}{label}/")
+    else:
+        yield from _labelled_states(node.get("inner"), within)
 
 
-def metrics(state: State) -> dict[str, Tensor]:
+def metrics(state: State, *, labels: bool = False) -> dict[str, Tensor]:
     """The metrics of every gradrail transformation in a state, however it is nested.
 
     They were found during `update`, so this reads no gradient and does not wait for the device.
     Keys are `factory/metric`; each factory's docstring lists its own. A second use of a factory is
     `factory_2/metric`, and so on. On a skipped step, what a guard wraps keeps its last values.
+
+    Args:
+        state: Any nesting of states.
+        labels: Start the keys inside a `partition` with their label, as in `head/factory/metric`.
 
     Returns:
         Detached 0-d tensors (with a leading axis for each `vmap` that returned the state).
@@ -55,9 +70,10 @@ def metrics(state: State) -> dict[str, Tensor]:
     """
     found: dict[str, Tensor] = {}
     uses: dict[str, int] = {}
-    for name, own in states_in(state):
-        uses[name] = uses.get(name, 0) + 1
-        prefix = name if uses[name] == 1 else f"{name}_{uses[name]}"
+    for within, name, own in _labelled_states(state, ""):
+        prefix = within + name if labels else name
+        uses[prefix] = uses.get(prefix, 0) + 1
+        prefix = prefix if uses[prefix] == 1 else f"{prefix}_{uses[prefix]}"
         # Copies, because a logger may add into them and successive states share fields.
         found |= {
             f"{prefix}/{key}": x.detach().clone() for key, x in own[name].items() if key[0] != "_"

@@ -60,8 +60,11 @@ def write_fields(
 def overwrite_fields(olds: list[Any], news: list[Any], /) -> bool:
     """Copies each new state's changed fields into the old one's, if all are small tensors."""
 
+def below_the_peak(fields: dict[str, Tensor], norm: float, /) -> dict[str, Tensor] | None:
+    """See `below_the_peak` in ../scalars.py."""
+
 def clip_by_norm(
-    tree: Any, p: float, limit: float | Callable[[float], object], fields: Any, /
+    tree: Any, p: float, limit: float | Callable[[float, bytearray], object], fields: Any, /
 ) -> Any:
     """Takes dicts, lists and tuples of writable dense CPU tensors and None, if they are finite."""
 
@@ -75,7 +78,7 @@ def optimize(
     apply: bool,
     factor: tuple[float, float],
     p: float,
-    limit: float | Callable[[float], object] | None,
+    limit: float | Callable[[float, bytearray], object] | None,
     clip_fields: Any,
     /,
 ) -> Any:

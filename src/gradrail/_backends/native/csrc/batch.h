@@ -58,6 +58,9 @@ size_t count_rows(const Batch *batch, Per per);
 /* Those that return int give -1 when out of memory. `out` may be `in` itself. */
 int batch_overlaps(const Batch *batch);
 int batch_norms(const Batch *in, Per per, double p, double *magnitudes, double *totals, int threads);
+/* The norm of the tree, as from `batch_norms`, and each leaf's from the same pass. */
+int batch_norm_by_leaf(const Batch *in, double p, double *magnitude, double *total, Norm *leaves,
+                       int threads);
 /* A factor of 0 gives zeros even for NaN. */
 int batch_scale(const Batch *out, const Batch *in, Per per, const double *first,
                 const double *second, int threads);

@@ -118,17 +118,43 @@ DEFINE(overwrite_fields) {
     return PyErr_Occurred() ? NULL : PyBool_FromLong(ok);
 }
 
+/* Loads the fields of some names and kinds. `keys` keeps the names as Python's strings. */
+static int load_each(PyObject *fields, int count, const char **names, const uint8_t *codes,
+                     PyObject **keys, Scalar *found) {
+    for (int i = 0; i < count; i++) {
+        if (!keys[i] && !(keys[i] = PyUnicode_InternFromString(names[i]))) return 0;
+        PyObject *field = PyDict_GetItem(fields, keys[i]);
+        if (!field || !load(field, &found[i]) || found[i].kind.code != codes[i]) return 0;
+        found[i].key = keys[i];
+    }
+    return 1;
+}
+
+DEFINE(below_the_peak) {
+    enum { NORM, STEP, END, PEAK, COUNT };
+    static const char *names[COUNT] = {"norm", "_step", "_block_end", "_block_peak"};
+    static const uint8_t codes[COUNT] = {DL_FLOAT, DL_INT, DL_INT, DL_FLOAT};
+    static PyObject *keys[COUNT];
+    PyObject *fields;
+    Scalar old[COUNT];
+    double norm;
+    if (!PyArg_ParseTuple(args, "O!d", &PyDict_Type, &fields, &norm)) return NULL;
+    if (!load_each(fields, COUNT, names, codes, keys, old) || old[PEAK].kind.bits != 64 ||
+        !(0 < norm && norm <= old[PEAK].value.f64 && old[STEP].value.count < old[END].value.count))
+        return declined();
+    PyObject *result = PyDict_Copy(fields);
+    const Value step = {.count = old[STEP].value.count + 1};
+    if (result && (put(result, keys[NORM], holding(&old[NORM], of_real(&old[NORM].kind, norm))) < 0 ||
+                   put(result, keys[STEP], holding(&old[STEP], step)) < 0))
+        Py_CLEAR(result);
+    return result;
+}
+
 int load_metrics(PyObject *fields, Scalar metrics[METRICS]) {
     static const char *names[METRICS] = {"norm", "scale", "clipped", "clipped_steps", "_step"};
     static const uint8_t codes[METRICS] = {DL_FLOAT, DL_FLOAT, DL_BOOL, DL_INT, DL_INT};
     static PyObject *keys[METRICS];
-    for (int i = 0; i < METRICS; i++) {
-        if (!keys[i] && !(keys[i] = PyUnicode_InternFromString(names[i]))) return 0;
-        PyObject *field = PyDict_GetItem(fields, keys[i]);
-        if (!field || !load(field, &metrics[i]) || metrics[i].kind.code != codes[i]) return 0;
-        metrics[i].key = keys[i];
-    }
-    return 1;
+    return load_each(fields, METRICS, names, codes, keys, metrics);
 }
 
 int put_metrics(PyObject *fields, const Scalar old[METRICS], double norm, double scale, int clipped) {

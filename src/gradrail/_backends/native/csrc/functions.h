@@ -15,6 +15,7 @@ static inline PyObject *declined(void) { return PyErr_Occurred() ? NULL : Py_New
 DEFINE(read_fields);
 DEFINE(write_fields);
 DEFINE(overwrite_fields);
+DEFINE(below_the_peak);
 DEFINE(clip_by_norm);
 DEFINE(clip_by_value);
 DEFINE(optimize);

@@ -23,15 +23,26 @@ static Batch *writable(PyObject *tree, PyObject **tensors) {
 static int find_factor(const Batch *batch, Clip *clip) {
     double p = clip->p, magnitude, total;
     int status;
-    RUN(status, batch, batch_norms(batch, PER_TREE, p, &magnitude, &total, threads));
-    if (status < 0 || !isfinite(magnitude)) return 0;
-    double multiple = isinf(p) || total == 1 ? total : pow(total, 1 / p);
-    clip->norm = magnitude * multiple;
-    PyObject *chosen = PyFloat_Check(clip->limit) ? Py_NewRef(clip->limit)
-                                                  : PyObject_CallFunction(clip->limit, "d", clip->norm);
+    PyObject *leaves = NULL, *chosen = NULL;
+    if (PyFloat_Check(clip->limit)) {
+        RUN(status, batch, batch_norms(batch, PER_TREE, p, &magnitude, &total, threads));
+    } else {
+        leaves = PyByteArray_FromStringAndSize(NULL, (Py_ssize_t)(batch->count * sizeof(Norm)));
+        if (!leaves) return 0;
+        Norm *values = (Norm *)PyByteArray_AsString(leaves);
+        RUN(status, batch, batch_norm_by_leaf(batch, p, &magnitude, &total, values, threads));
+    }
+    double multiple = 1;
+    if (status == 0 && isfinite(magnitude)) {
+        multiple = isinf(p) || total == 1 ? total : pow(total, 1 / p);
+        clip->norm = magnitude * multiple;
+        chosen = leaves ? PyObject_CallFunction(clip->limit, "dO", clip->norm, leaves) : Py_NewRef(clip->limit);
+    }
+    Py_XDECREF(leaves);
+    if (!chosen) return 0;
     clip->skipped = chosen == Py_False;
-    double limit = clip->skipped ? 0 : chosen && PyFloat_Check(chosen) ? PyFloat_AsDouble(chosen) : NAN;
-    Py_XDECREF(chosen);
+    double limit = clip->skipped ? 0 : PyFloat_Check(chosen) ? PyFloat_AsDouble(chosen) : NAN;
+    Py_DECREF(chosen);
     clip->clipped = clip->norm > limit;
     clip->factor = clip->clipped ? limit / multiple / magnitude : 1;
     return !isnan(limit) && (clip->factor >= SMALLEST_WHOLE_FACTOR || limit == 0);

@@ -12,7 +12,7 @@
  * dicts, ordered dicts, plain tensors and None. */
 int flatten_trees(PyObject *const *trees, PyObject *const *lists, int count, int keep_none);
 
-/* A global clip. `limit` is a float, or a function of the norm that returns one, or False to skip. */
+/* A global clip. `limit` is a `Limit` of ../../per_leaf.py. */
 typedef struct {
     double p;
     PyObject *limit, *fields; /* the latter are the clipper's, or None */

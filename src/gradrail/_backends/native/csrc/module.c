@@ -167,6 +167,7 @@ static PyMethodDef functions[] = {
     FUNCTION(read_fields),
     FUNCTION(write_fields),
     FUNCTION(overwrite_fields),
+    FUNCTION(below_the_peak),
     FUNCTION(clip_by_norm),
     FUNCTION(clip_by_value),
     FUNCTION(optimize),

@@ -78,11 +78,33 @@ static void report(Norm norm, double p, double *magnitude, double *total) {
     *total = norm.magnitude > 0 && isfinite(norm.magnitude) ? norm.total : 1;
 }
 
+/* The norm of each piece, which the caller frees. */
+static Norm *measure(const Batch *in, Per per, double p, int threads) {
+    Norm *pieces = malloc((count_pieces(in, per) + 1) * sizeof *pieces);
+    if (pieces) sweep(in, per, measure_piece, &(Job){.in = in, .first = &p, .results = pieces}, threads);
+    return pieces;
+}
+
+int batch_norm_by_leaf(const Batch *in, double p, double *magnitude, double *total, Norm *leaves,
+                       int threads) {
+    Norm *pieces = measure(in, PER_TREE, p, threads), *next = pieces, whole = {0, 0};
+    if (!pieces) return -1;
+    for (size_t i = 0; i < in->count; i++) {
+        leaves[i] = (Norm){0, 0};
+        for (size_t k = pieces_per_row(in, &in->leaves[i], PER_TREE); k > 0; k--, next++) {
+            leaves[i] = leaves[i].magnitude == 0 ? *next : join(leaves[i], *next, p);
+            whole = join(whole, *next, p);
+        }
+    }
+    report(whole, p, magnitude, total);
+    free(pieces);
+    return 0;
+}
+
 int batch_norms(const Batch *in, Per per, double p, double *magnitudes, double *totals, int threads) {
     const Norm zero = {0, 0};
-    Norm *pieces = malloc((count_pieces(in, per) + 1) * sizeof *pieces), *next = pieces, norm = zero;
+    Norm *pieces = measure(in, per, p, threads), *next = pieces, norm = zero;
     if (!pieces) return -1;
-    sweep(in, per, measure_piece, &(Job){.in = in, .first = &p, .results = pieces}, threads);
     for (const Leaf *leaf = in->leaves; leaf < in->leaves + in->count; leaf++) {
         size_t count = pieces_per_row(in, leaf, per);
         for (size_t row = rows_of(leaf, per); row > 0; row--) {
