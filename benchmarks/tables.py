@@ -277,6 +277,22 @@ def global_rules(workloads: list[str]) -> Iterator[Row]:
         yield row | {name: at_most(times[name] / times["clip"], 1.2) for name in rules}
 
 
+def monitor(workloads: list[str]) -> Iterator[Row]:
+    """A guard and a clip with `monitor` before them: the time over that without it.
+
+    At a new peak it also keeps the leaves' norms, which with `window=1` is at every step.
+    """
+    for row, grads, limit in cases([x for x in workloads if x in ("lora", "resnet50", "gpt2")]):
+        guarded = gradrail.skip_nonfinite().chain(gradrail.clip_by_global_norm(limit))
+        watching = {"monitor": gradrail.monitor(), "at a new peak": gradrail.monitor(1)}
+        entries = {name: grads.update(tx.chain(guarded)) for name, tx in watching.items()}
+        times = race(entries | {"plain": grads.update(guarded)})
+        yield row | {
+            "monitor": at_most(times["monitor"] / times["plain"], 1.1),
+            "at a new peak": at_most(times["at a new peak"] / times["plain"], torch.inf),
+        }
+
+
 def leaf_rules(workloads: list[str]) -> Iterator[Row]:
     """Each per-leaf rule, active on lora: how many times longer a plain torch loop takes."""
     rules = {
@@ -440,6 +456,7 @@ TABLES = [
     inner_loop,
     long_loop,
     global_rules,
+    monitor,
     leaf_rules,
     memory,
     row_memory,

@@ -14,12 +14,25 @@ from gradrail import (
     backend_report,
     chain,
     clip_by_global_norm,
+    culprits,
     global_norm,
     metrics,
+    monitor,
     skip_nonfinite,
 )
 
 Run = tuple[float, dict[str, torch.Tensor]]
+
+LOG_EVERY = 250
+
+
+def log(step: int, state: Any, params: Any) -> None:
+    """What a logger that looks only now and then can still say."""
+    norm, peak, when = (metrics(state)[f"monitor/{key}"] for key in ("norm", "peak", "peak_step"))
+    layer, share = culprits(state, params)[0]
+    tqdm.write(
+        f"step {step}: norm {norm:.2f}; peak {peak:.0f} at step {when}, {share:.0%} in {layer}"
+    )
 
 
 def train(name: str, tx: Any, steps: int) -> Run:
@@ -33,6 +46,8 @@ def train(name: str, tx: Any, steps: int) -> Run:
         norm = global_norm(grads)  # for the unguarded run, which has no metrics
         params, state = tx.step(params, grads, state)
         history.append({"loss": loss.detach(), "gradient norm": norm, **metrics(state)})
+        if len(history) % LOG_EVERY == 0 and "monitor/peak" in history[-1]:
+            log(len(history), state, params)
     return digits.accuracy(model), {
         key: torch.stack([h[key] for h in history]) for key in history[0]
     }
@@ -72,7 +87,8 @@ def main() -> None:
     parser.add_argument("--plot", type=Path, default=Path("out/demo.png"))
     arguments = parser.parse_args()
 
-    guarded = chain(skip_nonfinite(), clip_by_global_norm(1.0), adam(1e-3))  # or torchopt.adam
+    # Behind the guard the monitor sees only finite spikes. Before it, it would name each NaN.
+    guarded = chain(skip_nonfinite(), monitor(LOG_EVERY), clip_by_global_norm(1.0), adam(1e-3))
     report = backend_report(list(digits.network(0).parameters()), guarded)
     print("backend:", "\n".join(report.values()))
     runs = {
