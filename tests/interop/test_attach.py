@@ -234,10 +234,14 @@ def check_under_a_grad_scaler(make, tx, own_unscale, watch=contextlib.nullcontex
         scaler.update()
         if not overflows:
             fit(reference, plain, [x])
-        assert_same(
-            [list(model.parameters()), handle.metrics()],
-            [list(reference.parameters()), clean.metrics()],
-        )
+        assert_same(list(model.parameters()), list(reference.parameters()))
+        found, expected = handle.metrics(), clean.metrics()
+        if "skip_nonfinite/skipped" in found:
+            counts = {"skipped": overflows, "consecutive": int(overflows)}
+            counts["skipped_steps"] = 1 + (index >= 3)
+            expected |= {f"skip_nonfinite/{key}": torch.tensor(x) for key, x in counts.items()}
+        assert_same(found, expected)
+        assert handle.stepped != overflows
     assert scaler.get_scale() == 256
 
 

@@ -110,13 +110,16 @@ def test_the_gradients_end_up_clipped_and_a_skip_leaves_them_alone(accelerator):
 def test_two_handles_and_a_failed_step_leave_nothing_on_the_optimizer(accelerator):
     weight = torch.zeros(1, requires_grad=True)
     optimizer = optim.SGD([weight], lr=1.0, fused=True)
-    handles = [gradrail.attach(optimizer, guarded(limit)) for limit in (4.0, 2.0)]
+    handles = [gradrail.attach(optimizer, gradrail.clip_by_leaf_norm(4.0))]
+    with pytest.warns(UserWarning, match="already attached"):
+        handles.append(gradrail.attach(optimizer, guarded(2.0)))
     weight.grad = tensor([NAN])
     with optimizer.register_step_pre_hook(lambda *_: 1 / 0), pytest.raises(ZeroDivisionError):
         optimizer.step()
     weight.grad = tensor([8.0])
     optimizer.step()
-    assert [handle.metrics()["clip_by_global_norm/norm"] for handle in handles] == [8, 4]
+    assert handles[0].metrics()["clip_by_leaf_norm/norm"] == 8
+    assert handles[1].metrics()["clip_by_global_norm/norm"] == 4
     assert weight == -2
     assert not {"grad_scale", "found_inf"} & set(vars(optimizer))
 
@@ -191,7 +194,7 @@ def test_a_rate_on_the_device_is_read_by_the_replay(accelerator):
 def test_the_state_keeps_its_addresses_and_what_was_handed_out_its_values(backend, name):
     model = mlp()
     optimizer, handle = STEPPERS[name](groups(model))
-    fixed = optimizer._stepper._fixed if handle is optimizer else handle._fixed
+    fixed = (optimizer._stepper if handle is optimizer else handle._holder).fixed
     fit(model, optimizer, BATCHES[:2])
     entries, shown = optree.tree_leaves(fixed.state), handle.metrics()
     addresses, before = [x.data_ptr() for x in entries], copy([entries, shown])

@@ -322,7 +322,7 @@ def test_closures_hooks_and_the_profiler():
     assert (events, weight) == ([-6, -6], -8)
 
 
-def test_under_a_grad_scaler_it_sees_unscaled_gradients_and_no_overflow():
+def test_under_a_grad_scaler_it_sees_unscaled_gradients_and_skips_an_overflow():
     weight, scaler = torch.zeros(2, requires_grad=True), torch.amp.GradScaler("cpu")
     optimizer = Optimizer([weight], guarded(sgd(1.0)))
     for grad in ([3e38, 1.0], [3.0, 4.0], [0.1, 0.0]):

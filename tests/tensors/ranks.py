@@ -1,10 +1,6 @@
 """What each of four gloo processes checks. `test_distributed.py` starts them."""
 
-import datetime
-import json
 import sys
-import traceback
-import warnings
 
 import optree
 import torch
@@ -27,6 +23,7 @@ from torch.distributed.tensor.parallel import ColwiseParallel, RowwiseParallel, 
 import gradrail
 from tests.accelerator import pretending
 from tests.conformance import subjects
+from tests.processes import serve
 from tests.support import (
     INF,
     NAN,
@@ -481,27 +478,30 @@ def on_an_accelerator_fsdp2_steps_in_torchs_kernel_without_a_wait():
         assert not seen.host_reads()
 
 
-def main(folder, rank):
-    torch.set_num_threads(1)
-    warnings.filterwarnings("error", module="gradrail")
-    timeout = datetime.timedelta(seconds=60)
-    dist.init_process_group("gloo", f"file://{folder}/rendezvous", timeout, WORLD, rank)
+@check
+def under_a_scaler_one_stages_overflow_skips_all_and_priming_passes():
+    weight, scaler = torch.zeros((), requires_grad=True), torch.amp.GradScaler("cpu")
+    optimizer = torch.optim.Adam([weight], 0.0)
+    tx = gradrail.accumulate(guarded(process_group=dist.group.WORLD), 2)
+    handle = gradrail.attach(optimizer, tx)
+    weight.grad = torch.zeros(())
+    optimizer.step()
+    assert optimizer.state
+    optimizer.param_groups[0]["lr"] = 1.0
+    for grad in (1.0, NAN if dist.get_rank() == 2 else 99.0, 3.0):
+        optimizer.zero_grad()
+        scaler.scale(weight * grad).backward()
+        scaler.step(optimizer)
+        scaler.update()
+    assert handle.stepped
+    assert (handle.metrics()[NORM], handle.metrics()["skip_nonfinite/skipped_steps"]) == (4, 1)
+
+
+def make_meshes():
     MESHES["line"] = init_device_mesh("cpu", (WORLD,))
     MESHES["grid"] = init_device_mesh("cpu", (2, 2), mesh_dim_names=("dp", "tp"))
     MESHES["pair"] = dist.DeviceMesh("cpu", [0, 1])
-    outcomes = {}
-    for name, function in CHECKS.items():
-        torch.manual_seed(0)
-        try:
-            function()
-            outcomes[name] = "passed"
-        except Exception:
-            outcomes[name] = traceback.format_exc()
-        with open(f"{folder}/{rank}.json", "w") as file:
-            json.dump(outcomes, file)
-        dist.barrier()
-    dist.destroy_process_group()
 
 
 if __name__ == "__main__":
-    main(sys.argv[1], int(sys.argv[2]))
+    serve(CHECKS, WORLD, make_meshes)

@@ -158,6 +158,16 @@ def is_computed(tensor: Tensor) -> bool:
     return needs_grad(tensor) and not tensor.is_leaf
 
 
+# Optimizers
+
+# Makes a `GradScaler` leave unscaling and skipping to `step`, and tell it in two attributes.
+TAKES_SCALER = "_step_supports_amp_scaling"
+# The optimizer's dicts of hooks, which a copy of it does not get.
+HOOKS_BEFORE, HOOKS_AFTER = "_optimizer_step_pre_hooks", "_optimizer_step_post_hooks"
+# An LR scheduler wraps a `step` that lacks the first, to set the second on the optimizer.
+TELLS_SCHEDULERS, HAS_STEPPED = "_wrapped_by_lr_sched", "_opt_called"
+
+
 def is_step_watched(optimizer: torch.optim.Optimizer) -> bool:
     """Whether a hook or a profiler would notice if torch's wrapper of `step` were left out."""
     own = optimizer._optimizer_step_pre_hooks or optimizer._optimizer_step_post_hooks
@@ -189,6 +199,28 @@ def is_immutable(tensor: Tensor) -> bool:
 def base_of(tensor: Tensor) -> Tensor:
     """The tensor that this is a view of, or itself."""
     return tensor if tensor._base is None else tensor._base
+
+
+def version_of(tensor: Tensor) -> int:
+    """A count of the writes to a tensor."""
+    return 0 if tensor.is_inference() else tensor._version
+
+
+def is_flat_parameter(param: Tensor) -> bool:
+    """Whether FSDP1 made this parameter by joining others."""
+    return getattr(param, "_is_flat_param", False)
+
+
+def is_flattened(param: Tensor) -> bool:
+    """Whether FSDP1 manages a parameter."""
+    return getattr(param, "_fsdp_flattened", False) or is_flat_parameter(param)
+
+
+def is_flat_shard(param: Any) -> bool:
+    """Whether a parameter that FSDP1 manages may be only this rank's piece."""
+    if is_flat_parameter(param):
+        return param.numel() != param._unpadded_unsharded_size.numel()
+    return param.dim() == 1
 
 
 def count_stored(sparse: Tensor) -> int:

@@ -32,6 +32,10 @@ def state_dict(state: State) -> dict[str, Any]:
         >>> saved["version"], saved["state"]["skip_nonfinite/skipped_steps"]
         (1, tensor(0))
     """
+    return snapshot(state, keys_in(state))
+
+
+def snapshot(state: State, records: Mapping[str, str]) -> dict[str, Any]:
     entries = entries_of(state)
     for path, entry in entries.items():
         if isinstance(entry, Tensor):
@@ -41,7 +45,7 @@ def state_dict(state: State) -> dict[str, Any]:
                 f"the state's {path!r} is {type(entry).__name__}, which a checkpoint cannot hold; "
                 f"keep tensors, numbers and strings in a state."
             )
-    keys = {f"/{path}": record for path, record in keys_in(state).items()}
+    keys = {f"/{path}": record for path, record in records.items()}
     return {"version": VERSION, "state": entries, **({"keys": keys} if keys else {})}
 
 
@@ -66,7 +70,7 @@ def load_state_dict(fresh_state: State, saved: Mapping[str, Any], *, strict: boo
         >>> gradrail.metrics(state)["skip_nonfinite/skipped_steps"]
         tensor(1)
     """
-    state = restore(fresh_state, saved, strict, casts=False)
+    state = restore(fresh_state, saved, strict, False, keys_in(fresh_state))
     if holds_momentum(optree.tree_map(_unless_ours, state, is_leaf=lambda n: bool(owner_of(n)))):
         warnings.warn(
             "a newly built torchopt optimizer mistreats restored momentum on its first step. Put "
@@ -76,10 +80,12 @@ def load_state_dict(fresh_state: State, saved: Mapping[str, Any], *, strict: boo
     return state
 
 
-def restore(fresh: State, saved: Mapping[str, Any], strict: bool, casts: bool) -> State:
-    """`load_state_dict`. With `casts`, a float entry may have been saved in another dtype."""
+def restore(
+    fresh: State, saved: Mapping[str, Any], strict: bool, casts: bool, records: Mapping[str, str]
+) -> State:
+    """`load_state_dict`, given `keys_in(fresh)`. With `casts`, any float dtype fits another."""
     stored, wanted = dict(stored_entries(saved)), entries_of(fresh)
-    records, old_records = keys_in(fresh), {k[1:]: x for k, x in saved.get("keys", {}).items()}
+    old_records = {path[1:]: record for path, record in saved.get("keys", {}).items()}
     faults = []
     for outer, old in old_records.items():
         # A record moves with its rule, but the leaves are the same throughout a chain.

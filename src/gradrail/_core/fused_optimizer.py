@@ -13,6 +13,7 @@ from gradrail._backends.norm import UNCHANGED
 from gradrail._backends.scalars import Fields, read_fields
 from gradrail._base import trees
 from gradrail._base.devices import CPU, is_host
+from gradrail._base.numbers import Flag
 from gradrail._base.torch_internals import allows_custom_backward, is_eager
 from gradrail._base.trees import State, Tree
 from gradrail._core import device_step, functional_step
@@ -70,10 +71,13 @@ class FusedOptimizer:
         states: list[State],
         apply: bool,
         overrides: Overrides | None,
-    ) -> bool:
-        """Runs a whole chain on unchecked trees, and if it can, replaces the states."""
+    ) -> Flag | None:
+        """Runs a whole chain on unchecked trees, replaces the states, and says if it stepped.
+
+        It returns None if it declines.
+        """
         if not is_eager():
-            return False
+            return None
         own, kernel = states[-len(self.rules) :], self._backend.optimize
         fields, formula = list(map(Rule.fields_of, self.rules, own)), self._constant
         on_host = is_host(fields[0]["_step"].device)
@@ -88,7 +92,7 @@ class FusedOptimizer:
             formula = self._formula_at(fields, CPU, leaves, overrides)
         job = self._trees(grads, params, own), fields, formula, apply, (1.0, 1.0)
         if not (self._clip(job, states, kernel) if self._clip else kernel(job)):
-            return False
+            return None
         states[-len(own) :] = map(_with_fields, self.rules, own, fields)
         return True
 
@@ -156,7 +160,7 @@ class FusedOptimizer:
             return None
         return list(map(_with_fields, self.rules, states, fields))
 
-    def _all_on_device(self, leaves: Leaves, states: list[State], apply: bool) -> bool:
+    def _all_on_device(self, leaves: Leaves, states: list[State], apply: bool) -> Flag | None:
         """The kernel checks the trees in bulk, so only the rules before it are planned."""
         first = len(self._before)
         leaves._use(self.rules[0].settings)
@@ -164,12 +168,12 @@ class FusedOptimizer:
         grouping = leaves._grouped()
         last = None if leaves._is_edited else self._plan_on_device(leaves, states[first:], apply)
         if last is None:
-            return False
+            return None
         following = [run(leaves) for run in runs]
         if leaves._grouping is not grouping:  # a limit needs its derivative
-            return False
+            return None
         states[:] = *following, *last()
-        return True
+        return leaves._keep
 
     def _plan_on_device(
         self, leaves: Leaves, states: list[State], apply: bool

@@ -7,13 +7,14 @@ from collections.abc import Callable
 from typing import Any
 
 from gradrail._base import trees
+from gradrail._base.numbers import Flag
 from gradrail._base.torch_internals import is_transformed
 from gradrail._base.trees import ReorderedError, State, Tree
 from gradrail._core import fusion, pairing
 from gradrail._core.fused_optimizer import Ending
 from gradrail._core.pairing import KEYS
 from gradrail._core.series import run_each
-from gradrail._core.stage import FACTORIES, Run, Stage, plan_each
+from gradrail._core.stage import FACTORIES, Stage, plan_each
 from gradrail._tensors import shards
 from gradrail._tensors.applying import Target
 from gradrail._tensors.call import Call, Notes, Overrides
@@ -95,7 +96,7 @@ class Runner:
             if clip(updates, states) is not None:
                 return updates, self.stage.pack(states)
             may_fuse = False
-        if may_fuse and whole and whole.on_trees(updates, params, states, False, None):
+        if may_fuse and whole and whole.on_trees(updates, params, states, False, None) is not None:
             return updates, self.stage.pack(states)
         result = self._functionally(updates, params, states, inplace, apply=False)
         if result:
@@ -109,36 +110,32 @@ class Runner:
         self, params: Tree, grads: Tree, state: State, inplace: bool, extras: dict[str, Any]
     ) -> tuple[Tree, State]:
         states = self.stage.unpack(state)
-        if inplace and not extras and self.fused_step(params, grads, states, None):
+        if inplace and not extras and self.fused_step(params, grads, states, None) is not None:
             return params, self.stage.pack(states)
         result = None if extras else self._functionally(grads, params, states, inplace, apply=True)
         if result:
             return result[0], self.stage.pack(states)
-        return self.checked_step(params, grads, states, inplace, extras, None)
+        return self.checked_step(grads, states, Call(params, inplace, extras, "grads"))
 
     def fused_step(
         self, params: Tree, grads: Tree, states: list[State], overrides: Overrides | None
-    ) -> bool:
-        """Offers a kernel the whole step in place. If it accepts, the states are replaced."""
+    ) -> Flag | None:
+        """Offers a kernel the whole step in place, as in `FusedOptimizer.on_trees`."""
         whole = self._matcher.matches().whole
         if whole is None or shards.any_in(params):
-            return False
+            return None
         return whole.on_trees(grads, params, states, True, overrides)
 
-    def checked_step(
-        self,
-        params: Tree,
-        grads: Tree,
-        states: list[State],
-        inplace: bool,
-        extras: dict[str, Any],
-        overrides: Overrides | None,
-    ) -> tuple[Tree, State]:
+    def checked_step(self, grads: Tree, states: list[State], call: Call) -> tuple[Tree, State]:
         """Any step, from the unpacked states."""
-        self._check_extras(extras)
+        self._check_extras(call.extras)
+        params, inplace = call.params, call.inplace
         target = Target(params, grads, "grads", inplace)
-        leaves = Leaves(target.updates, Call(params, inplace, extras, "grads", False, overrides))
-        self._run(leaves, states, inplace and not shards.any_in(params), target)
+        leaves = Leaves(target.updates, call)
+        self._run(
+            leaves, states, inplace and not (shards.any_in(params) or call.flat_shards), target
+        )
+        call.keeps += [leaves._keep, leaves._is_a_step()]
         if leaves._keep is False and inplace:
             return params, self.stage.pack(states)
         leaves._end_skip(True)
@@ -147,12 +144,24 @@ class Runner:
         leaves._settle(narrow=False)
         return target.add(leaves), self.stage.pack(states)
 
-    def plan(self, leaves: Leaves, state: State) -> Run:
-        """`update` in two phases, for a caller that takes over what is still pending at the end."""
-        states = self.stage.unpack(state)
-        runs = plan_each(self._matcher.stages, self._to_plan_on(leaves), states)
-        optimizer = self._matcher.matches().optimizer
-        return lambda x: self.stage.pack(run_each(runs, x, states, optimizer, "update"))
+    def plan(self, leaves: Leaves, state: State) -> Callable[[Flag], State]:
+        """`update` in two phases, for a caller that takes over what is still pending at the end.
+
+        The second is told whether to keep the step. Monitors at the start see it either way.
+        """
+        stages, states = self._matcher.stages, self.stage.unpack(state)
+        runs = plan_each(stages, self._to_plan_on(leaves), states)
+        optimizer, first = self._matcher.matches().optimizer, 0
+        while first < len(stages) and stages[first].name in fusion.MONITOR:
+            first += 1
+
+        def run(keep: Flag) -> State:
+            watched = [each(leaves) for each in runs[:first]]
+            leaves.keep_if_(keep)
+            rest = run_each(runs[first:], leaves, states[first:], optimizer, "update")
+            return self.stage.pack(watched + rest)
+
+        return run
 
     def _functionally(
         self, grads: Tree, params: Tree, states: list[State], inplace: bool, apply: bool

@@ -1,13 +1,14 @@
 """The `grad_scale` and `found_inf` of a torch optimizer.
 
-A `GradScaler` sets them on a fused one, whose kernel then divides by the first and skips on the
-second. The same two can carry a pending factor and skip, so that the host need not look at either.
+A `GradScaler` sets them on one that says it can take them. torch's fused kernels divide by the
+first and skip on the second. The same two can carry a pending factor and skip, so that the host
+need not look at either.
 """
 
 from __future__ import annotations
 
 import inspect
-from typing import Any
+from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor
@@ -16,12 +17,58 @@ from torch.optim import SGD, Adagrad, Adam, Optimizer
 from gradrail._backends.formula import for_fused_kernels
 from gradrail._backends.norm import Factor
 from gradrail._base.devices import is_accelerator
-from gradrail._base.numbers import Flag, as_tensor
+from gradrail._base.numbers import Flag, as_tensor, negate
 from gradrail._base.torch_internals import is_eager
 from gradrail._tensors.leaves import Leaves
 
 _STEPS = [inspect.unwrap(kind.step) for kind in (Adam, Adagrad, SGD)]
-_RECORD = "_replaced_by_gradrail"
+_ATTRIBUTES = "grad_scale", "found_inf"
+
+
+class Scaling(NamedTuple):
+    """What a `GradScaler` says about a step.
+
+    Attributes:
+        scale: None if the scaler has unscaled the gradients.
+        is_undone: Whether we have.
+    """
+
+    scale: Tensor | None
+    found_inf: Any
+    is_undone: bool = False
+
+    def unscale_later(self, leaves: Leaves) -> None:
+        if self.scale is not None and not self.is_undone:
+            inverse = as_tensor(self.scale.reshape(()), leaves.device).reciprocal()
+            leaves._factor = Factor(inverse, 1.0, True)
+
+    def overflowed(self, leaves: Leaves, sees_all: bool) -> Flag:
+        """Unless the scaler `sees_all` the gradients, one that it has not seen may be bad."""
+        found = self.found_inf
+        found = found.reshape(()) != 0 if isinstance(found, Tensor) else bool(found)
+        if not sees_all and self.found_inf is not None:
+            found = negate(leaves.is_finite())
+        return bool(found) if leaves._call.waits else found
+
+
+def take(optimizer: Any) -> dict[str, Any]:
+    """Removes the scaler's attributes. It deletes them after a step, but not after a failed one."""
+    attributes = vars(optimizer)
+    return {name: attributes.pop(name) for name in _ATTRIBUTES if name in attributes}
+
+
+def scaling_in(taken: dict[str, Any]) -> Scaling | None:
+    scale, found = taken.get("grad_scale"), taken.get("found_inf")
+    return None if scale is None and found is None else Scaling(scale, found)
+
+
+def tell_accelerate(optimizer: Any) -> None:
+    """Accelerate takes a call of `step` to mean no overflow, and would advance its schedulers."""
+    step = vars(optimizer).get("step")
+    if inspect.isfunction(step) and step.__module__ == "accelerate.optimizer":
+        wrapper = inspect.getclosurevars(step).nonlocals.get("accelerated_optimizer")
+        if wrapper is not None:
+            wrapper._accelerate_step_called = False
 
 
 def takes_pending(optimizer: Optimizer, params: list[Tensor]) -> bool:
@@ -44,47 +91,15 @@ def _lacking_momentum(optimizer: Optimizer) -> list[tuple[dict[str, Any], Tensor
     ]
 
 
-def overflowed(optimizer: Optimizer, waits: bool) -> Flag:
-    """Whether a `GradScaler` wants this step skipped."""
-    found = getattr(optimizer, "found_inf", None)
-    return bool(found) if waits or not isinstance(found, Tensor) else found.reshape(()) != 0
-
-
-def unscaling(optimizer: Optimizer, device: torch.device) -> Factor | None:
-    """The factor that undoes a `GradScaler`'s scale, unless that has been done."""
-    scale = getattr(optimizer, "grad_scale", None)
-    if scale is None:
-        return None
-    return Factor(as_tensor(scale.reshape(()), device).reciprocal(), 1.0, True)
-
-
-def hand_over(optimizer: Optimizer, leaves: Leaves, handle: object) -> None:
-    """Leaves what is pending to the optimizer's kernel, until `restore`."""
+def hand_over(optimizer: Optimizer, leaves: Leaves) -> dict[str, Any]:
+    """Takes what is pending, and returns the attributes that leave it to the optimizer's kernel."""
     # Its factor is only a float32, and would come too late for leaves that are still wide.
     if leaves._originals or any(x.itemsize > 4 for x in leaves._present.values()):
         leaves._apply_factor()
     # The kernel would leave a first momentum uninitialised if it skipped.
     for _, param in _lacking_momentum(optimizer):
         optimizer.state[param]["momentum_buffer"] = torch.zeros_like(param)
-    replace(optimizer, for_fused_kernels(leaves._factor, leaves._keep, leaves.device), handle)
+    attributes = for_fused_kernels(leaves._factor, leaves._keep, leaves.device)
+    leaves._call.keeps.append(leaves._keep)
     leaves._factor, leaves._keep = None, True
-
-
-def replace(optimizer: Optimizer, values: dict[str, Tensor | None], handle: object) -> None:
-    """Sets attributes. Several handles may, one after another, so they share one record."""
-    attributes = vars(optimizer)
-    handles, _, latest = attributes.setdefault(_RECORD, ([], dict(attributes), {}))
-    handles.append(handle)
-    latest |= values
-    attributes |= values
-
-
-def restore(optimizer: Optimizer, handle: object) -> None:
-    attributes = vars(optimizer)
-    if handle in attributes.get(_RECORD, [()])[0]:
-        _, originals, latest = attributes.pop(_RECORD)
-        for name, value in latest.items():
-            # After a step that failed, a scaler may have set it anew.
-            if name in attributes and attributes[name] is value:
-                del attributes[name]
-                attributes |= {name: originals[name]} if name in originals else {}
+    return attributes

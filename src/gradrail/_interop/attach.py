@@ -2,37 +2,40 @@
 
 from __future__ import annotations
 
-import sys
-from collections.abc import Callable, Mapping
-from types import FrameType
+import pickle
+import warnings
+from collections.abc import Callable, Mapping, Sequence
 from typing import Any
 
 import torch
-from torch import Tensor
-from torch.optim import LBFGS, Optimizer
+from torch import Tensor, nn
+from torch.compiler import is_compiling
+from torch.optim import Optimizer
 
 from gradrail._base import trees
-from gradrail._base.numbers import Flag, negate
-from gradrail._base.trees import State, Tree
-from gradrail._core import checkpoint
-from gradrail._core.entries import entries_of, map_entries
+from gradrail._base.numbers import Flag
+from gradrail._base.torch_internals import TAKES_SCALER, is_eager, version_of
+from gradrail._core import checkpoint, pairing
 from gradrail._core.metrics import metrics
-from gradrail._core.runner import Runner
-from gradrail._core.transformation import Pair, stage_of
-from gradrail._interop import amp
+from gradrail._core.rule import Rule
+from gradrail._core.stage import Stage
+from gradrail._core.transformation import Pair, chain, stage_of
+from gradrail._interop import amp, by_parameter
+from gradrail._interop.amp import Scaling
+from gradrail._interop.by_parameter import ByParameter
 from gradrail._interop.dropins import gradients_of
 from gradrail._interop.fixed_state import FixedState
-from gradrail._interop.groups import as_tree, parameters_of
-from gradrail._tensors.call import Call
+from gradrail._interop.groups import Groups, parameters_of
+from gradrail._interop.holder import Holder, has_no_rate
+from gradrail._interop.hooks import Hooks
+from gradrail._interop.names import comparable, names_in
+from gradrail._interop.wrappers import layers_of
 from gradrail._tensors.leaves import Leaves
 
-_REEVALUATES = (
-    "{} evaluates its closure several times in one step, so there is no one gradient to transform "
-    "or skip. Call gradrail.clip_grad_norm_ inside the closure instead."
-)
 
-
-def attach(optimizer: Optimizer, tx: Pair) -> Attachment:
+def attach(
+    optimizer: Optimizer | Sequence[Optimizer], tx: Pair, *, model: nn.Module | None = None
+) -> Attachment:
     """Runs `tx` on the gradients of all parameter groups together, at every `optimizer.step()`.
 
     It sees them after any closure has run, and unscaled if there is a `GradScaler`. On a skip, and
@@ -41,13 +44,16 @@ def attach(optimizer: Optimizer, tx: Pair) -> Attachment:
     `fused=True` skip and clip in their own kernel. Any other makes the host wait for a guard's
     decision, once a step.
 
-    `tx` sees the parameters as one list, or as a dict by name if the optimizer was built from
-    `named_parameters()`. Groups may be added later. `optimizer.step` passes on the further
-    arguments that `tx` takes, such as the `weight=` and `flush=` of `accumulate`.
+    Parameters may be added, removed, cast or reshaped later, and each keeps its own state unless
+    its shape changes. `optimizer.step` passes on the further arguments that `tx` takes, such as the
+    `weight=` and `flush=` of `accumulate`. A deep copy or pickle of the optimizer stays attached.
 
     Args:
-        optimizer: Any torch.optim optimizer but LBFGS, which re-evaluates its closure.
-        tx: What to do to the gradients. It should not hold an optimizer itself.
+        optimizer: A torch.optim optimizer, a wrapper of one, or a list of them, which then share
+            one norm and one skip. [Some are refused](recipes.md#other-optimizers).
+        tx: What to do to the gradients. It should not hold an optimizer itself. It sees a list or,
+            given `model` or an optimizer built from `named_parameters()`, a dict by name.
+        model: Names the parameters and, under FSDP1, gives the process group.
 
     Examples:
         >>> weight = torch.zeros(2, requires_grad=True)
@@ -58,153 +64,244 @@ def attach(optimizer: Optimizer, tx: Pair) -> Attachment:
         >>> weight.data, handle.metrics()["clip_by_global_norm/norm"]
         (tensor([-0.6000, -0.8000]), tensor(5.))
     """
-    if not isinstance(optimizer, Optimizer):
-        raise TypeError(
-            f"optimizer must be a torch.optim.Optimizer, not {type(optimizer).__name__}; "
-            f"with torchopt, use gradrail.chain."
-        )
-    # The wrappers of Accelerate and Lightning hand their steps to the real optimizer.
-    for attribute in ("optimizer", "_optimizer"):
-        while isinstance(vars(optimizer).get(attribute), Optimizer):
-            optimizer = vars(optimizer)[attribute]
-    if isinstance(optimizer, LBFGS):
-        raise TypeError(_REEVALUATES.format(type(optimizer).__name__))
-    return Attachment(optimizer, tx)
+    if not (model is None or isinstance(model, nn.Module)):
+        raise TypeError(f"model must be a torch.nn.Module, not {type(model).__name__}.")
+    handle = Attachment(tx, model, by_name=True)
+    handle._move_to(list(optimizer) if isinstance(optimizer, (list, tuple)) else [optimizer])
+    return handle
 
 
 class Attachment:
     """The handle that `attach` returns."""
 
-    def __init__(self, optimizer: Optimizer, tx: Pair) -> None:
-        self._optimizer, self._runner = optimizer, Runner(stage_of(tx, "tx"))
-        self._members: list[int] = []
-        self._fixed: Any = None
-        self._refresh()
-        self._hidden: list[tuple[Tensor, Tensor | None]] = []
-        self._step_frame: FrameType | None = None
-        self._hooks = [
-            optimizer.register_step_pre_hook(self._before_step),
-            optimizer.register_step_post_hook(self._after_step),
-        ]
+    def __init__(self, tx: Pair, model: nn.Module | None, by_name: bool) -> None:
+        self._tx, self._model, self._by_name = _Portable(tx), model, by_name
+        self._holder = Holder(stage_of(tx, "tx"))
+        self._optimizers: list[Optimizer] = []
+        self._hooks: list[Hooks] = []
+        self._copied: ByParameter = {}
+        # For each optimizer that has yet to take the step that was decided: its gradients then.
+        self._due: dict[Hooks, list[Any]] = {}
+        self._on_loan: dict[Tensor, Tensor | None] = {}
 
-    def metrics(self) -> dict[str, Tensor]:
+    @property
+    def stepped(self) -> bool:
+        """Whether the last step was applied, whoever skipped it. It waits for the device."""
+        return self._holder.stepped()
+
+    @property
+    def param_groups(self) -> Groups:
+        """Those of all the optimizers, so that a `GradScaler` can step the handle."""
+        return [group for hooks in self._hooks for group in hooks.optimizer.param_groups]
+
+    def step(self, closure: Callable[[], Any] | None = None, **extras: Any) -> Any:
+        """Steps all the optimizers on one decision, and returns what `closure` did."""
+        taken = amp.take(self)
+        with torch.enable_grad():
+            loss = closure() if closure else None
+        self._due, self._hooks[0].scaling = {}, amp.scaling_in(taken)
+        try:
+            self._optimizers[0].step(**extras)
+        finally:
+            self._hooks[0].scaling = None
+        for optimizer in self._optimizers[1:]:
+            optimizer.step()
+        vars(self).update(taken)
+        return loss
+
+    def metrics(self, *, labels: bool = False) -> dict[str, Tensor]:
         """The metrics of the last step, as `gradrail.metrics` gives them."""
-        return metrics(self._fixed.state)
+        holder = self._holder if self._holder.fixed else self._refreshed()
+        return metrics(holder.state, labels=labels)
+
+    def culprits(self) -> list[tuple[str, float]]:
+        """The parameters behind `monitor`'s peak, as `gradrail.culprits` gives them."""
+        return self._refreshed().culprits()
 
     def state_dict(self) -> dict[str, Any]:
         """The transformation's state, to be saved beside the optimizer's."""
-        self._refresh()
-        return checkpoint.state_dict(self._fixed.state)
+        return checkpoint.snapshot(self._refreshed().state, self._records())
 
-    def load_state_dict(self, saved: Mapping[str, Any]) -> None:
-        """Restores what `state_dict` returned. After an error the state is as it was."""
-        state = checkpoint.load_state_dict(self._runner.bare_init(self._refresh()[1])[0], saved)
-        self._fixed = FixedState(self._runner.stage, state)
+    def load_state_dict(self, saved: Mapping[str, Any], *, strict: bool = True) -> None:
+        """Restores what `state_dict` returned, as `gradrail.load_state_dict` does.
+
+        Named parameters go by name. After an error the state is as it was.
+        """
+        holder = self._refreshed()
+        fresh = holder.fresh(holder.active, holder.keys)
+        state = checkpoint.restore(fresh, saved, strict, True, self._records())
+        holder.fixed = FixedState(holder.runner.stage, state)
 
     def remove(self) -> None:
         """Leaves the optimizer as it was before `attach`."""
-        for hook in self._hooks:
-            hook.remove()
-        amp.restore(self._optimizer, self)
+        for hooks in self._hooks:
+            hooks.leave(self)
 
-    def _refresh(self) -> tuple[list[Tensor], Tree]:
-        """The distinct parameters, flat and as a tree. The state grows to take in new ones."""
-        params, names = parameters_of(self._optimizer.param_groups)
-        tree = as_tree(params, names)
-        members = list(map(id, params))
-        if members != self._members or self._fixed is None:
-            fresh = self._runner.bare_init(tree)[0]
-            state = fresh if self._fixed is None else _grown(self._fixed.state, fresh)
-            self._fixed, self._members = FixedState(self._runner.stage, state), members
-        return params, tree
+    def __getstate__(self) -> dict[str, Any]:
+        holder = self._holder
+        state = {**vars(self), "_due": {}, "_on_loan": {}, "_holder": holder.keeps}
+        inners = [hooks.optimizer for hooks in self._hooks]
+        return {**state, "_optimizers": inners, "_copied": self._copied or dict(holder.split())}
 
-    def _before_step(
-        self, optimizer: Optimizer, args: tuple[Any, ...], kwargs: dict[str, Any]
-    ) -> tuple[tuple[Any, ...], dict[str, Any]] | None:
-        caller = sys._getframe(1)
-        if self._is_within_step(caller):  # a subclass's step is calling its parent's
-            return None
-        amp.restore(self._optimizer, self)  # if the last step failed
-        self._hidden, self._step_frame = [], caller
-        extras = {key: kwargs[key] for key in self._runner.extras & kwargs.keys()}
-        kwargs = {key: value for key, value in kwargs.items() if key not in extras}
-        # The gradients may not exist until the closure has run, as in Lightning.
-        if kwargs.get("closure") is not None:
-            kwargs["closure"] = self._evaluated(kwargs["closure"])
-        elif len(args) > 1 and callable(args[1]):
-            args = (args[0], self._evaluated(args[1]), *args[2:])
-        with torch.no_grad():
-            self._transform(extras)
-        return args, kwargs
+    def __setstate__(self, state: dict[str, Any]) -> None:
+        # The optimizer may not be whole yet, so the state is taken up when it is first needed.
+        vars(self).update(state, _holder=Holder(stage_of(state["_tx"].tx, "tx")))
+        self._holder.keeps = state["_holder"]
 
-    def _after_step(self, optimizer: Optimizer, args: Any, kwargs: Any) -> None:
-        if sys._getframe(1) is self._step_frame:
-            for param, grad in self._hidden:
-                param.grad = grad
-            amp.restore(self._optimizer, self)
-            self._hidden, self._step_frame = [], None
+    # Following the optimizers
 
-    def _is_within_step(self, frame: FrameType | None) -> bool:
-        # The stack is asked because a counter would stay raised after a step that failed.
-        while frame is not None and self._step_frame is not None:
-            if frame is self._step_frame:
-                return True
-            frame = frame.f_back
-        return False
+    def _move_to(self, optimizers: list[Any], hears_from_scalers: bool = True) -> None:
+        """Leaves any optimizers that it was attached to for these, and keeps its state."""
+        nests = [layers_of(optimizer) for optimizer in optimizers]
+        if len({layers[-1] for layers in nests}) < max(len(nests), 1):
+            raise ValueError("the list of optimizers must not be empty, nor hold one twice.")
+        others = {x for layers in nests for x in Hooks.guests_of(layers[-1]) if x is not self}
+        for other in others:
+            _check_stacking(other._holder.runner.stage, self._holder.runner.stage)
+        self._follow([group for layers in nests for group in layers[-1].param_groups])
+        self.remove()
+        self._optimizers, self._hooks, self._due = optimizers, list(map(Hooks.on, nests)), {}
+        # FSDP1's scaler lets the ranks agree on an overflow only if it does the unscaling itself.
+        hears = hears_from_scalers and self._holder.flat_shards is None
+        setattr(self, TAKES_SCALER, hears)
+        for hooks in self._hooks:
+            hooks.guests.append(self)
+            if hears:
+                hooks.hear_from_scalers()
 
-    def _evaluated(self, closure: Callable[[], Any]) -> Callable[[], Any]:
-        with torch.enable_grad():
-            losses = [closure()]
+    def _refreshed(self) -> Holder:
+        self._follow(self.param_groups)
+        return self._holder
 
-        def replay() -> Any:
-            if not losses:
-                raise RuntimeError(_REEVALUATES.format(type(self._optimizer).__name__))
-            return losses.pop()
+    def _follow(self, groups: Groups) -> None:
+        holder, (params, keys) = self._holder, parameters_of(groups)
+        if holder.fixed is None or not holder.is_for(params):
+            names = keys if self._model is None else names_in(self._model, params, keys)
+            given = self._copied if holder.fixed is None else holder.split()
+            keys = names if self._by_name else keys
+            holder.adopt(params, params, keys, given, names=names, model=self._model)
+            self._copied = {}
 
-        return replay
+    def _records(self) -> dict[str, str]:
+        """The parameters' names for a checkpoint, if any has a state of its own."""
+        names, own = self._holder.names, self._holder.split().values()
+        if not (names and any(map(by_parameter.has_own_entries, own))):
+            return {}
+        return {"": pairing.joined([(name,) for name in comparable(names)])}
 
-    def _transform(self, extras: dict[str, Any]) -> None:
-        params, tree = self._refresh()
-        grads, waits = gradients_of(params), not amp.takes_pending(self._optimizer, params)
-        overflowed = amp.overflowed(self._optimizer, waits)
-        results: list[Any] = [None] * len(params)
-        if overflowed is not True:
-            call = Call(tree, True, extras, "grads", skips_as_none=True)
-            call.waits = waits
-            results = self._run(Leaves(trees.rebuild(tree, grads), call), negate(overflowed))
-        for param, grad, result in zip(params, grads, results, strict=True):
-            if result is not grad:
-                if result is None or grad is None:
-                    self._hidden.append((param, param.grad))
-                param.grad = result
+    # One step
 
-    def _run(self, leaves: Leaves, keep: Flag) -> list[Any]:
-        run = self._runner.plan(leaves, self._fixed.state)
-        leaves._factor = amp.unscaling(self._optimizer, leaves.device)
-        leaves.keep_if_(keep)
-        if leaves._call.waits and leaves._factor:
-            leaves._apply_factor()
-            amp.replace(self._optimizer, {"grad_scale": None}, self)
-        state = run(leaves)
-        if not leaves._call.waits and leaves._keep is not False:
-            amp.hand_over(self._optimizer, leaves, self)
-        results = trees.flatten(leaves._finish())
-        self._fixed.become(state)
-        return results
+    def _has_decided(self, hooks: Hooks) -> bool:
+        return hooks in self._due
+
+    def _before_step(self, hooks: Hooks, scaling: Scaling | None, extras: dict[str, Any]) -> None:
+        holder = self._refreshed()
+        own = holder.params if len(self._hooks) == 1 else _parameters(hooks)
+        if hooks in self._due:
+            self._require_unchanged(self._due.pop(hooks), own)
+        elif scaling is None and self._is_primed(hooks.optimizer, own):
+            return
+        else:
+            self._on_loan = self._transform(hooks, scaling, extras)
+            others = [other for other in self._hooks if other is not hooks]
+            self._due = {other: _marks(_parameters(other)) for other in others}
+        for param in own if self._on_loan else ():
+            if param in self._on_loan:
+                hooks.lend(param, self._on_loan[param])
+        self._on_loan = self._on_loan if self._due else {}
+
+    def _require_unchanged(self, marks: list[Any], params: list[Tensor]) -> None:
+        now = _marks(params)
+        pairs = zip(marks, now, strict=False)
+        if len(marks) != len(now) or any(a is not b or x != y for (a, x), (b, y) in pairs):
+            self._due = {}
+            raise RuntimeError(
+                "optimizers that are attached as a list take one step together, but the gradients "
+                "have changed since the first of them stepped; attach to each on its own."
+            )
+
+    def _is_primed(self, optimizer: Optimizer, params: list[Tensor]) -> bool:
+        """Whether this is the step on zeros with which torch makes an optimizer's first state."""
+        if not is_eager() or not has_no_rate(optimizer.param_groups) or optimizer.state:
+            return False
+        return self._holder.are_all_zero(params)
+
+    def _transform(
+        self, hooks: Hooks, scaling: Scaling | None, extras: dict[str, Any]
+    ) -> dict[Tensor, Tensor | None]:
+        """Changes the gradients, and returns those that are to be others for this step alone."""
+        holder, optimizer, is_alone = self._holder, hooks.optimizer, len(self._hooks) == 1
+        params, has_graph = holder.params, bool(optimizer.defaults.get("differentiable"))
+        grads = [param.grad for param in params] if has_graph else gradients_of(params)
+        call = holder.call(extras, inplace=not has_graph)
+        is_last = is_alone and hooks.guests[-1] is self and not hooks.own_wrappers()
+        hands_over = is_last and amp.takes_pending(optimizer, params)
+        # Compiled, the host looks only at the end, since that breaks the graph.
+        call.skips_as_none, call.waits = True, not (hands_over or is_compiling())
+        keep: Flag = True
+        with torch.set_grad_enabled(has_graph):
+            leaves = Leaves(trees.rebuild(holder.tree, grads), call)
+            overflowed = holder.overflowed(leaves, scaling, is_alone) if scaling else False
+            result = holder.run(leaves, scaling, overflowed)
+            if hands_over and leaves._keep is not False:
+                hooks.hand_over(amp.hand_over(optimizer, leaves))
+            elif isinstance(leaves._keep, Tensor):
+                keep, leaves._keep = leaves._keep, True
+                call.keeps.append(keep)
+            updates = trees.flatten(leaves._finish())
+            holder.become(result, leaves, has_graph)
+        if not keep:
+            updates = [None] * len(params)
+        if overflowed is True:
+            hooks.has_overflowed()
+        on_loan = {}
+        for param, grad, update in zip(params, grads, updates, strict=True):
+            if update is not grad and (update is None or grad is None):
+                on_loan[param] = update
+            elif update is not grad:
+                param.grad = update
+        return on_loan
 
 
-def _grown(old: State, fresh: State) -> State:
-    """A fresh state for more parameters, holding all that the old one had learnt."""
-    known = entries_of(old)
+class _Portable:
+    """A transformation that copies share, and that a pickle leaves out if it has to."""
 
-    def carried(path: str, entry: Any) -> Any:
-        kept = known.get(path, entry)
-        if not (isinstance(entry, Tensor) and isinstance(kept, Tensor)):
-            return kept
-        if kept.shape == entry.shape:
-            return kept.to(entry.device, entry.dtype)
-        # A vector with one value for each leaf grows at its end.
-        longer = kept.dim() == entry.dim() == 1 and len(kept) < len(entry)
-        return torch.cat([kept.to(entry.device), entry[len(kept) :]]) if longer else entry
+    def __init__(self, tx: Pair | None) -> None:
+        self.tx = chain() if tx is None else tx
 
-    return map_entries(carried, fresh)
+    def __deepcopy__(self, memo: Any) -> _Portable:
+        return self
+
+    def __reduce__(self) -> tuple[Any, ...]:
+        try:
+            pickle.dumps(self.tx)
+        except (pickle.PicklingError, AttributeError, TypeError) as error:
+            warnings.warn(
+                f"the pickled optimizer will be unguarded, since {self.tx!r} cannot be pickled "
+                f"({error}). Call attach again after loading it.",
+                stacklevel=2,
+            )
+            return _Portable, (None,)
+        return _Portable, (self.tx,)
+
+
+def _check_stacking(first: Stage, second: Stage) -> None:
+    names = [{x.name for x in stage.walk() if isinstance(x, Rule)} for stage in (first, second)]
+    message = (
+        f"{first!r} is already attached to this optimizer, and {second!r} would see only its "
+        f"results. Remove the first handle, or attach one gradrail.chain of both."
+    )
+    if names[0] & names[1]:
+        raise ValueError(message)
+    if names[0]:
+        warnings.warn(message, stacklevel=4)
+
+
+def _parameters(hooks: Hooks) -> list[Tensor]:
+    return parameters_of(hooks.optimizer.param_groups)[0]
+
+
+def _marks(params: list[Tensor]) -> list[Any]:
+    """Each gradient, and how often it has been written to."""
+    grads = [param.grad for param in params] if is_eager() else []
+    return [(grad, 0 if grad is None else version_of(grad)) for grad in grads]

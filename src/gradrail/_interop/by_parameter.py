@@ -55,8 +55,13 @@ def split(
     return found
 
 
+def shared(entries: dict[str, Any]) -> dict[str, Any]:
+    """Those of a parameter's entries that only lodge with it."""
+    return {key: entry for key, entry in entries.items() if str(key).startswith(_SHARED)}
+
+
 def has_own_entries(entries: dict[str, Any]) -> bool:
-    return any(not key.startswith(_SHARED) for key in entries)
+    return len(shared(entries)) < len(entries)
 
 
 def fill(
@@ -66,13 +71,13 @@ def fill(
 
     Unless `strict`, so does any entry that is missing or no longer fits.
     """
-    shared = {k: x for own in given.values() for k, x in own.items() if str(k).startswith(_SHARED)}
+    common = {key: x for own in given.values() for key, x in shared(own).items()}
     if strict:
-        checkpoint.stored_entries({"version": shared.pop(_VERSION, None), "state": {}})
-    stored: dict[tuple[int | None, str], Any] = {(None, key): x for key, x in shared.items()}
+        checkpoint.stored_entries({"version": common.pop(_VERSION, None), "state": {}})
+    stored: dict[tuple[int | None, str], Any] = {(None, key): x for key, x in common.items()}
     for position, param in enumerate(active):
         own = given.get(param, {}).items() if param is not None else ()
-        stored |= {(position, key): x for key, x in own if key not in shared and key != _VERSION}
+        stored |= {(position, key): x for key, x in own if key not in common and key != _VERSION}
     wanted, known = _places(fresh, active, names), {index for index, _ in stored}
     faults, others = [], {}
     for place, entry in {**stored, **wanted}.items():

@@ -14,7 +14,7 @@ from gradrail._base import checks
 from gradrail._base.numbers import Number, as_tensor
 from gradrail._base.torch_internals import has_foreach
 from gradrail._core.hyperparameters import Hyperparameter
-from gradrail._tensors import shards
+from gradrail._tensors import flat_shards, shards
 from gradrail._tensors.call import Call, Settings
 from gradrail._tensors.inspection import norm_dtype
 from gradrail._tensors.leaves import Leaves
@@ -52,6 +52,11 @@ def clip_grad_norm_(
         (tensor(5.), tensor([0.6000, 0.8000]))
     """
     p, params = checks.norm_order(norm_type), _listed(parameters)
+    if flat_shards.are_split(params):
+        raise RuntimeError(
+            "under FSDP1 each rank would clip alone; use gradrail.attach(optimizer, tx, "
+            "model=model), or the model's own clip_grad_norm_."
+        )
     if foreach is None and not isinstance(max_norm, Tensor):
         max_norm = checks.real("max_norm", max_norm)
         found = first_choice().clip_by_norm(_bare_gradients(params), p, max_norm)
@@ -63,7 +68,7 @@ def clip_grad_norm_(
         require_finite(leaves)
     norm = as_tensor(leaves.norm(), leaves.device).to(norm_dtype(leaves))
     leaves.shrink_to_(limit)
-    _put_back(params, grads, leaves._finish())
+    put_back(params, grads, leaves._finish())
     return norm
 
 
@@ -89,7 +94,7 @@ def clip_grad_value_(
     params, grads, leaves = _gather(params, foreach)
     bound = _limit(leaves, "clip_value", clip_value)
     leaves._clamp(-bound, bound, report=False)
-    _put_back(params, grads, leaves._finish())
+    put_back(params, grads, leaves._finish())
 
 
 def gradients_of(params: list[Tensor]) -> list[Any]:
@@ -106,7 +111,7 @@ def _bare_gradients(params: list[Tensor]) -> list[Tensor | None]:
         return []
 
 
-def _put_back(params: list[Tensor], grads: list[Any], results: list[Any]) -> None:
+def put_back(params: list[Tensor], grads: list[Any], results: list[Any]) -> None:
     """Sets `.grad` where the result could not be written into the old gradient."""
     for param, grad, result in zip(params, grads, results, strict=True):
         if result is not grad:

@@ -5,6 +5,7 @@ from __future__ import annotations
 from typing import Any
 
 from torch import Tensor
+from torch.compiler import is_compiling
 
 from gradrail._backends.scalars import overwrite_fields
 from gradrail._base import trees
@@ -33,6 +34,11 @@ class FixedState:
         if len(news) != len(olds):
             olds = [None] * len(news)
         changed = {i: x for i, x in enumerate(news) if x is not olds[i]}
+        if is_compiling() and all(self._fits(i, olds[i], x) for i, x in changed.items()):
+            # It cannot trace what follows, and removes the needless copies itself.
+            for index, copy in [(i, x.clone()) for i, x in changed.items()]:
+                olds[index].copy_(copy)
+            return
         tensors = {i: x for i, x in changed.items() if isinstance(x, Tensor)}
         targets = {i: olds[i] for i in tensors if self._owns(olds[i])}
         # One entry may become another, which must be read before it is overwritten.
@@ -56,6 +62,11 @@ class FixedState:
             trees.flatten(state),
         )
         self._owned = {entry for entry in owned if isinstance(entry, Tensor)}
+        self._is_owned = [self._owns(entry) for entry in self._entries]
+
+    def _fits(self, index: int, old: Any, new: Any) -> bool:
+        are_tensors = isinstance(old, Tensor) and isinstance(new, Tensor)
+        return are_tensors and self._is_owned[index] and old.shape == new.shape
 
     def _owns(self, entry: Any) -> bool:
         return isinstance(entry, Tensor) and entry in self._owned

@@ -48,6 +48,11 @@ def parameters_of(groups: Groups) -> tuple[list[Tensor], list[str] | None]:
     return params, [names[id(p)] for p in params] if is_named else None
 
 
+def listed(groups: Groups) -> list[Any]:
+    """The parameters as the groups list them, perhaps some twice."""
+    return groups[0]["params"] if len(groups) == 1 else [p for x in groups for p in x["params"]]
+
+
 def as_tree(leaves: list[Any], names: list[str] | None) -> Tree:
     return leaves if names is None else OrderedDict(zip(names, leaves, strict=True))
 
@@ -102,6 +107,11 @@ class Options:
         self._seen = None
 
     def _read(self, groups: Groups, params: list[Tensor]) -> Overrides:
+        if any(group.get("differentiable") for group in groups):
+            raise ValueError(
+                "a parameter group sets 'differentiable', but Optimizer overwrites its parameters; "
+                "use tx.step(..., inplace=False)."
+            )
         for key in _OF_TORCH:
             if key not in self._options and any(group.get(key) for group in groups):
                 raise ValueError(

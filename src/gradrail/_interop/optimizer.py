@@ -2,27 +2,23 @@
 
 from __future__ import annotations
 
-import operator
 from collections.abc import Callable, Iterable
 from typing import Any
 
 import torch
 from torch import Tensor
 
-from gradrail._base import trees
-from gradrail._base.torch_internals import is_step_watched
-from gradrail._base.trees import State
+from gradrail._base.torch_internals import TAKES_SCALER, is_step_watched
+from gradrail._core import checkpoint
 from gradrail._core.metrics import metrics
-from gradrail._core.runner import Runner
-from gradrail._core.transformation import Pair, stage_of
-from gradrail._interop import by_parameter
+from gradrail._core.transformation import Pair
+from gradrail._interop import amp
 from gradrail._interop.by_parameter import ByParameter
-from gradrail._interop.dropins import gradients_of
-from gradrail._interop.fixed_state import FixedState
-from gradrail._interop.groups import Groups, Options, as_tree, parameters_of
+from gradrail._interop.groups import Groups, listed
+from gradrail._interop.names import comparable
+from gradrail._interop.stepper import Stepper
 
-_LOADED = "loaded"
-_GRAD = operator.attrgetter("grad")
+_LOADED, _NAMES = "loaded", "param_names"
 
 
 class Optimizer(torch.optim.Optimizer):
@@ -48,9 +44,11 @@ class Optimizer(torch.optim.Optimizer):
 
     def __init__(self, params: Iterable[Any], tx: Pair) -> None:
         # Lightning's wrapper is a subclass that reads our attributes, but would set its own.
-        self._stepper = _Stepper(tx)
+        self._stepper = Stepper(tx)
         super().__init__(params, dict(self._stepper.options.defaults))
         self._stepper.refresh(self.param_groups)
+        # FSDP1's scaler lets the ranks agree on an overflow only if it does the unscaling itself.
+        setattr(self, TAKES_SCALER, self._stepper.flat_shards is None)
 
     def step(self, closure: Callable[[], Any] | None = None, **extras: Any) -> Any:
         """Takes a step, which may overwrite the gradients, and returns what `closure` did.
@@ -64,9 +62,18 @@ class Optimizer(torch.optim.Optimizer):
 
     step.hooked = True  # type: ignore[attr-defined]
 
-    def metrics(self) -> dict[str, Tensor]:
+    @property
+    def stepped(self) -> bool:
+        """Whether the last step was applied, whoever skipped it. It waits for the device."""
+        return self._stepper.stepped()
+
+    def metrics(self, *, labels: bool = False) -> dict[str, Tensor]:
         """The metrics of the last step, as `gradrail.metrics` gives them."""
-        return metrics(self._stepper.state)
+        return metrics(self._stepper.state, labels=labels)
+
+    def culprits(self) -> list[tuple[str, float]]:
+        """The parameters behind `monitor`'s peak, as `gradrail.culprits` gives them."""
+        return self._stepper.culprits()
 
     def add_param_group(self, param_group: dict[str, Any]) -> None:
         """Adds parameters, whose moments start at zero. The others keep theirs."""
@@ -87,7 +94,10 @@ class Optimizer(torch.optim.Optimizer):
         self._stepper.view = given
 
     def load_state_dict(self, state_dict: dict[str, Any]) -> None:
-        """Restores what `state_dict` returned. After an error, everything is as it was."""
+        """Restores what `state_dict` returned, by name if the parameters had and have names.
+
+        After an error, everything is as it was.
+        """
         # torch would cast each moment to its parameter's dtype, unless it is under another key.
         with self.register_load_state_dict_pre_hook(_set_aside):
             super().load_state_dict(state_dict)
@@ -98,10 +108,10 @@ class Optimizer(torch.optim.Optimizer):
     def __setstate__(self, state: dict[str, Any]) -> None:
         rest = dict(state)
         if "tx" in rest:
-            self._stepper = _Stepper(rest.pop("tx"))
+            self._stepper = Stepper(rest.pop("tx"))
         given = rest.pop("state")
-        self._stepper.adopt(rest["param_groups"], given.get(_LOADED, given), strict=True)
-        super().__setstate__(rest)
+        self._stepper.start(rest["param_groups"], given.get(_LOADED, given), strict=True)
+        super().__setstate__({**rest, TAKES_SCALER: self._stepper.flat_shards is None})
 
 
 def _step(optimizer: Optimizer, closure: Callable[[], Any] | None = None, **extras: Any) -> Any:
@@ -109,7 +119,15 @@ def _step(optimizer: Optimizer, closure: Callable[[], Any] | None = None, **extr
     if closure is not None:
         with torch.enable_grad():
             loss = closure()
-    optimizer._stepper.step(optimizer.param_groups, extras)
+    if "found_inf" not in vars(optimizer):
+        optimizer._stepper.step(optimizer.param_groups, extras)
+        return loss
+    taken = amp.take(optimizer)
+    if optimizer._stepper.screen(optimizer.param_groups, extras, amp.scaling_in(taken)):
+        optimizer._stepper.step(optimizer.param_groups, extras)
+    else:
+        amp.tell_accelerate(optimizer)
+    vars(optimizer).update(taken)
     return loss
 
 
@@ -119,113 +137,24 @@ _watched_step = torch.optim.Optimizer.profile_hook_step(_step)
 def _set_aside(optimizer: torch.optim.Optimizer, saved: dict[str, Any]) -> dict[str, Any]:
     if "param_groups" not in saved:
         raise ValueError("state_dict has no param_groups; pass what Optimizer.state_dict returned.")
-    pairs = zip(_listed(saved["param_groups"]), _listed(optimizer.param_groups), strict=False)
+    keys = _keys_by_name(saved["param_groups"], optimizer.param_groups)
+    pairs = zip(keys, listed(optimizer.param_groups), strict=False)
     entries = {param: saved["state"][key] for key, param in pairs if key in saved["state"]}
-    return {**saved, "state": {_LOADED: entries}}
+    # Without names of its own, a group keeps those of the one that it replaces.
+    groups = [{k: x for k, x in own.items() if k != _NAMES} for own in saved["param_groups"]]
+    return {**saved, "param_groups": groups, "state": {_LOADED: entries}}
 
 
-def _listed(groups: Groups) -> list[Any]:
-    return groups[0]["params"] if len(groups) == 1 else [p for x in groups for p in x["params"]]
-
-
-def _forms(params: list[Tensor]) -> list[Any]:
-    return [(param.device, param.dtype, param.shape) for param in params]
-
-
-class _Stepper:
-    """Holds the state, and keeps it in line with the parameters.
-
-    Attributes:
-        view: The state by parameter, if anyone has asked for it since the last step. Trainers move
-            it between devices by editing that, so edits are taken over.
-    """
-
-    def __init__(self, tx: Pair) -> None:
-        self.tx, self.options = tx, Options(stage_of(tx, "tx"))
-        self._runner = Runner(self.options.stage)
-        self._fixed: Any = None
-        self.view: ByParameter | None = None
-        self._unedited: list[Any] | None = None
-        self._members: list[Tensor] = []
-
-    @property
-    def state(self) -> State:
-        return self._fixed and self._fixed.state
-
-    def step(self, groups: Groups, extras: dict[str, Any]) -> None:
-        if self.view is not None or not _are_same(_listed(groups), self._members):
-            self.refresh(groups)
-        grads = as_tree(list(map(_GRAD, self._params)), self._names)
-        overrides = self.options.overrides(groups, self._params)
-        # The kernel checks every leaf anyway, so only if it declines are they looked at here.
-        parts = list(self._fixed.parts)
-        if not extras and self._runner.fused_step(self._tree, grads, parts, overrides):
-            self._fixed.become_parts(parts)
-            return
-        self.refresh(groups)
-        grads, parts = as_tree(gradients_of(self._params), self._names), list(self._fixed.parts)
-        with torch.no_grad():
-            moved, state = self._runner.checked_step(
-                self._tree, grads, parts, True, extras, overrides
-            )
-            for param, result in zip(self._params, trees.flatten(moved), strict=True):
-                if result is not None and result is not param:
-                    param.copy_(result)
-            self._fixed.become(state)
-
-    def refresh(self, groups: Groups) -> None:
-        """Follows any change to the parameters or the view."""
-        if not self._is_current(groups):
-            self.adopt(groups, self._split() if self.view is None else self.view, strict=False)
-        self.view = self._unedited = None
-
-    def shown(self, groups: Groups) -> ByParameter:
-        if self.view is None or not self._is_current(groups):
-            self.refresh(groups)
-            self.view = self._split()
-            self._unedited = _contents(self.view)
-        return self.view
-
-    def adopt(self, groups: Groups, given: ByParameter, strict: bool) -> None:
-        """Starts a state for the groups' parameters, and fills it from another."""
-        params, names = parameters_of(groups)
-        self.options.forget()
-        self.options.overrides(groups, params)
-        active = [
-            param
-            if param.requires_grad
-            or param.grad is not None
-            or by_parameter.has_own_entries(given.get(param, {}))
-            else None
-            for param in params
-        ]
-        tree = as_tree(active, names)
-        state = by_parameter.fill(self._runner.bare_init(tree)[0], given, active, names, strict)
-        self._fixed = FixedState(self._runner.stage, state)
-        self._members, self._params, self._names = list(_listed(groups)), params, names
-        self._active, self._tree, self._forms = active, tree, _forms(params)
-        self.view = self._unedited = None
-
-    def _is_current(self, groups: Groups) -> bool:
-        if self.state is None or not _are_same(_listed(groups), self._members):
-            return False
-        if self.view is not None and not (
-            self._unedited and _are_same(_contents(self.view), self._unedited)
-        ):
-            return False
-        pairs = zip(self._params, self._active, strict=True)
-        woken = any(own is None and (p.requires_grad or p.grad is not None) for p, own in pairs)
-        return not woken and _forms(self._params) == self._forms
-
-    def _split(self) -> ByParameter:
-        return by_parameter.split(self.state, self._params, self._active, self._names)
-
-
-def _are_same(these: list[Any], those: list[Any]) -> bool:
-    return len(these) == len(those) and all(map(operator.is_, these, those))
-
-
-def _contents(view: ByParameter) -> list[Any]:
-    return [
-        x for param, entries in view.items() for entry in entries.values() for x in (param, entry)
-    ]
+def _keys_by_name(saved: Groups, groups: Groups) -> list[Any]:
+    """The key in a checkpoint of each parameter that the groups list."""
+    keys = listed(saved)
+    old, new = (
+        comparable([x for own in each for x in own.get(_NAMES, ())]) for each in (saved, groups)
+    )
+    # `torch.distributed.checkpoint` has matched the names already, and uses them as the keys.
+    is_named = len(set(old)) == len(keys) == len(set(new)) and all(type(x) is int for x in keys)
+    if not is_named:
+        return keys
+    by_name = dict(zip(old, keys, strict=True))
+    checkpoint.refuse([f"it has no parameter {name!r}" for name in new if name not in by_name])
+    return [by_name[name] for name in new]

@@ -9,6 +9,7 @@ from torch import Tensor
 from gradrail._base import trees
 from gradrail._base.trees import Tree
 from gradrail._tensors import shards
+from gradrail._tensors.flat_shards import FlatShards
 
 
 class Settings(NamedTuple):
@@ -51,11 +52,16 @@ class Call:
         holds: How many reasons there are not to overwrite the caller's memory yet.
         differentiates: Whether a hyperparameter of any stage needs its derivative.
         has_group: Whether any stage has a `process_group`.
+        flat_shards: What FSDP1 has done to the parameters, if anything.
+        names: What errors call the leaves, in place of their paths.
+        keeps: The flags of the skips that have ended. A partition adds a list of its parts' lists.
         group_weight: Inside an `accumulate`, the total weight of the group that it is passing on.
         overwritable: The caller's tensors that are to end up holding the result, by index.
     """
 
     notes: Notes  # only in `init`
+    flat_shards: FlatShards | None = None
+    names: list[str] | None = None
 
     def __init__(
         self,
@@ -71,6 +77,7 @@ class Call:
         self.waits, self.holds, self.differentiates = False, 0, False
         self.has_group = False
         self.group_weight: Any = None
+        self.keeps: list[Any] = []
         self.overwritable: dict[int, Tensor] = {}
         self._flat_params: list[Any] | None = None
         self._sharded_params: dict[int, Tensor] | None = None if shards.any_in(params) else {}
@@ -89,7 +96,8 @@ class Call:
 
     def spans_ranks(self, count: int) -> bool:
         """Whether other ranks hold some of the gradients."""
-        return self.has_group or bool(self.sharded_params(count))
+        is_split = self.flat_shards is not None and self.flat_shards.is_split
+        return self.has_group or is_split or bool(self.sharded_params(count))
 
     def sharded_params(self, count: int) -> dict[int, Tensor]:
         """The DTensor parameters that may have a gradient on some rank, by index."""
@@ -100,3 +108,8 @@ class Call:
                 i: x for i, x in pairs if shards.is_dtensor(x) and x.requires_grad
             }
         return self._sharded_params
+
+
+def went_ahead(keeps: list[Any]) -> bool:
+    """Whether any leaf got past all the skips in a call's `keeps`. It waits for the device."""
+    return all(any(map(went_ahead, x)) if isinstance(x, list) else bool(x) for x in keeps)

@@ -19,6 +19,7 @@ from gradrail._tensors.leaves import Leaves
 
 def count_examples(leaves: Leaves) -> int:
     """The length of the batch axis, which every leaf must have whole."""
+    leaves._group_for("example")  # which refuses flat shards
     first = count = None
     for index, leaf in leaves._present.items():
         if leaf.dim() == 0:

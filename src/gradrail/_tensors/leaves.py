@@ -97,7 +97,9 @@ class Leaves:
 
     def name(self, index: int) -> str:
         """How an error should refer to a leaf, such as `updates['encoder'][0]`."""
-        return self._call.root + trees.spell(trees.paths(self._tree)[index])
+        names = self._call.names
+        path = (names[index],) if names else trees.paths(self._tree)[index]
+        return self._call.root + trees.spell(path)
 
     def present(self) -> Tensor:
         """A vector that says of each leaf whether it is not `None`."""
@@ -105,6 +107,7 @@ class Leaves:
 
     def sizes(self) -> Tensor:
         """A vector of each leaf's number of entries, which is 0 for `None`."""
+        self._group_for("leaf")  # which refuses flat shards
         sizes = [0] * self._count
         for index, leaf in {**self._elsewhere(), **self._present}.items():
             sizes[index] = leaf.numel()
@@ -204,6 +207,7 @@ class Leaves:
 
         It must return a new tensor of that shape and dtype. A sharded leaf is gathered for it.
         """
+        self._group_for("leaf")  # which refuses flat shards
         return self._like(arithmetic.map_whole(self._wide(), function))
 
     def __add__(self, other: Leaves | Operand) -> Leaves:
@@ -367,6 +371,12 @@ class Leaves:
             return value
         return (as_flag if isinstance(value, bool) else as_tensor)(value, self.device)
 
+    def _group_for(self, per: Per) -> Any:
+        """The other ranks that count in a norm."""
+        flat, settings = self._call.flat_shards, self._settings
+        group = settings.process_group if flat is None else flat.group_for(per, settings)
+        return group if per == "tree" else None
+
     def _norm_in_memory(self, per: Per) -> Norm:
         """The norm before the pending factor, without derivatives."""
         if per not in ("tree", "leaf", "unit"):
@@ -375,8 +385,7 @@ class Leaves:
             self._settle()
         if per == "unit":
             self._convert(sparse.made_dense(self._present))
-        _, p, process_group, _ = self._settings
-        norm = norms.measure(self._grouped(), per, p, process_group if per == "tree" else None)
+        norm = norms.measure(self._grouped(), per, self._settings.norm_type, self._group_for(per))
         if not isinstance(self._keep, Tensor):
             return norm
         # A skipped step is thrown away, but must not raise or give a NaN derivative meanwhile.
@@ -388,7 +397,7 @@ class Leaves:
             return norm if self._factor is None else norm.after(self._factor)
         self._settle()
         norm, grouping = self._norm_in_memory(per), self._grouped()
-        key = (per, norm.p, self._settings.process_group if per == "tree" else None)
+        key = (per, norm.p, self._group_for(per))
         if key not in grouping.exact_norms:
             grouping.exact_norms[key] = norms.with_derivatives(grouping, norm, per, key[2])
         return grouping.exact_norms[key]
@@ -415,7 +424,7 @@ class Leaves:
         """Scales where autograd can see it."""
         self._settle()
         norm, grouping = self._norm_in_memory(per), self._grouped()
-        process_group = self._settings.process_group if per == "tree" else None
+        process_group = self._group_for(per)
         if process_group is None and clip_node.serves(grouping, norm):
             factor = norm.factor(float(detached(limit)))
             self._take([clip_node.clip(grouping, norm, factor, limit, detach)], inplace=False)
@@ -505,6 +514,7 @@ class Leaves:
             return
         if self._call.skips_as_none:
             self._keep = bool(self._keep)
+        self._call.keeps.append(self._keep)
         if self._keep is False:
             self._factor = None
         if self._keep is False and self._call.skips_as_none:

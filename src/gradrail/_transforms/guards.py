@@ -74,7 +74,7 @@ def skip_nonfinite(
         fit = grads.is_finite()
         counts = _count_skips(state, fit)
         if most is not None:
-            _require_patience(counts["consecutive"] <= most, most, grads)
+            require_patience(counts["consecutive"] <= most, most, grads)
         grads.keep_if_(fit)
         return grads, counts
 
@@ -89,7 +89,7 @@ def skip_nonfinite(
     return Guarded(rule, None if inner is None else stage_of(inner, "inner"), any_norm=True)
 
 
-def _require_patience(patient: Flag, most: int, grads: Leaves) -> None:
+def require_patience(patient: Flag, most: int, grads: Leaves) -> None:
     message = f"more than max_consecutive={most} steps in a row were skipped"
     remedy = "Lower the learning rate, check the data, or raise max_consecutive."
     require(

@@ -109,11 +109,15 @@ class Partition(Stage):
             # An earlier stage may have brought in leaves that were None, or another tree.
             current = self._keys.of(leaves, keys if len(leaves) == count else None)
             parts, states = self._split(leaves, current), {}
+            call, earlier, ways = leaves._call, leaves._call.keeps, []
             for key, part in parts.items():
+                call.keeps = []
+                ways += [call.keeps] if part._present else []
                 if key is not None:
                     states[key] = runs[key](part)
                 part._end_skip(leaves._keep)
                 part._release(narrow=False)
+            call.keeps = [*earlier, ways] if ways else earlier
             _merge(leaves, current, parts)
             return {self.name: {}, "inner": states}
 

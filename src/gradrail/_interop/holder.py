@@ -1,0 +1,175 @@
+"""What `attach` and `Optimizer` share: a state that follows an optimizer's parameters."""
+
+from __future__ import annotations
+
+import operator
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from gradrail._base import checks, trees
+from gradrail._base.numbers import Flag, negate
+from gradrail._base.trees import State
+from gradrail._core.foreign import Foreign
+from gradrail._core.runner import Runner
+from gradrail._core.stage import Stage
+from gradrail._interop import by_parameter
+from gradrail._interop.amp import Scaling
+from gradrail._interop.by_parameter import ByParameter
+from gradrail._interop.dropins import gradients_of, put_back
+from gradrail._interop.fixed_state import FixedState
+from gradrail._interop.groups import Groups, as_tree
+from gradrail._interop.overflows import Overflows
+from gradrail._tensors import flat_shards
+from gradrail._tensors.call import Call, Settings, went_ahead
+from gradrail._tensors.inspection import global_norm
+from gradrail._tensors.leaves import Leaves
+from gradrail._transforms.monitor import culprits
+
+_RIGHT_ON_ANY_PIECE = "monitor", "zero_nonfinite"
+
+
+class Holder:
+    """Holds a stage's state. Each parameter keeps its own part, whatever happens to the others.
+
+    Attributes:
+        keys: The names that the stage sees, if it sees a dict.
+        names: The names for messages, if there are any.
+        active: The parameters, with None for those that have no state.
+        keeps: Those of the last step's `Call`.
+    """
+
+    def __init__(self, stage: Stage) -> None:
+        self.runner, self.overflows = Runner(stage), Overflows(stage)
+        self.fixed: Any = None
+        self.params: list[Tensor] = []
+        self._forms: list[Any] = []
+        self.keeps: list[Any] = [False]
+        self._has_stepped = False
+
+    @property
+    def state(self) -> State:
+        return self.fixed and self.fixed.state
+
+    def is_for(self, params: list[Tensor]) -> bool:
+        """Whether the state was made for these parameters, as they are now."""
+        return are_same(params, self.params) and _forms(params) == self._forms
+
+    def split(self) -> ByParameter:
+        return by_parameter.split(self.state, self.params, self.active, self.keys)
+
+    def adopt(
+        self,
+        params: list[Tensor],
+        active: list[Any],
+        keys: list[str] | None,
+        given: ByParameter,
+        strict: bool = False,
+        names: list[str] | None = None,
+        model: Any = None,
+    ) -> None:
+        """Starts a state for some parameters, and fills it from another."""
+        stage, fresh = self.runner.stage, self.fresh(active, keys)
+        if given and any(isinstance(inner, Foreign) for inner in stage.walk()):
+            # Its first state may hold the caller's own tensors.
+            entries = [x.clone() if isinstance(x, Tensor) else x for x in trees.flatten(fresh)]
+            fresh = trees.rebuild(fresh, entries)
+        if given or strict:
+            given = given if strict else self._still_valid(given)
+            fresh = by_parameter.fill(fresh, given, active, keys, strict)
+        self.fixed = FixedState(stage, fresh)
+        self.params, self.active, self._forms = params, active, _forms(params)
+        self.keys, self.names, self.tree = keys, names or keys, as_tree(active, keys)
+        exempt = tuple(x.settings for x in stage.walk() if x.name in _RIGHT_ON_ANY_PIECE)
+        self.flat_shards = flat_shards.find(params, model, exempt)
+
+    def fresh(self, active: list[Any], keys: list[str] | None) -> State:
+        like_grads = [param if param is None else _like_its_gradient(param) for param in active]
+        return self.runner.bare_init(as_tree(like_grads, keys))[0]
+
+    def _still_valid(self, given: ByParameter) -> ByParameter:
+        """Without what was learnt for another shape, or on the meta device, which has no values."""
+        forms = dict(zip(self.params, self._forms, strict=True))
+        if any(form[2].type == "meta" and not param.is_meta for param, form in forms.items()):
+            return {}
+        reshaped = {param for param, form in forms.items() if form[0] != param.shape}
+        return {p: by_parameter.shared(own) if p in reshaped else own for p, own in given.items()}
+
+    def call(self, extras: dict[str, Any], inplace: bool = True) -> Call:
+        call = Call(self.tree, inplace, extras, "grads")
+        call.names, call.flat_shards = self.names, self.flat_shards
+        # A rule refuses flat shards only when it runs, so nothing is overwritten until all have.
+        if self.flat_shards and not self._has_stepped:
+            self._has_stepped = self.stepped()
+            call.holds += not self._has_stepped
+        return call
+
+    def run(self, leaves: Leaves, scaling: Scaling | None, overflowed: Flag) -> _Result:
+        """Runs the stage, and leaves on the leaves whatever is still pending."""
+        call, run = leaves._call, self.runner.plan(leaves, self.state)
+        counts = overflowed
+        if scaling:
+            counts = self.overflows.judge(overflowed, scaling, leaves, self.state)
+            scaling.unscale_later(leaves)
+            if call.waits and not overflowed:
+                leaves._apply_factor()
+        return run(negate(overflowed)), overflowed, counts
+
+    def become(self, result: _Result, leaves: Leaves, keeps_graph: bool = False) -> None:
+        state, overflowed, counts = result
+        if keeps_graph:
+            self.fixed = FixedState(self.runner.stage, state)
+        else:
+            self.fixed.become(state)
+        self.overflows.record(overflowed, counts, self.state)
+        self.keeps = [*leaves._call.keeps, leaves._is_a_step()]
+
+    def undo(self, scaling: Scaling) -> None:
+        """Undoes a scale in the gradients themselves."""
+        grads = gradients_of(self.params)
+        leaves = Leaves(grads, Call(inplace=True, root="grads"))
+        scaling.unscale_later(leaves)
+        put_back(self.params, grads, leaves._finish())
+
+    def overflowed(self, leaves: Leaves, scaling: Scaling, sees_all: bool = True) -> Flag:
+        group = self._group()
+        if group is not None or not sees_all:
+            leaves._use(Settings(process_group=group))
+        return scaling.overflowed(leaves, sees_all and group is None)
+
+    def _group(self) -> Any:
+        own = self.runner.process_group
+        return self.flat_shards.group if own is None and self.flat_shards else own
+
+    def are_all_zero(self, params: list[Tensor]) -> bool:
+        """Whether all the gradients are, on every rank. It waits for the device."""
+        grads = [param.grad for param in params]
+        return bool(global_norm(grads, torch.inf, process_group=self._group()) == 0)
+
+    def stepped(self) -> bool:
+        return went_ahead(self.keeps)
+
+    def culprits(self) -> list[tuple[str, float]]:
+        return culprits(self.state, as_tree(self.params, self.names))
+
+
+_Result = tuple[State, Flag, Flag]
+
+
+def has_no_rate(groups: Groups) -> bool:
+    """Whether every `lr` is known to be 0, as in the step that `get_state_dict` primes with."""
+    return all(checks.known_now(group.get("lr")) == 0 for group in groups)
+
+
+def are_same(these: list[Any], those: list[Any]) -> bool:
+    return len(these) == len(those) and all(map(operator.is_, these, those))
+
+
+def _forms(params: list[Tensor]) -> list[Any]:
+    return [(param.shape, param.dtype, param.device) for param in params]
+
+
+def _like_its_gradient(param: Tensor) -> Tensor:
+    dtype = getattr(param, "grad_dtype", None) if param.is_leaf else None
+    return param if dtype in (None, param.dtype) else param.detach().to(dtype)

@@ -1,0 +1,276 @@
+"""How `attach` gets into an optimizer's `step`, and into the copies that are made of it."""
+
+from __future__ import annotations
+
+import inspect
+from collections import OrderedDict
+from collections.abc import Callable
+from typing import Any, Protocol
+
+import torch
+from torch import Tensor
+from torch.optim import Optimizer
+
+from gradrail._base.torch_internals import (
+    HAS_STEPPED,
+    HOOKS_AFTER,
+    HOOKS_BEFORE,
+    TAKES_SCALER,
+    TELLS_SCHEDULERS,
+    is_eager,
+    version_of,
+)
+from gradrail._interop import amp, wrappers
+from gradrail._interop.amp import Scaling
+from gradrail._interop.groups import parameters_of
+
+_KEY = "_gradrail"
+
+
+class Guest(Protocol):
+    """What runs in the hooks."""
+
+    _holder: Any
+
+    def _before_step(self, hooks: Hooks, scaling: Scaling | None, extras: dict[str, Any]) -> None:
+        """Changes the gradients, for this step alone through `lend` and `hand_over`."""
+
+    def _has_decided(self, hooks: Hooks) -> bool:
+        """Whether this step's gradients were transformed when another optimizer stepped."""
+
+
+class Hooks:
+    """The one pair of hooks on an optimizer, which runs each attached transformation in turn.
+
+    Attributes:
+        outers: The wrappers around the optimizer that `attach` has seen.
+        extras, scaling: What the `step` of one of them was given for the step under way.
+    """
+
+    def __init__(self, optimizer: Optimizer) -> None:
+        self.optimizer = optimizer
+        self.guests: list[Guest] = []
+        self.outers: list[Optimizer] = []
+        self.extras: dict[str, Any] = {}
+        self.scaling: Scaling | None = None
+        self._flagged: list[Optimizer] = []
+        self._is_flagged_once = False
+        self._may_nest, self._depth = wrappers.may_call_a_parents_step(optimizer), 0
+        self.open_steps = 0
+        self._lent: list[tuple[Tensor, Tensor | None]] = []
+        self._taken: list[tuple[Optimizer, dict[str, Any]]] = []
+        self._handed: dict[str, Any] = {}
+
+    @staticmethod
+    def on(layers: list[Optimizer]) -> Hooks:
+        """Those of the innermost optimizer, put in place if need be."""
+        optimizer = layers[-1]
+        if _KEY not in vars(optimizer):
+            hooks = Hooks(optimizer)
+            vars(optimizer).update(hooks._attributes(vars(optimizer)))
+        hooks = vars(optimizer)[_KEY]
+        for outer in [x for x in layers[:-1] if x not in hooks.outers]:
+            hooks.outers.append(outer)
+            vars(outer)["step"] = _Step(outer, hooks)
+        return hooks
+
+    @staticmethod
+    def guests_of(optimizer: Optimizer) -> list[Guest]:
+        return vars(optimizer)[_KEY].guests if _KEY in vars(optimizer) else []
+
+    def _attributes(self, old: dict[str, Any]) -> dict[str, Any]:
+        """What an optimizer needs, beside those that it has, for its steps to come here."""
+        new = {_KEY: self, "__getstate__": self._state_of_a_copy}
+        for name, hook in [(HOOKS_BEFORE, self._before), (HOOKS_AFTER, self._after)]:
+            new[name] = old.get(name, OrderedDict())
+            new[name][_KEY] = hook  # type: ignore[index]
+        return {**new, "step": _Step(self.optimizer, self)} if self._may_nest else new
+
+    def _state_of_a_copy(self) -> dict[str, Any]:
+        state = type(self.optimizer).__getstate__(self.optimizer)
+        flag = {TAKES_SCALER: True} if self.optimizer in self._flagged else {}
+        return {**state, **self._attributes(state), **flag}
+
+    def __getstate__(self) -> dict[str, Any]:
+        # A copy of the optimizer does not bring its wrappers along.
+        flagged = [x for x in self._flagged if x is self.optimizer]
+        return {**vars(self), "outers": [], "_flagged": flagged}
+
+    def leave(self, guest: Guest) -> None:
+        self.guests = [other for other in self.guests if other is not guest]
+        attributes = vars(self.optimizer)
+        if self.guests or attributes.get(_KEY) is not self:
+            return
+        self._forget(self.optimizer)
+        self._unflag()
+        del attributes[_KEY], attributes["__getstate__"]
+        del attributes[HOOKS_BEFORE][_KEY], attributes[HOOKS_AFTER][_KEY]
+        for layer in [*self.outers, self.optimizer]:
+            step = vars(layer).get("step")
+            if isinstance(step, _Step):
+                del vars(layer)["step"]
+                vars(layer).update({"step": step.previous} if step.previous else {})
+
+    def hear_from_scalers(self, once: bool = False) -> None:
+        """Has a `GradScaler` call `step` even on an overflow, which it would keep to itself."""
+        self._is_flagged_once = once and (self._is_flagged_once or not self._flagged)
+        for layer in [*self.own_wrappers(), self.optimizer]:
+            # With that argument the scaler would not set its attributes.
+            is_old = "grad_scaler" in inspect.signature(type(layer).step).parameters
+            if not (getattr(layer, TAKES_SCALER, False) or is_old):
+                vars(layer)[TAKES_SCALER] = True
+                self._flagged.append(layer)
+
+    def _unflag(self) -> None:
+        for layer in self._flagged:
+            vars(layer).pop(TAKES_SCALER, None)
+        self._flagged, self._is_flagged_once = [], False
+
+    def own_wrappers(self) -> list[Optimizer]:
+        return [outer for outer in self.outers if not wrappers.is_a_trainers(outer)]
+
+    def takes(self) -> set[str]:
+        """The further arguments of `step`."""
+        return {name for guest in self.guests for name in guest._holder.runner.extras}
+
+    # One step
+
+    def lend(self, param: Tensor, grad: Tensor | None) -> None:
+        """Gives a parameter another gradient until the step ends."""
+        self._lent.append((param, param.grad))
+        param.grad = grad
+
+    def hand_over(self, attributes: dict[str, Any]) -> None:
+        """Gives the optimizer some attributes until the step ends."""
+        self._handed = attributes
+
+    def has_overflowed(self) -> None:
+        for layer in self._flagged:
+            amp.tell_accelerate(layer)
+
+    def _before(
+        self, optimizer: Optimizer, args: tuple[Any, ...], kwargs: dict[str, Any]
+    ) -> tuple[tuple[Any, ...], dict[str, Any]] | None:
+        if self._may_nest and self._depth:  # a subclass's step is calling its parent's
+            self._depth += 1
+            return None
+        self._forget(optimizer)
+        self._taken = [(x, amp.take(x)) for x in [*self.own_wrappers(), optimizer]]
+        taken = {name: value for _, own in self._taken for name, value in own.items()}
+        extras = {**self.extras, **{key: kwargs[key] for key in self.takes() & kwargs.keys()}}
+        kwargs = {key: value for key, value in kwargs.items() if key not in extras}
+        # The gradients may not exist until the closure has run, as in Lightning.
+        if kwargs.get("closure") is not None:
+            kwargs["closure"] = self._evaluated(kwargs["closure"])
+        elif len(args) > 1 and callable(args[1]):
+            args = (args[0], self._evaluated(args[1]), *args[2:])
+        self.run_guests(self.scaling or amp.scaling_in(taken), extras)
+        vars(optimizer).update(self._handed)
+        self._depth = 1
+        return args, kwargs
+
+    def run_guests(self, scaling: Scaling | None, extras: dict[str, Any]) -> None:
+        for guest in self.guests:
+            guest._before_step(self, scaling, extras)
+            scaling = scaling and scaling._replace(is_undone=True)
+
+    def _after(self, optimizer: Optimizer, args: Any, kwargs: Any) -> None:
+        self._depth -= 1
+        if self._depth > 0:
+            return
+        lent, taken = self._lent, self._taken
+        self._forget(optimizer)
+        self._lent = lent
+        for layer, attributes in taken:
+            vars(layer).update(attributes)
+        if self._is_flagged_once:
+            self._unflag()
+        if not self.open_steps:
+            self.end_step()
+
+    def end_step(self) -> None:
+        for param, grad in reversed(self._lent):
+            param.grad = grad
+        self._lent, self._depth, self.extras, self.scaling = [], 0, {}, None
+
+    def _forget(self, optimizer: Optimizer) -> None:
+        """Drops what a step has left, as a failed one does. A scaler may have set it anew since."""
+        for name, value in self._handed.items():
+            if name in vars(optimizer) and vars(optimizer)[name] is value:
+                del vars(optimizer)[name]
+        self._lent, self._taken, self._handed = [], [], {}
+
+    def _evaluated(self, closure: Callable[[], Any]) -> Callable[[], Any]:
+        with torch.enable_grad():
+            losses = [closure()]
+        name, versions = type(self.optimizer).__name__, self._versions()
+
+        def replay() -> Any:
+            if not losses:
+                raise RuntimeError(wrappers.REEVALUATES.format(name))
+            if self._versions() != versions:
+                raise RuntimeError(wrappers.MOVES_FIRST.format(name))
+            return losses.pop()
+
+        return replay
+
+    def _versions(self) -> list[int]:
+        if type(self.optimizer).__module__.startswith("torch.optim.") or not is_eager():
+            return []
+        return list(map(version_of, parameters_of(self.optimizer.param_groups)[0]))
+
+
+class _Step:
+    """Stands in for a `step` that runs no hooks or may run them twice, and so sees it end."""
+
+    def __init__(self, optimizer: Optimizer, hooks: Hooks) -> None:
+        self._optimizer, self._hooks = optimizer, hooks
+        previous = vars(optimizer).get("step")
+        self.previous: Any = previous.previous if isinstance(previous, _Step) else previous
+        setattr(self, TELLS_SCHEDULERS, True)
+
+    def __getstate__(self) -> dict[str, Any]:
+        return {**vars(self), "previous": None}  # a scheduler's wrapper steps the original
+
+    def __call__(self, *args: Any, **kwargs: Any) -> Any:
+        optimizer, hooks = self._optimizer, self._hooks
+        setattr(optimizer, HAS_STEPPED, True)
+        hooks.extras |= {key: kwargs.pop(key) for key in hooks.takes() & kwargs.keys()}
+        hooks.open_steps += 1
+        try:
+            if optimizer is hooks.optimizer or not hooks.guests:
+                return self._step(args, kwargs)
+            return self._step_around(args, kwargs)
+        finally:
+            hooks.open_steps -= 1
+            if not hooks.open_steps:
+                hooks.end_step()
+
+    def _step(self, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
+        if self.previous:
+            return self.previous(*args, **kwargs)
+        return type(self._optimizer).step(self._optimizer, *args, **kwargs)
+
+    def _step_around(self, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
+        wrapper, hooks, result = self._optimizer, self._hooks, None
+        holders = [guest._holder for guest in hooks.guests]
+        for guest in [guest for guest in hooks.guests if not guest._has_decided(hooks)]:
+            guest._holder.keeps = [False]  # unless the wrapper passes the step on
+        if wrappers.is_a_trainers(wrapper):
+            return self._step(args, kwargs)
+        groups, taken = [dict(group) for group in wrapper.param_groups], amp.take(wrapper)
+        scaling = amp.scaling_in(taken)
+        if scaling and scaling.found_inf:
+            hooks.run_guests(scaling, hooks.extras)
+        else:
+            if scaling:  # the wrapper may read the gradients
+                if not hooks.guests[0]._has_decided(hooks):
+                    holders[0].undo(scaling)
+                hooks.scaling = scaling._replace(is_undone=True)
+            result = self._step(args, kwargs)
+        vars(wrapper).update(taken)
+        if not all(holder.stepped() for holder in holders):
+            # Lookahead counts its steps in the groups.
+            for group, old in zip(wrapper.param_groups, groups, strict=False):
+                group |= {key: value for key, value in old.items() if type(value) is int}
+        return result
