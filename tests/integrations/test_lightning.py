@@ -1,16 +1,21 @@
 import csv
+import types
 
 import lightning
 import pytest
 import torch
 from lightning.pytorch.loggers import CSVLogger
 from lightning.pytorch.plugins import MixedPrecision
+from lightning.pytorch.strategies import DeepSpeedStrategy
 
 import gradrail
 from gradrail.integrations.lightning import GradrailCallback
-from tests.support import NAN, assert_close, assert_same, mlp
+from tests.support import NAN, assert_close, assert_same, mlp, python
 
-pytestmark = pytest.mark.filterwarnings("ignore:::lightning")
+# pytest.warns raises the others again, as if from here.
+pytestmark = pytest.mark.filterwarnings(
+    "ignore:::lightning", "ignore:.*(LeafSpec|does not have many workers|Checkpoint directory)"
+)
 
 BATCHES = list(5 * torch.randn(8, 6, 4, generator=torch.Generator().manual_seed(0)))
 
@@ -105,3 +110,95 @@ def test_our_optimizer_follows_lightnings_clip_and_resumes_bit_for_bit(tmp_path)
     trainer, resumed = fit(tmp_path, dirty, tx=tx, resume=tmp_path / "half.ckpt", max_epochs=2)
     assert_same(resumed, fit(tmp_path, dirty, tx=tx, max_epochs=2)[1])
     assert trainer.lightning_module.optimizers().metrics()["skip_nonfinite/skipped_steps"] == 2
+
+
+class At(lightning.Callback):
+    """Does something to the trainer at a hook, once two steps have been taken."""
+
+    def __init__(self, hook, action):
+        def once(trainer, *_):
+            if trainer.global_step == 2 and action not in self.done:
+                self.done.append(action)
+                action(trainer)
+
+        self.done = []
+        setattr(self, hook, once)
+
+
+def new_optimizer(trainer):
+    trainer.strategy.setup_optimizers(trainer)
+
+
+def test_an_optimizer_built_in_mid_run_is_guarded_and_keeps_the_statistics(tmp_path):
+    callback, dirty = guarded(), [BATCHES[0] * NAN, *BATCHES[:4], BATCHES[0] * NAN, *BATCHES[4:]]
+    _, weights = fit(tmp_path, dirty, callback, At("on_train_batch_end", new_optimizer))
+    assert all(weight.isfinite().all() for weight in weights)
+    assert callback.handles[0].metrics()["skip_nonfinite/skipped_steps"] == 2
+    with pytest.raises(RuntimeError, match="too late to be guarded"):
+        fit(tmp_path, dirty, guarded(), At("on_train_batch_start", new_optimizer))
+
+
+def test_a_state_loaded_in_mid_run_counts_from_the_next_batch(tmp_path):
+    first, second = guarded(), guarded()
+    fit(tmp_path, [x * NAN for x in BATCHES], first)
+    load = At("on_train_batch_end", lambda trainer: second.load_state_dict(first.state_dict()))
+    fit(tmp_path, [*BATCHES, BATCHES[0] * NAN], second, load)
+    assert second.handles[0].metrics()["skip_nonfinite/skipped_steps"] == len(BATCHES) + 1
+
+
+def test_a_checkpoint_without_our_state_warns(tmp_path):
+    fit(tmp_path, BATCHES)[0].save_checkpoint(tmp_path / "plain.ckpt")
+    with pytest.warns(UserWarning, match="no state for gradrail"):
+        fit(tmp_path, BATCHES, guarded(), resume=tmp_path / "plain.ckpt", max_epochs=2)
+
+
+@pytest.mark.parametrize("scaled", [False, True])
+def test_nan_for_ever_raises_with_the_parameters_names(tmp_path, scaled):
+    plugins = [MixedPrecision("16-mixed", "cpu", torch.amp.GradScaler("cpu"))] * scaled
+    callback = GradrailCallback(gradrail.skip_nonfinite(max_consecutive=2))
+    with pytest.raises(RuntimeError, match=r"max_consecutive=2.*grads\['net.0.weight'\]"):
+        fit(tmp_path, [x * NAN for x in BATCHES[:3]], callback, plugins=plugins)
+
+
+def test_masks_see_names_on_request_and_otherwise_positions(tmp_path):
+    by_name = gradrail.freeze(lambda path, leaf: "net.0" in str(path[0]))
+    for callback in (
+        GradrailCallback(by_name, by_name=True),
+        GradrailCallback(gradrail.freeze([True, True, False, False])),
+    ):
+        weights = fit(tmp_path, BATCHES[:1], callback)[1]
+        assert list(map(torch.equal, weights, mlp().parameters())) == [True, True, False, False]
+    with pytest.warns(UserWarning, match=r"selects no leaf.*by_name=True"):
+        fit(tmp_path, BATCHES[:1], GradrailCallback(by_name))
+
+
+def test_deepspeed_is_refused():
+    # Its constructor only checks that DeepSpeed is installed, and stores its arguments.
+    trainer = types.SimpleNamespace(strategy=DeepSpeedStrategy.__new__(DeepSpeedStrategy))
+    with pytest.raises(ValueError, match="DeepSpeed keeps gradients to itself"):
+        guarded().setup(trainer, Module(), "fit")
+
+
+@pytest.mark.parametrize("hidden", ["lightning", "nothing"])
+def test_it_works_with_pytorch_lightning(tmp_path, hidden):
+    program = f"""
+import sys
+sys.modules[{hidden!r}] = None
+import gradrail, pytorch_lightning as pl, torch
+from gradrail.integrations.lightning import GradrailCallback
+
+class Module(pl.LightningModule):
+    def __init__(self):
+        super().__init__()
+        self.w = torch.nn.Parameter(torch.zeros(()))
+    def training_step(self, x):
+        return self.w * x
+    def configure_optimizers(self):
+        return torch.optim.SGD(self.parameters(), 1.0)
+
+module, tx = Module(), gradrail.skip_nonfinite(gradrail.clip_by_value(1.0))
+trainer = pl.Trainer(accelerator="cpu", max_epochs=1, callbacks=[GradrailCallback(tx)])
+trainer.fit(module, torch.utils.data.DataLoader([5.0, torch.nan]))
+print(module.w.item())
+"""
+    assert python("-c", program, cwd=tmp_path).endswith("-1.0\n")

@@ -12,7 +12,7 @@ TOKENS = torch.randint(32, (32, 8), generator=torch.Generator().manual_seed(0))
 DATA = [{"input_ids": row, "labels": row} for row in TOKENS]
 
 
-def make(kind, folder, tx=None, callbacks=(), whole=None, **options):
+def make(kind, folder, tx=None, callbacks=(), whole=None, by_name=False, **options):
     torch.manual_seed(0)
     no_dropout = {"resid_pdrop": 0, "embd_pdrop": 0, "attn_pdrop": 0}
     sizes = {"vocab_size": 32, "n_positions": 8, "n_embd": 8, "n_layer": 1, "n_head": 2}
@@ -29,7 +29,7 @@ def make(kind, folder, tx=None, callbacks=(), whole=None, **options):
         report_to=[],
         **options,
     )
-    extra = {} if tx is None else {"tx": tx}
+    extra = {} if tx is None else {"tx": tx, "by_name": by_name}
     if whole:
         extra["optimizers"] = gradrail.Optimizer(model.named_parameters(), whole), None
     return kind(model, arguments, train_dataset=DATA, callbacks=list(callbacks), **extra)
@@ -51,15 +51,18 @@ class Logs(TrainerCallback):
 def test_it_equals_the_trainers_clip_and_logs_the_same_norms(tmp_path):
     ours, theirs = Logs(), Logs()
     # The trainer's own limit is the lower, so it would show if it were still on.
-    trainer = make(
-        GradrailTrainer, tmp_path, gradrail.clip_by_global_norm(0.2), [ours], max_grad_norm=0.01
-    )
+    with pytest.warns(UserWarning, match=r"max_grad_norm=0.01 is ignored"):
+        trainer = make(
+            GradrailTrainer, tmp_path, gradrail.clip_by_global_norm(0.2), [ours], max_grad_norm=0.01
+        )
+    assert trainer.args.max_grad_norm == 0.01
     assert_close(
         weights(trainer), weights(make(Trainer, tmp_path, None, [theirs], max_grad_norm=0.2))
     )
     norms = [row["clip_by_global_norm/norm"] for row in ours.rows]
     assert norms == pytest.approx([row["grad_norm"] for row in theirs.rows], rel=1e-4)
     assert min(norms) > 0.2
+    assert trainer.args.max_grad_norm == 0.01
     assert trainer.state.log_history[0]["clip_by_global_norm/norm"] == norms[0]
 
 
@@ -109,3 +112,40 @@ def test_our_optimizer_follows_the_trainers_own_and_resumes_bit_for_bit(tmp_path
 def test_with_nothing_to_run_it_refuses(tmp_path):
     with pytest.raises(TypeError, match="needs tx="):
         make(GradrailTrainer, tmp_path)
+
+
+def poison(trainer):
+    trainer.model.lm_head.weight.register_hook(lambda grad: grad * NAN)
+
+
+def test_an_optimizer_that_replaces_the_first_is_guarded(tmp_path):
+    class Replace(TrainerCallback):
+        def on_step_end(self, args, state, control, **kwargs):
+            optimizer = torch.optim.SGD(trainer.model.parameters(), 0.1)
+            trainer.optimizer = trainer.accelerator.prepare(optimizer)
+
+    trainer = make(GradrailTrainer, tmp_path, gradrail.skip_nonfinite(), [Replace()])
+    poison(trainer)
+    assert all(weight.isfinite().all() for weight in weights(trainer))
+    assert trainer.handle.metrics()["skip_nonfinite/skipped_steps"] == 4
+
+
+def test_messages_use_names_and_masks_do_on_request(tmp_path):
+    trainer = make(GradrailTrainer, tmp_path, gradrail.skip_nonfinite(max_consecutive=1))
+    poison(trainer)
+    with pytest.raises(RuntimeError, match=r"grads\['transformer.wte.weight'\]"):
+        trainer.train()
+    tx = gradrail.freeze(lambda path, leaf: "wte" in str(path[0])).chain(gradrail.monitor())
+    trainer = make(GradrailTrainer, tmp_path, tx, by_name=True)
+    before = trainer.model.lm_head.weight.clone()
+    trainer.train()
+    assert torch.equal(trainer.model.lm_head.weight, before)
+    assert trainer.handle.culprits()[0][0].startswith("transformer.")
+    with pytest.warns(UserWarning, match=r"selects no leaf.*by_name=True"):
+        make(GradrailTrainer, tmp_path, tx).train()
+
+
+@pytest.mark.parametrize("name", ["lomo", "galore_adamw_layerwise"])
+def test_an_optimizer_that_steps_in_the_backward_pass_is_refused(tmp_path, name):
+    with pytest.raises(ValueError, match="steps during the backward pass"):
+        make(GradrailTrainer, tmp_path, gradrail.skip_nonfinite(), optim=name)

@@ -10,9 +10,10 @@ from gradrail._tensors.shards import is_dtensor
 
 def whole_state(handle: Attachment) -> dict[str, Any]:
     """A handle's state, which one rank must be able to save for all."""
-    saved = handle.state_dict()
+    saved, flat = handle.state_dict(), handle._holder.flat_shards
     for path, entry in saved["state"].items():
-        if is_dtensor(entry):
+        is_a_piece = flat and flat.is_split and ("means/" in path or "moments/" in path)
+        if is_dtensor(entry) or is_a_piece:
             raise RuntimeError(
                 f"the state's {path!r} is sharded, but the trainer saves it from one rank; use the "
                 f"trainer's own gradient accumulation in place of gradrail.accumulate."

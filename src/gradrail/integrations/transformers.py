@@ -7,11 +7,13 @@ from pathlib import Path
 from typing import Any
 
 import torch
-from transformers import Trainer, TrainerCallback
+from transformers import Trainer, TrainerCallback, TrainingArguments
 
+from gradrail._base import checks
 from gradrail._core.transformation import Pair
-from gradrail._interop.attach import Attachment, attach
+from gradrail._interop.attach import Attachment
 from gradrail._interop.optimizer import Optimizer
+from gradrail._interop.wrappers import DEEPSPEED
 from gradrail.integrations._saving import whole_state
 
 __all__ = ["GradrailTrainer"]
@@ -23,27 +25,60 @@ class GradrailTrainer(Trainer):
     """A `Trainer` that runs `tx` at every optimizer step, in place of its own clipping.
 
     The metrics join the training logs, and the state joins each checkpoint as `gradrail.pt`. `tx`
-    sees gradients after accumulation and unscaling, and `max_grad_norm` is set to 0. It is a
-    subclass because a callback runs too late to add to the logs or to learn which checkpoint is
-    being resumed. It combines with others: `class Mine(GradrailTrainer, Seq2SeqTrainer)`.
+    sees gradients after accumulation and unscaling. `max_grad_norm` is 0 while it trains, with a
+    warning if it was not the default. It is a subclass because a callback runs too late to add to
+    the logs or to learn which checkpoint is being resumed. It combines with others:
+    `class Mine(GradrailTrainer, Seq2SeqTrainer)`.
 
-    With a `gradrail.Optimizer` in `optimizers=`, leave out `tx`. Its metrics are logged likewise.
+    Args:
+        tx: What to do to the gradients. With a `gradrail.Optimizer` in `optimizers=`, leave it out.
+        by_name: Give masks and labels the parameters' names, which messages always use.
     """
 
-    def __init__(self, *args: Any, tx: Pair | None = None, **kwargs: Any) -> None:
+    def __init__(
+        self, *args: Any, tx: Pair | None = None, by_name: bool = False, **kwargs: Any
+    ) -> None:
         super().__init__(*args, **kwargs)
         if self.is_deepspeed_enabled:
-            raise ValueError("DeepSpeed keeps gradients to itself; use its own gradient_clipping.")
-        self._own_optimizer = self.optimizer if isinstance(self.optimizer, Optimizer) else None
-        if tx is None and self._own_optimizer is None:
+            raise ValueError(DEEPSPEED)
+        if any(word in str(self.args.optim).lower() for word in ("lomo", "layerwise")):
+            raise ValueError(
+                f"optim={self.args.optim} steps during the backward pass, before there is a whole "
+                f"gradient to guard; choose another."
+            )
+        if tx is None and not isinstance(self.optimizer, Optimizer):
             raise TypeError("GradrailTrainer needs tx=, or a gradrail.Optimizer in optimizers=.")
-        self.args.max_grad_norm = 0.0
-        self._gradrail = _Attacher(tx)
+        self._gradrail = _Attacher(self, tx, checks.flag("by_name", by_name))
         self.add_callback(self._gradrail)
+        self._warned_of: Any = None
+        self._warn_of_its_own_limit()
+
+    @property
+    def handle(self) -> Attachment | None:
+        """What `attach` would return, once training has begun with a `tx`."""
+        return self._gradrail.handle
+
+    def train(self, *args: Any, **kwargs: Any) -> Any:
+        self._warn_of_its_own_limit()
+        limit, self.args.max_grad_norm = self.args.max_grad_norm, 0.0
+        try:
+            return super().train(*args, **kwargs)
+        finally:
+            self.args.max_grad_norm = limit
+            self._gradrail.detach()
+
+    def _warn_of_its_own_limit(self) -> None:
+        limit = self.args.max_grad_norm
+        if limit and limit not in (TrainingArguments.max_grad_norm, self._warned_of):
+            self._warned_of = limit
+            warnings.warn(
+                f"max_grad_norm={limit} is ignored; put clip_by_global_norm({limit}) in tx.",
+                stacklevel=3,
+            )
 
     def log(self, logs: dict[str, float], *args: Any, **kwargs: Any) -> None:
-        for source in (self._own_optimizer, self._gradrail.handle):
-            if "loss" in logs and source:
+        for source in (getattr(self.optimizer, "optimizer", self.optimizer), self.handle):
+            if "loss" in logs and isinstance(source, (Optimizer, Attachment)):
                 logs.update({key: float(x) for key, x in source.metrics().items()})
         super().log(logs, *args, **kwargs)
 
@@ -69,19 +104,31 @@ class GradrailTrainer(Trainer):
 
 
 class _Attacher(TrainerCallback):
-    """Attaches once the optimizer exists and has been prepared."""
+    """Attaches once the optimizer has been prepared, and again if it is replaced."""
 
-    def __init__(self, tx: Pair | None) -> None:
-        self.tx = tx
+    def __init__(self, trainer: Trainer, tx: Pair | None, by_name: bool) -> None:
+        self._trainer, self.tx, self._by_name = trainer, tx, by_name
         self.handle: Attachment | None = None
         self.restored: dict[str, Any] | None = None
+        self._optimizer: Any = None
 
     def on_train_begin(self, *args: Any, **kwargs: Any) -> None:
-        if self.tx is None:
+        self.detach()
+        if self.tx is not None:
+            self.handle = Attachment(self.tx, self._trainer.model_wrapped, self._by_name)
+        self.on_pre_optimizer_step()
+
+    def on_pre_optimizer_step(self, *args: Any, **kwargs: Any) -> None:
+        if self.handle is None:
             return
-        if self.handle:
-            self.handle.remove()
-        self.handle = attach(kwargs["optimizer"], self.tx)
+        if self._trainer.optimizer is not self._optimizer:
+            self.handle._move_to([self._trainer.optimizer])
+            self._optimizer = self._trainer.optimizer
         restored, self.restored = self.restored, None
         if restored:
             self.handle.load_state_dict(restored)
+
+    def detach(self) -> None:
+        if self.handle:
+            self.handle.remove()
+        self._optimizer = None
