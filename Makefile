@@ -13,7 +13,7 @@ WHOLE_PROGRAMS := tests/integrations tests/test_docs.py tests/test_examples.py
 SLOW := tests/conformance tests/tensors/test_distributed.py
 
 .PHONY: demo test test-slow test-programs lint bench docs sanitize test-packages \
-	test-free-threaded test-core test-xla
+	test-free-threaded test-floors test-core test-xla
 
 demo: .venv/.demo .venv/.built
 	$(BIN)/python examples/demo.py
@@ -61,6 +61,13 @@ test-packages: .venv/.dev
 test-free-threaded:
 	tests/packaging/free_threaded.sh
 
+# The trainers' tests again, with the oldest versions that pyproject.toml admits in front.
+test-floors: .venv/.dev .venv/.built
+	rm -rf build/floors
+	$(BIN)/pip install --quiet --no-deps --target build/floors -r requirements/floors.txt
+	PYTHONPATH=$(CURDIR)/build/floors $(BIN)/python $(PYTEST) -p no:huggingface_hub \
+		$(addprefix tests/integrations/test_,accelerate.py lightning.py transformers.py)
+
 # The core suite on another Python or torch: make test-core PYTHON=python3.10 TORCH=2.9.0
 TORCH ?= 2.13.0
 CORE_ENV ?= .venv-$(notdir $(PYTHON))-$(TORCH)
@@ -82,8 +89,9 @@ $(BIN)/python:
 	$(BIN)/pip install --quiet -r requirements/demo.txt
 	touch $@
 
-.venv/.dev: requirements/dev.txt .venv/.demo
+.venv/.dev: requirements/dev.txt requirements/bare.txt .venv/.demo
 	$(BIN)/pip install --quiet -r requirements/dev.txt
+	$(BIN)/pip install --quiet --no-deps -r requirements/bare.txt
 	touch $@
 
 .venv/.built: pyproject.toml setup.py $(wildcard $(C_DIR)/*) | .venv/.demo
