@@ -199,3 +199,14 @@ def test_listed_optimizers_that_step_on_gradients_of_their_own_are_refused():
     assert b == 0
     with pytest.raises(ValueError, match="must not be empty"):
         attach([], guarded())
+
+
+@pytest.mark.parametrize("first", [{}, {"a": 0.0, "b": 0.0}, {"a": 0.0, "b": 1.0}])
+def test_a_list_stays_in_step_after_priming_or_a_warm_up_from_a_rate_of_0(first):
+    a, b, optimizers, _ = two()
+    for rate, grads in [(0.0, first), (1.0, {"a": 3.0, "b": 4.0})]:
+        a.grad, b.grad = (tensor(grads[name]) if name in grads else None for name in "ab")
+        for optimizer in optimizers:
+            optimizer.param_groups[0]["lr"] = rate
+            optimizer.step()
+    assert_close([a, b], [tensor(-0.6), tensor(-0.8)])

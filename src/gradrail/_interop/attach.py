@@ -82,6 +82,7 @@ class Attachment:
         self._copied: ByParameter = {}
         # For each optimizer that has yet to take the step that was decided: its gradients then.
         self._due: dict[Hooks, list[Any]] = {}
+        self._primed: dict[Hooks, list[Any]] = {}
         self._on_loan: dict[Tensor, Tensor | None] = {}
 
     @property
@@ -139,7 +140,7 @@ class Attachment:
 
     def __getstate__(self) -> dict[str, Any]:
         holder = self._holder
-        state = {**vars(self), "_due": {}, "_on_loan": {}, "_holder": holder.keeps}
+        state = {**vars(self), "_due": {}, "_primed": {}, "_on_loan": {}, "_holder": holder.keeps}
         inners = [hooks.optimizer for hooks in self._hooks]
         return {**state, "_optimizers": inners, "_copied": self._copied or dict(holder.split())}
 
@@ -200,10 +201,12 @@ class Attachment:
         if hooks in self._due:
             self._require_unchanged(self._due.pop(hooks), own)
         elif scaling is None and self._is_primed(hooks.optimizer, own):
+            self._primed[hooks] = _marks(own) if len(self._hooks) > 1 else []
             return
         else:
-            self._on_loan = self._transform(hooks, scaling, extras)
-            others = [other for other in self._hooks if other is not hooks]
+            # One that seemed primed with the gradients that it still has, has taken this step.
+            others = [x for x in self._hooks if x is not hooks and not self._was_just_primed(x)]
+            self._on_loan, self._primed = self._transform(hooks, scaling, extras), {}
             self._due = {other: _marks(_parameters(other)) for other in others}
         for param in own if self._on_loan else ():
             if param in self._on_loan:
@@ -211,14 +214,15 @@ class Attachment:
         self._on_loan = self._on_loan if self._due else {}
 
     def _require_unchanged(self, marks: list[Any], params: list[Tensor]) -> None:
-        now = _marks(params)
-        pairs = zip(marks, now, strict=False)
-        if len(marks) != len(now) or any(a is not b or x != y for (a, x), (b, y) in pairs):
+        if not _are_unchanged(marks, params):
             self._due = {}
             raise RuntimeError(
                 "optimizers that are attached as a list take one step together, but the gradients "
                 "have changed since the first of them stepped; attach to each on its own."
             )
+
+    def _was_just_primed(self, hooks: Hooks) -> bool:
+        return hooks in self._primed and _are_unchanged(self._primed[hooks], _parameters(hooks))
 
     def _is_primed(self, optimizer: Optimizer, params: list[Tensor]) -> bool:
         """Whether this is the step on zeros with which torch makes an optimizer's first state."""
@@ -305,3 +309,9 @@ def _marks(params: list[Tensor]) -> list[Any]:
     """Each gradient, and how often it has been written to."""
     grads = [param.grad for param in params] if is_eager() else []
     return [(grad, 0 if grad is None else version_of(grad)) for grad in grads]
+
+
+def _are_unchanged(marks: list[Any], params: list[Tensor]) -> bool:
+    now = _marks(params)
+    pairs = zip(marks, now, strict=False)
+    return len(marks) == len(now) and all(a is b and x == y for (a, x), (b, y) in pairs)
