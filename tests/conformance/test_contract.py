@@ -148,8 +148,9 @@ def test_none_leaves_may_come_and_go(name, backend, inplace):
     absent, zeroed = steps(bad=False), steps(bad=False)
     for step, key in [(0, "weight"), (2, "bias"), (6, "weight")]:
         absent[step][key], zeroed[step][key] = None, torch.zeros_like(zeroed[step][key])
-    outputs, _ = run(build(name, backend), tree(0), absent, inplace)
-    expected, _ = run(build(name, backend), tree(0), zeroed, inplace)
+    # Zeros would decay an optimizer's moments, as None does not.
+    tx = build(name, backend, **({"decay": 1.0} if name == "normalized_momentum" else {}))
+    outputs, expected = (run(tx, tree(0), grads, inplace)[0] for grads in (absent, zeroed))
     for grads, output, wanted in zip(absent, outputs, expected, strict=True):
         for key in output:
             assert output[key] is None or grads[key] is not None or name == "accumulate"
@@ -173,6 +174,7 @@ def test_a_tree_without_tensors_comes_back(name, way, inplace, empty):
     assert run(build(name, way), empty, [empty] * 3, inplace)[0] == [empty] * 3
 
 
+@pytest.mark.filterwarnings("ignore:.*gives no leaf the label")
 def test_init_may_see_a_list_where_update_sees_a_tuple(name):
     flat = [optree.tree_leaves(grads) for grads in steps()]
     tx, params = build(name), optree.tree_leaves(tree(0))
@@ -228,6 +230,7 @@ def test_a_checkpoint_resumes_bit_for_bit(name, backend):
     assert_same(run(tx, tree(0), steps()[3:], state=state), (outputs[3:], final))
 
 
+@pytest.mark.filterwarnings("ignore:.*gives no leaf the label")
 def test_attached_it_does_what_it_does_alone(name):
     params = dict(zip("abc", optree.tree_leaves(tree(0)), strict=True))
     optimizer = torch.optim.SGD(params.items(), lr=1.0)

@@ -129,6 +129,7 @@ def test_a_function_that_selects_no_leaf_warns_and_shows_the_paths(make):
 
 
 @pytest.mark.parametrize("optimizer", [sgd(0.1), torchopt.sgd(0.1)])
+@pytest.mark.filterwarnings("error")
 def test_leaves_that_a_mask_leaves_to_ascend_get_a_warning(optimizer):
     head, rest = {"a": True, "b": False}, {"a": False, "b": True}
     with pytest.warns(UserWarning, match=r"params\['b'\]\['x'\].*ascend.*gradrail.freeze"):

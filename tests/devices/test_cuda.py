@@ -9,6 +9,7 @@ import gradrail
 from tests.conformance.subjects import FACTORIES, PARTS, build, converted, steps, tree
 from tests.core.test_fused_optimizer import trained
 from tests.devices.test_accelerator import OPTIMIZERS
+from tests.interop.either import any_of_three
 from tests.interop.test_on_accelerators import STEPPERS
 from tests.support import (
     DTYPES,
@@ -119,17 +120,18 @@ def test_a_long_chain_matches_the_cpu_and_compiles_as_one_graph(compiled, inplac
     assert_close(converted(torch.Tensor.cpu, (outputs, state)), run(tx, tree(0), steps()))
 
 
-@pytest.mark.parametrize("fused", [False, True])
-def test_attached_under_a_grad_scaler_it_clips_unscaled_gradients_and_skips(fused):
+@any_of_three
+def test_under_a_grad_scaler_it_clips_unscaled_gradients_and_counts_an_overflow(make):
     weight = torch.zeros(2, device="cuda", requires_grad=True)
-    optimizer, scaler = torch.optim.SGD([weight], lr=1.0, fused=fused), torch.amp.GradScaler()
-    gradrail.attach(optimizer, build("skip_nonfinite"))
+    optimizer, handle = make([weight], build("skip_nonfinite").chain)
+    scaler = torch.amp.GradScaler()
     for grad in ([torch.nan, 1.0], [3.0, 4.0], [0.1, 0.0]):
         optimizer.zero_grad()
         scaler.scale(weight @ tensor(grad).cuda()).backward()
         scaler.step(optimizer)
         scaler.update()
     assert_close(weight.detach().cpu(), tensor([-0.7, -0.8]))
+    assert handle.metrics()["skip_nonfinite/skipped_steps"] == 1
 
 
 @pytest.mark.parametrize("name", OPTIMIZERS)

@@ -49,7 +49,6 @@ def test_each_part_trains_as_it_would_alone(name, inplace):
         )
 
 
-@pytest.mark.filterwarnings("ignore:some leaves.*ascend")
 def test_leaves_outside_the_mask_get_no_optimizer_state():
     state = gradrail.masked(torchopt.adam(0.1), [True, False]).init(
         [torch.zeros(2), torch.zeros(99)]
@@ -130,7 +129,6 @@ def test_a_leaf_that_an_earlier_stage_brings_in_is_routed():
     assert tx.update([None], state)[0] == [1]
 
 
-@pytest.mark.filterwarnings("ignore:some leaves.*ascend")
 def test_partitions_nest(inplace):
     inner = gradrail.partition({0: torchopt.sgd(1.0), 1: gradrail.clip_by_value(1.0)}, [0, 1, 0])
     leaves = [tensor([5.0]) for _ in range(3)]
