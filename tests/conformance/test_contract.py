@@ -4,6 +4,7 @@ import contextlib
 import copy as copying
 import io
 import pickle
+from collections import OrderedDict
 from functools import partial
 
 import optree
@@ -256,9 +257,13 @@ def test_behind_a_guard_a_bad_step_leaves_no_trace(name, way, inplace):
     assert_same(
         outputs.pop(4), {**zeros, "weight": None, "conv": [None]} if name == "freeze" else zeros
     )
-    expected, alone = run(build(name, way), tree(0), dirty, inplace)
-    alone.pop("_keys", None)  # which only the outermost state has
-    assert_close((outputs, state["inner"]), (expected, alone))
+    assert_close((outputs, state["inner"]), run(build(name, way), tree(0), dirty, inplace))
+
+
+def test_the_order_of_the_keys_may_change_from_step_to_step(name, inplace):
+    mixed = [OrderedDict(grads) if index % 2 else grads for index, grads in enumerate(steps())]
+    outputs, _ = run(build(name), tree(0), mixed, inplace)
+    assert_close(list(map(dict, outputs)), run(build(name), tree(0), steps(), inplace)[0])
 
 
 def test_mistakes_are_named_and_nothing_is_written(name):

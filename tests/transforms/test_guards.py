@@ -34,7 +34,6 @@ def test_a_run_with_bad_steps_equals_the_clean_run(backend, inplace, guard, name
         gradrail.chain(guard(backend=backend), *clipped()), PARAMS, dirty, inplace
     )
     expected, expected_state = train(gradrail.chain(*clipped()), PARAMS, clean, inplace)
-    expected_state.pop("_keys", None)  # which only the outermost state has
     assert_same([params, state["inner"][0]["inner"]], [expected, expected_state])
     assert gradrail.metrics(state)[f"{guard.__name__}/skipped_steps"] == 3
 

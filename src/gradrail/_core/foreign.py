@@ -25,12 +25,12 @@ class Foreign(Stage):
         self._init, self._update = init, update
         self._takes_inplace = _takes_inplace(update)
         self._flags = torchopt_quirks.FirstCallFlags(update)
-        self.is_torchopt_optimizer = torchopt_quirks.is_optimizer(update)
+        self.is_torchopt_optimizer = self.may_be_positional = torchopt_quirks.is_optimizer(update)
 
     def init(self, params: Leaves) -> State:
         state, notes = self._init(params._as_tree()), params._call.notes
-        if self.is_torchopt_optimizer:
-            notes.is_positional |= any(isinstance(x, Tensor) for x in trees.flatten(state))
+        if self.may_be_positional and any(isinstance(x, Tensor) for x in trees.flatten(state)):
+            notes.positional.append(self)
         (notes.rated if self.is_torchopt_optimizer else notes.handled).update(params._present)
         return state
 

@@ -9,6 +9,7 @@ from __future__ import annotations
 
 import functools
 from collections.abc import Sequence
+from typing import Any
 
 import optree
 from torch.compiler import is_compiling
@@ -16,6 +17,7 @@ from torch.compiler import is_compiling
 from gradrail._base import trees
 from gradrail._base.trees import Path, State, Tree
 from gradrail._core.metrics import states_in
+from gradrail._core.stage import Stage
 
 KEYS = "_keys"
 _SEPARATOR = "\n"  # which `spell` never writes
@@ -37,12 +39,57 @@ def keys_of(tree: Tree) -> str:
     return _keys_of_structure(trees.structure(tree))
 
 
-def with_record(state: State, keys: str) -> State:
-    return {**state, KEYS: {keys: ()}} if keys else state
-
-
 def record_in(state: State) -> str:
     return next(iter(state[KEYS])) if type(state) is dict and KEYS in state else ""
+
+
+class Records:
+    """Where a stage's state may have records. A foreign state's is in the one that holds it."""
+
+    def __init__(self, stage: Stage) -> None:
+        self.places = _places(stage, (), None)
+
+    def added(self, state: State, positional: list[Stage], tree: Tree) -> State:
+        """A first state with a record for each of the stages that need one."""
+        paths = [path for path, stage in self.places if any(stage is x for x in positional)]
+        return with_record(state, paths, keys_of(tree)) if paths else state
+
+    def find(self, state: State) -> tuple[str, list[Path]]:
+        """The record, which is the same throughout a state, and where it stands."""
+        record, paths = "", []
+        for path, _ in self.places:
+            node = state
+            try:
+                for key in path:
+                    node = node[key]
+            except (LookupError, TypeError):  # it is the wrong state, as the stage will say
+                break
+            if type(node) is dict and KEYS in node:
+                record = record_in(node)
+                paths.append(path)
+        return record, paths
+
+
+def _places(stage: Stage, path: Path, outer: Path | None) -> list[tuple[Path, Stage]]:
+    own = path if stage.name else outer
+    found = [(own, stage)] if stage.may_be_positional and own is not None else []
+    for keys, inner in stage.nested():
+        found += _places(inner, (*path, *keys), path)
+    return found
+
+
+def with_record(state: State, paths: list[Path], record: str) -> State:
+    for path in paths if record else ():
+        state = _with_entry(state, (*path, KEYS), {record: ()})
+    return state
+
+
+def _with_entry(node: Any, path: Path, entry: Any) -> Any:
+    key = path[0]
+    child = _with_entry(node[key], path[1:], entry) if path[1:] else entry
+    return (
+        {**node, key: child} if isinstance(node, dict) else (*node[:key], child, *node[key + 1 :])
+    )
 
 
 def count(record: str) -> int:
@@ -65,13 +112,14 @@ def difference(one: str, name: str, other: str, other_name: str) -> str:
     return f"there is a leaf at {alone[0]} in {name} but not in {other_name}"
 
 
-def arranged(updates: Tree, name: str, params: Tree, state: State) -> tuple[Tree, Tree, State]:
-    """Both trees in the state's order, or else in that of `params`, and the bare state."""
-    record = record_in(state)
+def arranged(
+    updates: Tree, name: str, params: Tree, state: State, record: str
+) -> tuple[Tree, Tree]:
+    """Both trees in the state's order, or else in that of `params`."""
     if not record:
         nodes = (node for _, node in states_in(state) if node.get("moments"))
         order = trees.paths(next((next(iter(x["moments"].values())) for x in nodes), params))
-        return trees.in_order(updates, order), trees.in_order(params, order), state
+        return trees.in_order(updates, order), trees.in_order(params, order)
     own = as_recorded(updates, name, record)
     if params is not None and keys_of(params) != record:
         if not keys_of(own) and positions(record, keys_of(params)):
@@ -80,7 +128,7 @@ def arranged(updates: Tree, name: str, params: Tree, state: State) -> tuple[Tree
                 f"it the structure of params."
             )
         params = trees.in_order(params, trees.paths(own))
-    return own, params, {key: part for key, part in state.items() if key != KEYS}
+    return own, params
 
 
 def as_recorded(tree: Tree, name: str, record: str) -> Tree:

@@ -24,7 +24,7 @@ from gradrail._core.hyperparameters import (
     where_selected,
 )
 from gradrail._core.labels import SELECTING, Labels, Mask, as_bool
-from gradrail._core.stage import Run, Stage, unless_skipped
+from gradrail._core.stage import Recipe, Run, Stage, unless_skipped
 from gradrail._tensors.arithmetic import ByLeaf, carries_grad, product
 from gradrail._tensors.call import Call, Overrides, Settings
 from gradrail._tensors.inspection import norm_dtype
@@ -32,6 +32,10 @@ from gradrail._tensors.leaves import Leaves
 
 # A rule's state as the rule sees it: each value is a number, a tensor or `Leaves`.
 Values: TypeAlias = dict[str, Any]
+
+# The built-in rules that keep a value for each leaf and no moment. Steps of the others are spared
+# the look for a record of the keys.
+_WITH_VECTORS = "clip_by_leaf_ema", "monitor"
 
 
 class Rule(Stage):
@@ -112,13 +116,18 @@ class Rule(Stage):
         for mask in self._masks.values():
             mask.warn_of_unused(params, SELECTING)
         notes = params._call.notes
-        if not first:  # or its moments have the keys
-            notes.is_positional |= any(is_by_leaf(k, x, len(params)) for k, x in fields.items())
+        # Moments would have the keys.
+        if not first and any(is_by_leaf(key, x, len(params)) for key, x in fields.items()):
+            notes.positional.append(self)
         if "lr" in self.hyperparameters:
             notes.rated.update(params._present)
         elif "step_size" in self.hyperparameters or not self.is_built_in():
             notes.handled.update(params._present)
         return {self.name: fields, "moments": first} if first else {self.name: fields}
+
+    def label(self, recipe: Recipe) -> None:
+        super().label(recipe)
+        self.may_be_positional = self.name in _WITH_VECTORS or not self.is_built_in()
 
     def is_optimizer(self, params: Leaves) -> bool:
         return "moments" in self.init(params)

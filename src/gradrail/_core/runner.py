@@ -12,7 +12,6 @@ from gradrail._base.torch_internals import is_transformed
 from gradrail._base.trees import ReorderedError, State, Tree
 from gradrail._core import fusion, pairing
 from gradrail._core.fused_optimizer import Ending
-from gradrail._core.pairing import KEYS
 from gradrail._core.series import run_each
 from gradrail._core.stage import FACTORIES, Stage, plan_each
 from gradrail._tensors import shards
@@ -26,6 +25,7 @@ class Runner:
 
     def __init__(self, stage: Stage) -> None:
         self.stage, self._matcher = stage, fusion.Matcher(stage.flatten())
+        self._records = pairing.Records(stage)
         every = list(stage.walk())
         self.extras = {name for inner in every for name in inner.extras}
         groups = (inner.settings.process_group for inner in every)
@@ -33,11 +33,10 @@ class Runner:
         self._reshapes = any(inner.reshapes for inner in every)
 
     def init(self, params: Tree) -> State:
-        state, is_positional = self.bare_init(params)
-        return pairing.with_record(state, pairing.keys_of(params)) if is_positional else state
+        return self._records.added(*self.bare_init(params), params)
 
-    def bare_init(self, params: Tree) -> tuple[State, bool]:
-        """The first state with no record of the keys, and whether it has a use for one."""
+    def bare_init(self, params: Tree) -> tuple[State, list[Stage]]:
+        """The first state with no record of the keys, and the stages that have a use for one."""
         leaves = Leaves(params, Call(root="params"))
         notes = leaves._call.notes = Notes()
         state = self.stage.init(leaves)
@@ -49,7 +48,7 @@ class Runner:
                 f"gradrail.freeze, and to give them an optimizer of their own gradrail.partition.",
                 stacklevel=3,
             )
-        return state, notes.is_positional
+        return state, notes.positional
 
     def update(
         self,
@@ -62,28 +61,30 @@ class Runner:
     ) -> tuple[Tree, State]:
         if extras:
             self._check_extras(extras)
-        if type(state) is not dict or KEYS not in state:
+        record, places = self._records.find(state) if self._records.places else ("", [])
+        if not record:
             try:
                 return self._update(updates, state, params, inplace, extras)
             except ReorderedError:
                 pass
-        own, partners, bare = pairing.arranged(updates, "updates", params, state)
-        result, following = self._update(own, bare, partners, inplace, extras)
+        own, partners = pairing.arranged(updates, "updates", params, state, record)
+        result, following = self._update(own, state, partners, inplace, extras)
         result = result if own is updates else trees.arranged_like(updates, result)
-        return result, pairing.with_record(following, pairing.record_in(state))
+        return result, pairing.with_record(following, places, record)
 
     def step(
         self, params: Tree, grads: Tree, state: State, inplace: bool, extras: dict[str, Any]
     ) -> tuple[Tree, State]:
-        if type(state) is not dict or KEYS not in state:
+        record, places = self._records.find(state) if self._records.places else ("", [])
+        if not record:
             try:
                 return self._step(params, grads, state, inplace, extras)
             except ReorderedError:
                 pass
-        own, partners, bare = pairing.arranged(grads, "grads", params, state)
-        result, following = self._step(partners, own, bare, inplace, extras)
+        own, partners = pairing.arranged(grads, "grads", params, state, record)
+        result, following = self._step(partners, own, state, inplace, extras)
         result = result if partners is params else trees.arranged_like(params, result)
-        return result, pairing.with_record(following, pairing.record_in(state))
+        return result, pairing.with_record(following, places, record)
 
     def _update(
         self, updates: Tree, state: State, params: Tree, inplace: bool, extras: dict[str, Any]

@@ -8,7 +8,7 @@ from __future__ import annotations
 import copy
 import warnings
 
-from gradrail._base.trees import State
+from gradrail._base.trees import Path, State
 from gradrail._core.fused_optimizer import Ending, FusedOptimizer
 from gradrail._core.fusion import Matcher
 from gradrail._core.rule import Rule
@@ -75,6 +75,9 @@ class Guarded(Series):
     def init(self, params: Leaves) -> State:
         return {**self.rule.init(params), "inner": self.inner.init(params) if self.inner else {}}
 
+    def nested(self) -> list[tuple[Path, Stage]]:
+        return [(("inner",), self.inner)] if self.inner else []
+
     def flatten(self) -> list[Stage]:
         return [self.rule, *(self.inner.flatten() if self.inner else ())]
 
@@ -129,6 +132,9 @@ class Chain(Series):
             states.append(stage.init(params))
             params = stage.passed_on(params)
         return {"chain": {}, "inner": tuple(states)}
+
+    def nested(self) -> list[tuple[Path, Stage]]:
+        return [(("inner", index), stage) for index, stage in enumerate(self.inners)]
 
     def flatten(self) -> list[Stage]:
         return [*self.inners[:-1], *self.inners[-1].flatten()] if self.inners else []

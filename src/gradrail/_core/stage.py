@@ -48,6 +48,7 @@ class Stage(ABC):
         extras: The further keyword arguments of `update` that it reads.
         reshapes: Whether it changes the shapes of the leaves, in `plan` as well as when it runs.
         only_drops: Whether all that it changes so is to make some of them `None`.
+        may_be_positional: Whether its state may hold a list or vector with an entry for each leaf.
     """
 
     name = ""
@@ -55,7 +56,7 @@ class Stage(ABC):
     settings = Settings()
     inners: tuple[Stage, ...] = ()
     extras: tuple[str, ...] = ()
-    reshapes = only_drops = False
+    reshapes = only_drops = may_be_positional = False
 
     @abstractmethod
     def init(self, params: Leaves) -> State:
@@ -89,6 +90,10 @@ class Stage(ABC):
         yield self
         for inner in self.inners:
             yield from inner.walk()
+
+    def nested(self) -> list[tuple[trees.Path, Stage]]:
+        """The stages that it wraps, each with the keys that lead from its state to theirs."""
+        return [(("inner",), inner) for inner in self.inners]
 
     def is_optimizer(self, params: Leaves) -> bool:
         return False

@@ -30,13 +30,13 @@ class Notes:
     """What the stages find out in `init`.
 
     Attributes:
-        is_positional: Whether a state holds a list or a vector with an entry for each leaf.
+        positional: The stages whose state holds a list or a vector with an entry for each leaf.
         rated: The leaves that meet a learning rate.
         handled: Those that are frozen, or meet something else that may turn them round.
     """
 
     def __init__(self) -> None:
-        self.is_positional = False
+        self.positional: list[Any] = []
         self.rated: set[int] = set()
         self.handled: set[int] = set()
 

@@ -99,6 +99,7 @@ class Accumulate(Stage):
     """Between groups, it is a guard that skips."""
 
     extras = ("weight", "flush")
+    may_be_positional = True
 
     def __init__(self, inner: Stage, every: Every, backend: str) -> None:
         self._size, self.settings = _group_size(every), Settings(check_backend(backend))
@@ -115,7 +116,7 @@ class Accumulate(Stage):
         if self._buffered:
             seen = torch.zeros(len(params), dtype=torch.bool, device=params.device)
             values |= {"_weight": 0.0, "_seen": seen}
-            params._call.notes.is_positional = True
+            params._call.notes.positional.append(self)
         means = running_mean.start(params) if self._buffered else {}
         return {
             self.name: first_fields(values, params),

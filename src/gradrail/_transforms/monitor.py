@@ -82,10 +82,11 @@ def culprits(state: State, params: Tree) -> list[tuple[str, float]]:
         >>> [(name, round(share, 2)) for name, share in gradrail.culprits(state, grads)]
         [('head.bias', 0.75), ('body', 0.25)]
     """
-    fields = next((node[name] for name, node in states_in(state) if name == "monitor"), None)
-    if fields is None:
+    own = next((node for name, node in states_in(state) if name == "monitor"), None)
+    if own is None:
         raise ValueError("this state has no monitor; put gradrail.monitor() first in the chain.")
-    paths = trees.paths(pairing.as_recorded(params, "params", pairing.record_in(state)))
+    fields = own["monitor"]
+    paths = trees.paths(pairing.as_recorded(params, "params", pairing.record_in(own)))
     if fields["_leaves"].shape != (len(paths),):
         raise ValueError(
             f"params has {len(paths)} leaves but the monitor has norms of shape "

@@ -92,6 +92,9 @@ class Partition(Stage):
         parts = self._split(params, self._keys.warn_of_unused(params, wanted))
         return {self.name: {}, "inner": {k: x.init(parts[k]) for k, x in self._stages.items()}}
 
+    def nested(self) -> list[tuple[trees.Path, Stage]]:
+        return [(("inner", key), stage) for key, stage in self._stages.items()]
+
     def plan(self, leaves: Leaves, state: State) -> Run:
         self.fields_of(state)
         if set(state["inner"]) != set(self._stages):
