@@ -8,6 +8,8 @@ nav:
   - The idea: index.md
   - Optimizers: optimizers.md
   - Recipes: recipes.md
+  - Trainers: trainers.md
+  - Seeing what happened: monitoring.md
   - Which one should I use?: choosing.md
   - Meta-learning: meta-learning.md
   - Write your own: write-your-own.md
