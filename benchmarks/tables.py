@@ -347,10 +347,9 @@ def row_memory(workloads: list[str]) -> Iterator[Row]:
             grads.params = [x.detach() for x in grads.params]  # or functional mode keeps a graph
             row = {"leaf": f"{shape}{', transposed' * transposed}", "dtype": name}
             for rule, tx in rules.items():
-                peaks = [
-                    peak_extra_bytes(grads.update(tx, mode)) or torch.nan for mode in (True, False)
-                ]
-                row[rule] = at_most(max(peaks) / grads.bytes, 1.2)
+                peaks = [peak_extra_bytes(grads.update(tx, mode)) for mode in (True, False)]
+                most = max(torch.nan if peak is None else peak for peak in peaks)
+                row[rule] = at_most(most / grads.bytes, 1.2)
             yield row
 
 
