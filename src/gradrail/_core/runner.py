@@ -61,29 +61,33 @@ class Runner:
     ) -> tuple[Tree, State]:
         if extras:
             self._check_extras(extras)
-        record, places = self._records.find(state) if self._records.places else ("", [])
-        if not record:
-            try:
-                return self._update(updates, state, params, inplace, extras)
-            except ReorderedError:
-                pass
-        own, partners = pairing.arranged(updates, "updates", params, state, record)
-        result, following = self._update(own, state, partners, inplace, extras)
-        result = result if own is updates else trees.arranged_like(updates, result)
-        return result, pairing.with_record(following, places, record)
+        return self._by_key(self._update, "updates", updates, state, params, inplace, extras)
 
     def step(
         self, params: Tree, grads: Tree, state: State, inplace: bool, extras: dict[str, Any]
     ) -> tuple[Tree, State]:
+        return self._by_key(self._step, "grads", grads, state, params, inplace, extras)
+
+    def _by_key(
+        self,
+        route: Callable[..., tuple[Tree, State]],
+        name: str,
+        updates: Tree,
+        state: State,
+        params: Tree,
+        *options: Any,
+    ) -> tuple[Tree, State]:
+        """Takes a route with the trees in one order, and returns its tree in the caller's."""
         record, places = self._records.find(state) if self._records.places else ("", [])
         if not record:
             try:
-                return self._step(params, grads, state, inplace, extras)
-            except ReorderedError:
+                return route(updates, state, params, *options)
+            except ReorderedError:  # raised while planning, so nothing has been written
                 pass
-        own, partners = pairing.arranged(grads, "grads", params, state, record)
-        result, following = self._step(partners, own, state, inplace, extras)
-        result = result if partners is params else trees.arranged_like(params, result)
+        own, partners = pairing.arranged(updates, name, params, state, record)
+        result, following = route(own, state, partners, *options)
+        given, passed = (updates, own) if name == "updates" else (params, partners)
+        result = result if passed is given else trees.arranged_like(given, result)
         return result, pairing.with_record(following, places, record)
 
     def _update(
@@ -108,7 +112,7 @@ class Runner:
         return leaves._finish(), self.stage.pack(states)
 
     def _step(
-        self, params: Tree, grads: Tree, state: State, inplace: bool, extras: dict[str, Any]
+        self, grads: Tree, state: State, params: Tree, inplace: bool, extras: dict[str, Any]
     ) -> tuple[Tree, State]:
         states = self.stage.unpack(state)
         if inplace and not extras and self.fused_step(params, grads, states, None) is not None:
