@@ -44,6 +44,28 @@ def test_lookahead_is_clipped_and_a_bad_step_leaves_no_trace(name):
     )
 
 
+OTHERS = {
+    "counts in its groups": lambda params: pytorch_optimizer.AdaBelief(params, 0.1),
+    "fails without gradients": lambda params: pytorch_optimizer.Adai(params, 0.1),
+    "reads them first": lambda params: pytorch_optimizer.Magma(torch.optim.Adam(params, 0.1)),
+    "wraps such a one": lambda params: LOOKAHEADS["timm"](pytorch_optimizer.Adai(params, 0.1), k=2),
+}
+
+
+@pytest.mark.parametrize("name", OTHERS)
+@pytest.mark.parametrize("closure", [False, True, "keyword"])
+def test_a_bad_step_leaves_no_trace_in_an_optimizer_that(name, closure):
+    def result(batches):
+        model = mlp()
+        optimizer = OTHERS[name](model.parameters())
+        optimizer.state_dict = lambda: {"state": None}  # which not all of them have
+        gradrail.attach(optimizer, guarded())
+        return fit(model, optimizer, batches, closure)[0]
+
+    assert all(weight.isfinite().all() for weight in result(DIRTY))
+    assert_same(result(DIRTY), result(BATCHES))
+
+
 def test_sam_is_refused_and_its_base_optimizer_is_guarded():
     def result(batches):
         model = mlp()

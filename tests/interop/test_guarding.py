@@ -210,3 +210,11 @@ def test_a_list_stays_in_step_after_priming_or_a_warm_up_from_a_rate_of_0(first)
             optimizer.param_groups[0]["lr"] = rate
             optimizer.step()
     assert_close([a, b], [tensor(-0.6), tensor(-0.8)])
+
+
+def test_a_nan_that_is_zeroed_before_a_wrapper_is_transformed_only_once():
+    weight = zeros(2)
+    wrapper = Wrapper(Subclass([weight], 1.0))
+    attach(wrapper, gradrail.zero_nonfinite().chain(gradrail.scale(0.5)))
+    step(wrapper, {weight: [NAN, 4.0]})
+    assert_same([weight, *wrapper.seen], [tensor([0, -2]), tensor([0, 2])])

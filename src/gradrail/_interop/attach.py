@@ -228,7 +228,7 @@ class Attachment:
         """Whether this is the step on zeros with which torch makes an optimizer's first state."""
         if not is_eager() or not has_no_rate(optimizer.param_groups) or optimizer.state:
             return False
-        return self._holder.are_all_zero(params)
+        return bool(self._holder.largest(params) == 0)
 
     def _transform(
         self, hooks: Hooks, scaling: Scaling | None, extras: dict[str, Any]

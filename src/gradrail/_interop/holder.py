@@ -142,10 +142,9 @@ class Holder:
         own = self.runner.process_group
         return self.flat_shards.group if own is None and self.flat_shards else own
 
-    def are_all_zero(self, params: list[Tensor]) -> bool:
-        """Whether all the gradients are, on every rank. It waits for the device."""
-        grads = [param.grad for param in params]
-        return bool(global_norm(grads, torch.inf, process_group=self._group()) == 0)
+    def largest(self, params: list[Tensor]) -> Tensor:
+        """The largest entry of their gradients, on any rank."""
+        return global_norm(gradients_of(params), torch.inf, process_group=self._group())
 
     def stepped(self) -> bool:
         return went_ahead(self.keeps)

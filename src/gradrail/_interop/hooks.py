@@ -44,7 +44,10 @@ class Hooks:
 
     Attributes:
         outers: The wrappers around the optimizer that `attach` has seen.
-        extras, scaling: What the `step` of one of them was given for the step under way.
+        open_steps: How many `_Step`s are under way.
+        may_break_off: Whether the optimizer's own `_Step` is there to catch a `_SkippedError`.
+        has_run: Whether one of those has run the transformations already.
+        extras, scaling: What the `step` of a wrapper was given for the step under way.
     """
 
     def __init__(self, optimizer: Optimizer) -> None:
@@ -55,8 +58,9 @@ class Hooks:
         self.scaling: Scaling | None = None
         self._flagged: list[Optimizer] = []
         self._is_flagged_once = False
-        self._may_nest, self._depth = wrappers.may_call_a_parents_step(optimizer), 0
-        self.open_steps = 0
+        self._is_custom, self._depth = wrappers.has_a_step_of_its_own(optimizer), 0
+        self.open_steps, self.has_run = 0, False
+        self.may_break_off = False
         self._lent: list[tuple[Tensor, Tensor | None]] = []
         self._taken: list[tuple[Optimizer, dict[str, Any]]] = []
         self._handed: dict[str, Any] = {}
@@ -84,7 +88,7 @@ class Hooks:
         for name, hook in [(HOOKS_BEFORE, self._before), (HOOKS_AFTER, self._after)]:
             new[name] = old.get(name, OrderedDict())
             new[name][_KEY] = hook  # type: ignore[index]
-        return {**new, "step": _Step(self.optimizer, self)} if self._may_nest else new
+        return {**new, "step": _Step(self.optimizer, self)} if self._is_custom else new
 
     def _state_of_a_copy(self) -> dict[str, Any]:
         state = type(self.optimizer).__getstate__(self.optimizer)
@@ -151,23 +155,28 @@ class Hooks:
     def _before(
         self, optimizer: Optimizer, args: tuple[Any, ...], kwargs: dict[str, Any]
     ) -> tuple[tuple[Any, ...], dict[str, Any]] | None:
-        if self._may_nest and self._depth:  # a subclass's step is calling its parent's
+        if self._is_custom and self._depth:  # a subclass's step is calling its parent's
             self._depth += 1
             return None
-        self._forget(optimizer)
+        if not self.has_run:
+            self._forget(optimizer)
         self._taken = [(x, amp.take(x)) for x in [*self.own_wrappers(), optimizer]]
         taken = {name: value for _, own in self._taken for name, value in own.items()}
         extras = {**self.extras, **{key: kwargs[key] for key in self.takes() & kwargs.keys()}}
         kwargs = {key: value for key, value in kwargs.items() if key not in extras}
-        # The gradients may not exist until the closure has run, as in Lightning.
-        if kwargs.get("closure") is not None:
-            kwargs["closure"] = self._evaluated(kwargs["closure"])
-        elif len(args) > 1 and callable(args[1]):
-            args = (args[0], self._evaluated(args[1]), *args[2:])
-        self.run_guests(self.scaling or amp.scaling_in(taken), extras)
-        vars(optimizer).update(self._handed)
+        rest, kwargs, loss = self.with_closure_run(args[1:], kwargs)
+        if not self.has_run:
+            self.run_guests(self.scaling or amp.scaling_in(taken), extras)
         self._depth = 1
-        return args, kwargs
+        if self.may_break_off and self._is_skipped():
+            self._after(optimizer, args, kwargs)
+            raise _SkippedError(loss)
+        vars(optimizer).update(self._handed)
+        return (args[0], *rest), kwargs
+
+    def _is_skipped(self) -> bool:
+        params = parameters_of(self.optimizer.param_groups)[0] if self._lent else []
+        return bool(params) and all(param.grad is None for param in params)
 
     def run_guests(self, scaling: Scaling | None, extras: dict[str, Any]) -> None:
         for guest in self.guests:
@@ -183,8 +192,6 @@ class Hooks:
         self._lent = lent
         for layer, attributes in taken:
             vars(layer).update(attributes)
-        if self._is_flagged_once:
-            self._unflag()
         if not self.open_steps:
             self.end_step()
 
@@ -192,6 +199,9 @@ class Hooks:
         for param, grad in reversed(self._lent):
             param.grad = grad
         self._lent, self._depth, self.extras, self.scaling = [], 0, {}, None
+        self.has_run = False
+        if self._is_flagged_once:
+            self._unflag()
 
     def _forget(self, optimizer: Optimizer) -> None:
         """Drops what a step has left, as a failed one does. A scaler may have set it anew since."""
@@ -200,10 +210,24 @@ class Hooks:
                 del vars(optimizer)[name]
         self._lent, self._taken, self._handed = [], [], {}
 
-    def _evaluated(self, closure: Callable[[], Any]) -> Callable[[], Any]:
+    def with_closure_run(
+        self, args: tuple[Any, ...], kwargs: dict[str, Any]
+    ) -> tuple[tuple[Any, ...], dict[str, Any], Any]:
+        """Runs any closure, since the gradients may not exist until then, as in Lightning.
+
+        It returns the arguments of `step` with a closure that only gives the loss, and that loss.
+        """
+        closure = kwargs.get("closure") or (args[0] if args and callable(args[0]) else None)
+        if closure is None:
+            return args, kwargs, None
         with torch.enable_grad():
-            losses = [closure()]
-        name, versions = type(self.optimizer).__name__, self._versions()
+            loss = closure()
+        if kwargs.get("closure"):
+            return args, {**kwargs, "closure": self._replaying(loss)}, loss
+        return (self._replaying(loss), *args[1:]), kwargs, loss
+
+    def _replaying(self, loss: Any) -> Callable[[], Any]:
+        name, versions, losses = type(self.optimizer).__name__, self._versions(), [loss]
 
         def replay() -> Any:
             if not losses:
@@ -215,13 +239,17 @@ class Hooks:
         return replay
 
     def _versions(self) -> list[int]:
-        if type(self.optimizer).__module__.startswith("torch.optim.") or not is_eager():
+        if not ((self._is_custom or self.own_wrappers()) and is_eager()):
             return []
         return list(map(version_of, parameters_of(self.optimizer.param_groups)[0]))
 
 
+class _SkippedError(Exception):
+    """Breaks a step off before it has begun. Its argument is the closure's loss."""
+
+
 class _Step:
-    """Stands in for a `step` that runs no hooks or may run them twice, and so sees it end."""
+    """Stands in for a `step` that is not torch's, so as to see it end, or to leave it out."""
 
     def __init__(self, optimizer: Optimizer, hooks: Hooks) -> None:
         self._optimizer, self._hooks = optimizer, hooks
@@ -238,9 +266,9 @@ class _Step:
         hooks.extras |= {key: kwargs.pop(key) for key in hooks.takes() & kwargs.keys()}
         hooks.open_steps += 1
         try:
-            if optimizer is hooks.optimizer or not hooks.guests:
-                return self._step(args, kwargs)
-            return self._step_around(args, kwargs)
+            if optimizer is hooks.optimizer:
+                return self._step_unless_skipped(args, kwargs)
+            return self._step_around(args, kwargs) if hooks.guests else self._step(args, kwargs)
         finally:
             hooks.open_steps -= 1
             if not hooks.open_steps:
@@ -251,6 +279,15 @@ class _Step:
             return self.previous(*args, **kwargs)
         return type(self._optimizer).step(self._optimizer, *args, **kwargs)
 
+    def _step_unless_skipped(self, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
+        self._hooks.may_break_off = is_eager()
+        try:
+            return self._step(args, kwargs)
+        except _SkippedError as skip:
+            return skip.args[0]
+        finally:
+            self._hooks.may_break_off = False
+
     def _step_around(self, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
         wrapper, hooks, result = self._optimizer, self._hooks, None
         holders = [guest._holder for guest in hooks.guests]
@@ -260,13 +297,17 @@ class _Step:
             return self._step(args, kwargs)
         groups, taken = [dict(group) for group in wrapper.param_groups], amp.take(wrapper)
         scaling = amp.scaling_in(taken)
-        if scaling and scaling.found_inf:
-            hooks.run_guests(scaling, hooks.extras)
-        else:
-            if scaling:  # the wrapper may read the gradients
-                if not hooks.guests[0]._has_decided(hooks):
-                    holders[0].undo(scaling)
-                hooks.scaling = scaling._replace(is_undone=True)
+        if not (hooks.has_run or wrappers.makes_its_gradients(wrapper)):
+            # The wrapper may read the gradients, so it gets neither scaled ones nor a skipped NaN.
+            args, kwargs, result = hooks.with_closure_run(args, kwargs)
+            if not holders[0].largest(parameters_of(wrapper.param_groups)[0]).isfinite():
+                hooks.run_guests(scaling, hooks.extras)
+                hooks.has_run = True
+            elif scaling and not hooks.guests[0]._has_decided(hooks):
+                holders[0].undo(scaling)
+                scaling = scaling._replace(is_undone=True)
+        hooks.scaling = scaling or hooks.scaling
+        if not hooks.has_run or all(holder.stepped() for holder in holders):
             result = self._step(args, kwargs)
         vars(wrapper).update(taken)
         if not all(holder.stepped() for holder in holders):

@@ -40,7 +40,7 @@ class Stepper(Holder):
     def step(self, groups: Groups, extras: dict[str, Any]) -> None:
         if self.view is not None or not are_same(listed(groups), self._members):
             self.refresh(groups)
-        if self._is_new and has_no_rate(groups) and self.are_all_zero(self.params):
+        if self._is_new and has_no_rate(groups) and self.largest(self.params) == 0:
             return  # a step that is only meant to make the first state, which exists already
         self._is_new = False
         grads = as_tree(list(map(_GRAD, self.params)), self.keys)

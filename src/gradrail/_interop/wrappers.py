@@ -56,10 +56,14 @@ def runs_hooks(kind: type) -> bool:
     return getattr(getattr(kind, "step", None), "hooked", False)
 
 
-def may_call_a_parents_step(optimizer: Optimizer) -> bool:
-    """Whether its hooks may run twice in one step."""
-    kinds = [x for x in type(optimizer).__mro__ if x is not Optimizer and "step" in vars(x)]
-    return len({inspect.unwrap(vars(kind)["step"]) for kind in kinds}) > 1
+def has_a_step_of_its_own(optimizer: Optimizer) -> bool:
+    """Such a step may call its parent's, hooks and all, and count or fail without gradients."""
+    module = getattr(inspect.unwrap(type(optimizer).step), "__module__", None) or ""
+    return not module.startswith(("torch.optim.", "gradrail."))
+
+
+def makes_its_gradients(wrapper: Optimizer) -> bool:
+    return _comes_from(wrapper, "opacus")
 
 
 def is_a_trainers(wrapper: Optimizer) -> bool:
