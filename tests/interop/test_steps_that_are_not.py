@@ -15,7 +15,7 @@ from tests.interop.test_attach import BATCHES, fit, guarded
 from tests.support import INF, NAN, assert_close, assert_same, mlp, tensor
 
 
-@pytest.mark.filterwarnings("ignore:torch.distributed is (disabled|unavailable)")
+@pytest.mark.filterwarnings("ignore:torch.distributed is (disabled|unavailable)|TypedStorage")
 @pytest.mark.parametrize("kind", ["attach", "Optimizer"])
 def test_a_run_resumes_through_distributed_checkpoint_in_mid_accumulation(tmp_path, kind):
     def start():
@@ -41,7 +41,7 @@ def test_a_run_resumes_through_distributed_checkpoint_in_mid_accumulation(tmp_pa
     assert_same(fit(model, optimizer, BATCHES[3:]), fit(*unbroken[:2], BATCHES[3:]))
 
 
-@pytest.mark.filterwarnings("ignore:torch.distributed is (disabled|unavailable)")
+@pytest.mark.filterwarnings("ignore:torch.distributed is (disabled|unavailable)|TypedStorage")
 def test_a_distributed_checkpoint_without_the_names_loads_partially(tmp_path):
     def start():
         model = mlp()

@@ -42,7 +42,8 @@ def parameters_of(groups: Groups) -> tuple[list[Tensor], list[str] | None]:
     names = {
         id(param): name
         for group in groups
-        for param, name in zip(group["params"], group.get("param_names", ()), strict=False)
+        if "param_names" in group
+        for param, name in zip(group["params"], group["param_names"], strict=False)
     }
     is_named = len(set(names.values())) == len(params)
     return params, [names[id(p)] for p in params] if is_named else None

@@ -97,7 +97,7 @@ class Call:
     def spans_ranks(self, count: int) -> bool:
         """Whether other ranks hold some of the gradients."""
         is_split = self.flat_shards is not None and self.flat_shards.is_split
-        return self.has_group or is_split or bool(self.sharded_params(count))
+        return self.has_group or is_split or len(self.sharded_params(count)) > 0
 
     def sharded_params(self, count: int) -> dict[int, Tensor]:
         """The DTensor parameters that may have a gradient on some rank, by index."""

@@ -63,7 +63,7 @@ class Leaves:
         self._present = self._load(tree) if present is None else present
         self._positions: Sequence[int] | None = None  # the indices that a partition routes here
         self._grouping: Grouping | None = None
-        self._attendance = ranks.Attendance(bool(self._present))  # a part shares its whole's
+        self._attendance = ranks.Attendance(len(self._present) > 0)  # parts share their whole's
 
         # What has been decided but has not reached memory yet
         self._factor: Factor | None = None
