@@ -160,6 +160,11 @@ def test_nan_for_ever_raises_with_the_parameters_names(tmp_path, scaled):
         fit(tmp_path, [x * NAN for x in BATCHES[:3]], callback, plugins=plugins)
 
 
+def test_an_error_at_init_names_the_parameter(tmp_path):
+    with pytest.raises(ValueError, match=r"params\['net.0.bias'\] has shape"):
+        fit(tmp_path, BATCHES, GradrailCallback(gradrail.scale_by_muon()))
+
+
 def test_masks_see_names_on_request_and_otherwise_positions(tmp_path):
     by_name = gradrail.freeze(lambda path, leaf: "net.0" in str(path[0]))
     for callback in (

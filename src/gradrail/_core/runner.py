@@ -35,10 +35,11 @@ class Runner:
     def init(self, params: Tree) -> State:
         return self._records.added(*self.bare_init(params), params)
 
-    def bare_init(self, params: Tree) -> tuple[State, list[Stage]]:
+    def bare_init(self, params: Tree, names: list[str] | None = None) -> tuple[State, list[Stage]]:
         """The first state with no record of the keys, and the stages that have a use for one."""
         leaves = Leaves(params, Call(root="params"))
         notes = leaves._call.notes = Notes()
+        leaves._call.names = names
         state = self.stage.init(leaves)
         rest = [i for i in leaves._present if i not in notes.rated and i not in notes.handled]
         if notes.rated and rest:

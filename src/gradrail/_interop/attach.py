@@ -129,7 +129,7 @@ class Attachment:
         Named parameters go by name. After an error the state is as it was.
         """
         holder = self._refreshed()
-        fresh = holder.fresh(holder.active, holder.keys)
+        fresh = holder.fresh(holder.active, holder.keys, holder.names)
         state = checkpoint.restore(fresh, saved, strict, True, self._records())
         holder.fixed = FixedState(holder.runner.stage, state)
 

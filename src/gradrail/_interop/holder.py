@@ -70,7 +70,7 @@ class Holder:
         model: Any = None,
     ) -> None:
         """Starts a state for some parameters, and fills it from another."""
-        stage, fresh = self.runner.stage, self.fresh(active, keys)
+        stage, fresh = self.runner.stage, self.fresh(active, keys, names)
         if given and any(isinstance(inner, Foreign) for inner in stage.walk()):
             # Its first state may hold the caller's own tensors.
             entries = [x.clone() if isinstance(x, Tensor) else x for x in trees.flatten(fresh)]
@@ -84,9 +84,9 @@ class Holder:
         exempt = tuple(x.settings for x in stage.walk() if x.name in _RIGHT_ON_ANY_PIECE)
         self.flat_shards = flat_shards.find(params, model, exempt)
 
-    def fresh(self, active: list[Any], keys: list[str] | None) -> State:
+    def fresh(self, active: list[Any], keys: list[str] | None, names: list[str] | None) -> State:
         like_grads = [param if param is None else _like_its_gradient(param) for param in active]
-        return self.runner.bare_init(as_tree(like_grads, keys))[0]
+        return self.runner.bare_init(as_tree(like_grads, keys), names)[0]
 
     def _still_valid(self, given: ByParameter) -> ByParameter:
         """Without what was learnt for another shape, or on the meta device, which has no values."""
