@@ -27,6 +27,7 @@ def by_name(x):
         (CHAINS["rate by entry"], 1, "eager"),
     ],
 )
+@pytest.mark.skipif(torch.__version__ < "2.13", reason="older dynamo cannot build a chain")
 def test_a_whole_meta_step_compiles_as_one_graph_and_only_once(make, steps, backend):
     def task(weights, x, data):
         tx = gradrail.chain(*make(x))

@@ -99,6 +99,8 @@ def test_zero_and_bad_steps_leave_the_other_derivatives_finite(name):
 
 @pytest.mark.parametrize("name", FACTORIES)
 def test_it_compiles_as_one_graph_and_only_once(name):
+    if "muon" in name and torch.__version__ < "2.13":
+        pytest.skip("older versions of dynamo cannot ask whether a device has autocast")
     torch.compiler.reset()
     tx, params = build(name), tree(0)
     update = torch.compile(
