@@ -4,8 +4,8 @@ import socket
 
 import pytest
 
+from tests.processes import LOOPBACK
 from tests.support import python
-from tests.tensors.test_distributed import LOOPBACK
 
 
 def numbers(pattern, text):
