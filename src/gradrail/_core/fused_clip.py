@@ -31,13 +31,13 @@ class _Measured:
     """Stands in for leaves whose finite norm a kernel has found, and notes what rules decide."""
 
     def __init__(self, norm: float, by_leaf: bytearray, tree: Tree, kernel: Any) -> None:
-        self._norm, self._by_leaf, self._tree = norm, by_leaf, tree[0][0] if kernel else tree
+        self.whole, self._by_leaf, self._tree = norm, by_leaf, tree[0][0] if kernel else tree
         self.keep: Flag = True
         self.limit: Number = INF
 
     def norm(self, per: str = "tree", detach: bool = False) -> Number:
         if per == "tree":
-            return self._norm
+            return self.whole
         magnitudes, totals = np.frombuffer(self._by_leaf).reshape(-1, 2).T
         norms = torch.from_numpy(magnitudes * np.sqrt(totals))  # only `monitor` asks, with p = 2
         flat = trees.flatten(self._tree)
@@ -47,14 +47,20 @@ class _Measured:
         return norms.new_zeros(len(flat)).masked_scatter_(present, norms)
 
     def shrink_to_(self, limit: Number, detach: bool = False) -> Shrunk:
-        self.limit, clipped = limit, type(limit) is float and self._norm > limit
-        return self._norm, limit / self._norm if clipped else 1.0, clipped, True
+        self.limit, clipped = limit, type(limit) is float and self.whole > limit
+        return self.whole, limit / self.whole if clipped else 1.0, clipped, True
 
     def is_finite(self, per: str = "tree") -> bool:
         return True
 
     def keep_if_(self, condition: Flag) -> None:
         self.keep = condition
+
+
+def _advanced(rule: Rule, state: State, grads: _Measured) -> State:
+    """A rule's next state. Between two peaks a monitor's needs no leaf's norm, and no Python."""
+    fields = rule.name == "monitor" and below_the_peak(rule.fields_of(state), grads.whole)
+    return {rule.name: fields} if fields else rule.advance(state, grads)
 
 
 def constant_norm(rules: list[Rule]) -> FusedClip | None:
@@ -86,13 +92,9 @@ def constant_norm(rules: list[Rule]) -> FusedClip | None:
         following = list(states)
 
         def limit_for(norm: float, by_leaf: bytearray) -> Number:
+            grads = _Measured(norm, by_leaf, tree, kernel)
             for index in monitors:
-                fields = below_the_peak(rules[index].fields_of(states[index]), norm)
-                following[index] = (
-                    {"monitor": fields}
-                    if fields
-                    else rules[index].advance(states[index], _Measured(norm, by_leaf, tree, kernel))
-                )
+                following[index] = _advanced(rules[index], states[index], grads)
             return limit
 
         fields = (kernel or backend.clip_by_norm)(tree, p, limit_for, old)
@@ -132,7 +134,7 @@ def decided_limit(rules: list[Rule]) -> FusedClip:
             nonlocal keep
             grads = _Measured(norm, by_leaf, tree, kernel)
             for index, rule in enumerate(rules):
-                following[index], keep = rule.advance(states[index], grads), grads.keep is True
+                following[index], keep = _advanced(rule, states[index], grads), grads.keep is True
                 if not keep:
                     return False if grads.keep is False else None
             return grads.limit
