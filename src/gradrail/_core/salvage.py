@@ -81,8 +81,7 @@ def _parts(node: Any, path: str, labels: tuple[str, ...]) -> list[_Part]:
     if name is None:
         entries = _flat(node)
         kinds = [x.split(".")[0] for key in entries for x in key.split("/") if "." in x][:1]
-        has_state = any(not isinstance(entry, str) for entry in entries.values())
-        return [_Part(kinds[0] if kinds else "a foreign state", labels, path, entries)] * has_state
+        return _unless_empty(_Part(kinds[0] if kinds else "a foreign state", labels, path, entries))
     inner, inside = children.get("inner", ""), below(path, "inner")
     if name in _COMBINATORS:
         return [
@@ -93,8 +92,11 @@ def _parts(node: Any, path: str, labels: tuple[str, ...]) -> list[_Part]:
             )
         ]
     entries = _flat(_Node({key: own for key, own in children.items() if key != "inner"}))
-    has_state = any(not isinstance(entry, str) for entry in entries.values())
-    return [_Part(name, labels, path, entries)] * has_state + _parts(inner, inside, labels)
+    return _unless_empty(_Part(name, labels, path, entries)) + _parts(inner, inside, labels)
+
+
+def _unless_empty(part: _Part) -> list[_Part]:
+    return [] if all(isinstance(entry, str) for entry in part.entries.values()) else [part]
 
 
 def _is_ours(path: str) -> bool:

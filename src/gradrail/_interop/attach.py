@@ -25,7 +25,7 @@ from gradrail._interop.amp import Scaling
 from gradrail._interop.by_parameter import ByParameter
 from gradrail._interop.dropins import gradients_of
 from gradrail._interop.fixed_state import FixedState
-from gradrail._interop.groups import Groups, parameters_of
+from gradrail._interop.groups import Groups, distinct, parameters_of
 from gradrail._interop.holder import Holder, has_no_rate
 from gradrail._interop.hooks import Hooks
 from gradrail._interop.names import comparable, names_in
@@ -185,8 +185,8 @@ class Attachment:
 
     def _records(self) -> dict[str, str]:
         """The parameters' names for a checkpoint, if any has a state of its own."""
-        names, own = self._holder.names, self._holder.split().values()
-        if not (names and any(map(by_parameter.has_own_entries, own))):
+        names = self._holder.names
+        if not (names and any(map(by_parameter.has_own_entries, self._holder.split().values()))):
             return {}
         return {"": pairing.joined([(name,) for name in comparable(names)])}
 
@@ -302,7 +302,7 @@ def _check_stacking(first: Stage, second: Stage) -> None:
 
 
 def _parameters(hooks: Hooks) -> list[Tensor]:
-    return parameters_of(hooks.optimizer.param_groups)[0]
+    return distinct(hooks.optimizer.param_groups)
 
 
 def _marks(params: list[Tensor]) -> list[Any]:

@@ -38,7 +38,7 @@ _RATES = {"scale": "step_size", "scale_by_learning_rate": "lr"}
 
 def parameters_of(groups: Groups) -> tuple[list[Tensor], list[str] | None]:
     """The distinct parameters, and their names if each has its own."""
-    params = list({id(p): p for group in groups for p in group["params"]}.values())
+    params = distinct(groups)
     names = {
         id(param): name
         for group in groups
@@ -47,6 +47,10 @@ def parameters_of(groups: Groups) -> tuple[list[Tensor], list[str] | None]:
     }
     is_named = len(set(names.values())) == len(params)
     return params, [names[id(p)] for p in params] if is_named else None
+
+
+def distinct(groups: Groups) -> list[Tensor]:
+    return list({id(p): p for group in groups for p in group["params"]}.values())
 
 
 def listed(groups: Groups) -> list[Any]:

@@ -22,7 +22,7 @@ from gradrail._base.torch_internals import (
 )
 from gradrail._interop import amp, wrappers
 from gradrail._interop.amp import Scaling
-from gradrail._interop.groups import parameters_of
+from gradrail._interop.groups import distinct
 
 _KEY = "_gradrail"
 
@@ -175,7 +175,7 @@ class Hooks:
         return (args[0], *rest), kwargs
 
     def _is_skipped(self) -> bool:
-        params = parameters_of(self.optimizer.param_groups)[0] if self._lent else []
+        params = distinct(self.optimizer.param_groups) if self._lent else []
         return bool(params) and all(param.grad is None for param in params)
 
     def run_guests(self, scaling: Scaling | None, extras: dict[str, Any]) -> None:
@@ -241,7 +241,7 @@ class Hooks:
     def _versions(self) -> list[int]:
         if not ((self._is_custom or self.own_wrappers()) and is_eager()):
             return []
-        return list(map(version_of, parameters_of(self.optimizer.param_groups)[0]))
+        return list(map(version_of, distinct(self.optimizer.param_groups)))
 
 
 class _SkippedError(Exception):
@@ -300,7 +300,7 @@ class _Step:
         if not (hooks.has_run or wrappers.makes_its_gradients(wrapper)):
             # The wrapper may read the gradients, so it gets neither scaled ones nor a skipped NaN.
             args, kwargs, result = hooks.with_closure_run(args, kwargs)
-            if not holders[0].largest(parameters_of(wrapper.param_groups)[0]).isfinite():
+            if not holders[0].largest(distinct(wrapper.param_groups)).isfinite():
                 hooks.run_guests(scaling, hooks.extras)
                 hooks.has_run = True
             elif scaling and not hooks.guests[0]._has_decided(hooks):

@@ -123,7 +123,8 @@ def _step(optimizer: Optimizer, closure: Callable[[], Any] | None = None, **extr
         optimizer._stepper.step(optimizer.param_groups, extras)
         return loss
     taken = amp.take(optimizer)
-    if optimizer._stepper.screen(optimizer.param_groups, extras, amp.scaling_in(taken)):
+    scaling = amp.scaling_in(taken)
+    if scaling is None or optimizer._stepper.screen(optimizer.param_groups, extras, scaling):
         optimizer._stepper.step(optimizer.param_groups, extras)
     else:
         amp.tell_accelerate(optimizer)

@@ -64,20 +64,19 @@ class Stepper(Holder):
             self.fixed.become(state)
         self.keeps = call.keeps
 
-    def screen(self, groups: Groups, extras: dict[str, Any], scaling: Scaling | None) -> bool:
+    def screen(self, groups: Groups, extras: dict[str, Any], scaling: Scaling) -> bool:
         """Does a `GradScaler`'s work, and says whether to go on and step."""
         self.refresh(groups)
         call = self.call(extras)
         call.skips_as_none = call.waits = True
         leaves = Leaves(as_tree(gradients_of(self.params), self.keys), call)
         with torch.no_grad():
-            if scaling and self.overflowed(leaves, scaling):
+            if self.overflowed(leaves, scaling):
                 self.become(self.run(leaves, scaling, overflowed=True), leaves)
                 self.keeps = [False]
                 return False
-            if scaling:
-                self.overflows.judge(False, scaling, leaves, self.state)
-                self.undo(scaling)
+            self.overflows.judge(False, scaling, leaves, self.state)
+            self.undo(scaling)
         return True
 
     def refresh(self, groups: Groups) -> None:

@@ -8,7 +8,7 @@ from typing import Any
 from torch.optim import LBFGS, Optimizer
 
 from gradrail._base.torch_internals import HOOKS_BEFORE
-from gradrail._interop.groups import parameters_of
+from gradrail._interop.groups import distinct
 
 REEVALUATES = (
     "{} evaluates its closure several times in one step, so there is no one gradient to transform "
@@ -77,4 +77,4 @@ def _comes_from(optimizer: Any, *packages: str) -> bool:
 
 
 def _members(optimizer: Optimizer) -> set[Any]:
-    return set(parameters_of(getattr(optimizer, "param_groups", []))[0])
+    return set(distinct(getattr(optimizer, "param_groups", [])))

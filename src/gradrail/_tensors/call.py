@@ -69,11 +69,10 @@ class Call:
         inplace: bool = False,
         extras: dict[str, Any] | None = None,
         root: str = "updates",
-        skips_as_none: bool = False,
         overrides: Overrides | None = None,
     ) -> None:
         self.params, self.inplace, self.extras = params, inplace, extras or {}
-        self.root, self.skips_as_none, self.overrides = root, skips_as_none, overrides
+        self.root, self.skips_as_none, self.overrides = root, False, overrides
         self.waits, self.holds, self.differentiates = False, 0, False
         self.has_group = False
         self.group_weight: Any = None
