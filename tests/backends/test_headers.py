@@ -56,8 +56,9 @@ def test_this_torch_offers_every_shortcut():
 
 @pytest.mark.parametrize("mode", ["no_grad", "inference_mode"])
 def test_the_layout_does_not_depend_on_the_mode_at_import(mode):
+    usual = loader.shortcuts()[:-1]
     with getattr(torch, mode)(), torch.device("meta"):
-        assert tuple(headers.find_layout()) == loader.shortcuts()[:-1]
+        assert tuple(headers.find_layout()) == usual
 
 
 def test_an_unknown_layout_gives_no_shortcut(monkeypatch):

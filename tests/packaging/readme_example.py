@@ -18,4 +18,4 @@ exec(re.findall(r"```python\n(.*?)```", readme, re.S)[0])
 (choice,) = gradrail.backend_report([torch.ones(1)]).values()
 print(choice)
 assert choice.startswith(expected)
-assert expected == "native" or re.search("install a C compiler|free-threaded", choice)
+assert expected == "native" or "install a C compiler" in choice
