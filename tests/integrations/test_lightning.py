@@ -84,6 +84,35 @@ def test_under_mixed_precision_it_sees_unscaled_gradients(tmp_path, fused):
     assert_close(*norms, rtol=0.05, atol=0)
 
 
+class AttachedByHand(lightning.LightningModule):
+    def __init__(self):
+        super().__init__()
+        self.weight = torch.nn.Parameter(torch.zeros(2))
+
+    def training_step(self, x):
+        return (self.weight * x).sum()
+
+    def configure_optimizers(self):
+        optimizer = torch.optim.SGD(self.parameters(), 1.0)
+        self.handle = gradrail.attach(optimizer, gradrail.skip_nonfinite())
+        return optimizer
+
+
+def test_attach_by_hand_allows_lightnings_clip_under_mixed_precision(tmp_path):
+    module = AttachedByHand()
+    trainer = lightning.Trainer(
+        accelerator="cpu",
+        max_epochs=1,
+        gradient_clip_val=1.0,
+        default_root_dir=tmp_path,
+        plugins=MixedPrecision("16-mixed", "cpu", torch.amp.GradScaler("cpu")),
+    )
+    grads = torch.tensor([[NAN, 1.0], [3.0, 4.0]])
+    trainer.fit(module, torch.utils.data.DataLoader(grads, batch_size=None))
+    assert_close(module.weight, torch.tensor([-0.6, -0.8]))
+    assert module.handle.metrics()["skip_nonfinite/skipped_steps"] == 1
+
+
 def test_a_checkpoint_resumes_bit_for_bit(tmp_path):
     def callback():
         return guarded(gradrail.clip_by_quantile())

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import inspect
 from collections.abc import Callable, Sequence
 from typing import Any
 
@@ -173,6 +174,40 @@ def is_step_watched(optimizer: torch.optim.Optimizer) -> bool:
     own = optimizer._optimizer_step_pre_hooks or optimizer._optimizer_step_post_hooks
     shared = _global_optimizer_pre_hooks or _global_optimizer_post_hooks
     return bool(own or shared) or torch._C._autograd._profiler_enabled()
+
+
+def hooks_after(optimizer: torch.optim.Optimizer) -> list[Callable[..., None]]:
+    """The hooks that torch runs at the end of a step, in its order."""
+    return [*optimizer._optimizer_step_post_hooks.values(), *_global_optimizer_post_hooks.values()]
+
+
+def _variables_of_caller(module: str, function: str) -> dict[str, Any] | None:
+    """The local variables of one of torch's functions, if it has led to this call."""
+    frame = inspect.currentframe()
+    while frame is not None:
+        if frame.f_code.co_name == function and frame.f_globals.get("__name__") == module:
+            return frame.f_locals
+        frame = frame.f_back
+    return None
+
+
+def calling_scaler() -> tuple[Any, Any, dict[str, Any]] | None:
+    """Within `GradScaler.step`: the scaler, the optimizer and the keywords for its `step`."""
+    found = _variables_of_caller("torch.amp.grad_scaler", "step")
+    return None if found is None else (found["self"], found["optimizer"], found["kwargs"])
+
+
+def unscale_once(scaler: Any, optimizer: Any) -> tuple[Tensor | None, bool]:
+    """Has a scaler unscale the gradients, unless it has done so already.
+
+    Returns the scale that this call undid, if any, and whether a gradient overflowed.
+    """
+    record = scaler._per_optimizer_states[id(optimizer)]
+    scale = None
+    if record["stage"] is torch.amp.grad_scaler.OptState.READY:
+        scaler.unscale_(optimizer)
+        scale = scaler._scale
+    return scale, any(found.item() for found in record["found_inf_per_device"].values())
 
 
 # What kind of tensor this is

@@ -30,7 +30,7 @@ class Scaling(NamedTuple):
 
     Attributes:
         scale: None if the scaler has unscaled the gradients.
-        is_undone: Whether we have.
+        is_undone: Whether the gradients have been divided by `scale` since.
     """
 
     scale: Tensor | None

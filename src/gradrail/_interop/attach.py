@@ -151,7 +151,7 @@ class Attachment:
 
     # Following the optimizers
 
-    def _move_to(self, optimizers: list[Any], hears_from_scalers: bool = True) -> None:
+    def _move_to(self, optimizers: list[Any]) -> None:
         """Leaves any optimizers that it was attached to for these, and keeps its state."""
         nests = [layers_of(optimizer) for optimizer in optimizers]
         if len({layers[-1] for layers in nests}) < max(len(nests), 1):
@@ -163,7 +163,7 @@ class Attachment:
         self.remove()
         self._optimizers, self._hooks, self._due = optimizers, list(map(Hooks.on, nests)), {}
         # FSDP1's scaler lets the ranks agree on an overflow only if it does the unscaling itself.
-        hears = hears_from_scalers and self._holder.flat_shards is None
+        hears = self._holder.flat_shards is None
         setattr(self, TAKES_SCALER, hears)
         for hooks in self._hooks:
             hooks.guests.append(self)
@@ -239,7 +239,7 @@ class Attachment:
         grads = [param.grad for param in params] if has_graph else gradients_of(params)
         call = holder.call(extras, inplace=not has_graph)
         is_last = is_alone and hooks.guests[-1] is self and not hooks.own_wrappers()
-        hands_over = is_last and amp.takes_pending(optimizer, params)
+        hands_over = is_last and amp.takes_pending(optimizer, params) and hooks.is_last_hook()
         # Compiled, the host looks only at the end, since that breaks the graph.
         call.skips_as_none, call.waits = True, not (hands_over or is_compiling())
         keep: Flag = True

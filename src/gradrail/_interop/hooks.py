@@ -17,7 +17,10 @@ from gradrail._base.torch_internals import (
     HOOKS_BEFORE,
     TAKES_SCALER,
     TELLS_SCHEDULERS,
+    calling_scaler,
+    hooks_after,
     is_eager,
+    unscale_once,
     version_of,
 )
 from gradrail._interop import amp, wrappers
@@ -31,6 +34,7 @@ class Guest(Protocol):
     """What runs in the hooks."""
 
     _holder: Any
+    _hooks: list[Hooks]
 
     def _before_step(self, hooks: Hooks, scaling: Scaling | None, extras: dict[str, Any]) -> None:
         """Changes the gradients, for this step alone through `lend` and `hand_over`."""
@@ -45,7 +49,6 @@ class Hooks:
     Attributes:
         outers: The wrappers around the optimizer that `attach` has seen.
         open_steps: How many `_Step`s are under way.
-        may_break_off: Whether the optimizer's own `_Step` is there to catch a `_SkippedError`.
         has_run: Whether one of those has run the transformations already.
         extras, scaling: What the `step` of a wrapper was given for the step under way.
     """
@@ -57,10 +60,9 @@ class Hooks:
         self.extras: dict[str, Any] = {}
         self.scaling: Scaling | None = None
         self._flagged: list[Optimizer] = []
-        self._is_flagged_once = False
         self._is_custom, self._depth = wrappers.has_a_step_of_its_own(optimizer), 0
         self.open_steps, self.has_run = 0, False
-        self.may_break_off = False
+        self._loss: Any = None
         self._lent: list[tuple[Tensor, Tensor | None]] = []
         self._taken: list[tuple[Optimizer, dict[str, Any]]] = []
         self._handed: dict[str, Any] = {}
@@ -92,7 +94,7 @@ class Hooks:
 
     def _state_of_a_copy(self) -> dict[str, Any]:
         state = type(self.optimizer).__getstate__(self.optimizer)
-        flag = {TAKES_SCALER: True} if self.optimizer in self._flagged else {}
+        flag = {TAKES_SCALER: _ScalerFlag(self)} if self.optimizer in self._flagged else {}
         return {**state, **self._attributes(state), **flag}
 
     def __getstate__(self) -> dict[str, Any]:
@@ -115,20 +117,34 @@ class Hooks:
                 del vars(layer)["step"]
                 vars(layer).update({"step": step.previous} if step.previous else {})
 
-    def hear_from_scalers(self, once: bool = False) -> None:
-        """Has a `GradScaler` call `step` even on an overflow, which it would keep to itself."""
-        self._is_flagged_once = once and (self._is_flagged_once or not self._flagged)
+    def hear_from_scalers(self) -> None:
+        """Lets the guests count the overflows, which a `GradScaler` would keep to itself."""
         for layer in [*self.own_wrappers(), self.optimizer]:
             # With that argument the scaler would not set its attributes.
             is_old = "grad_scaler" in inspect.signature(type(layer).step).parameters
-            if not (getattr(layer, TAKES_SCALER, False) or is_old):
-                vars(layer)[TAKES_SCALER] = True
+            if not (layer in self._flagged or getattr(layer, TAKES_SCALER, False) or is_old):
+                vars(layer)[TAKES_SCALER] = _ScalerFlag(self)
                 self._flagged.append(layer)
+
+    def hear(self, scaler: Any, optimizer: Optimizer, kwargs: dict[str, Any]) -> None:
+        """Learns what a scaler is about to do. On an overflow, no step and no hook will follow."""
+        scale, overflowed = unscale_once(scaler, optimizer)
+        scaling = Scaling(scale, overflowed, is_undone=True)
+        if overflowed:
+            self._forget(self.optimizer)
+            self.run_guests(scaling, {key: kwargs[key] for key in self.takes() & kwargs.keys()})
+            self.end_step()
+        else:
+            self.scaling = scaling
 
     def _unflag(self) -> None:
         for layer in self._flagged:
             vars(layer).pop(TAKES_SCALER, None)
-        self._flagged, self._is_flagged_once = [], False
+        self._flagged = []
+
+    def is_last_hook(self) -> bool:
+        """Whether no hook of the user's will look at the gradients after the guests."""
+        return next(reversed(vars(self.optimizer)[HOOKS_BEFORE])) == _KEY
 
     def own_wrappers(self) -> list[Optimizer]:
         return [outer for outer in self.outers if not wrappers.is_a_trainers(outer)]
@@ -164,19 +180,23 @@ class Hooks:
         taken = {name: value for _, own in self._taken for name, value in own.items()}
         extras = {**self.extras, **{key: kwargs[key] for key in self.takes() & kwargs.keys()}}
         kwargs = {key: value for key, value in kwargs.items() if key not in extras}
-        rest, kwargs, loss = self.with_closure_run(args[1:], kwargs)
+        rest, kwargs, self._loss = self.with_closure_run(args[1:], kwargs)
         if not self.has_run:
-            self.run_guests(self.scaling or amp.scaling_in(taken), extras)
+            scaling = self.scaling or amp.scaling_in(taken)
+            self.scaling = None
+            self.run_guests(scaling, extras)
         self._depth = 1
-        if self.may_break_off and self._is_skipped():
-            self._after(optimizer, args, kwargs)
-            raise _SkippedError(loss)
         vars(optimizer).update(self._handed)
         return (args[0], *rest), kwargs
 
-    def _is_skipped(self) -> bool:
-        params = distinct(self.optimizer.param_groups) if self._lent else []
-        return bool(params) and all(param.grad is None for param in params)
+    def break_off_if_skipped(self, optimizer: Optimizer, args: Any, kwargs: Any) -> None:
+        """A last hook before the step. On a skip it leaves the step out, but not the hooks."""
+        params = distinct(optimizer.param_groups) if self._lent else []
+        if params and all(param.grad is None for param in params):
+            loss = self._loss
+            for hook in hooks_after(optimizer):
+                hook(optimizer, args, kwargs)
+            raise _SkippedError(loss)
 
     def run_guests(self, scaling: Scaling | None, extras: dict[str, Any]) -> None:
         for guest in self.guests:
@@ -200,8 +220,7 @@ class Hooks:
             param.grad = grad
         self._lent, self._depth, self.extras, self.scaling = [], 0, {}, None
         self.has_run = False
-        if self._is_flagged_once:
-            self._unflag()
+        self._loss = None
 
     def _forget(self, optimizer: Optimizer) -> None:
         """Drops what a step has left, as a failed one does. A scaler may have set it anew since."""
@@ -244,6 +263,26 @@ class Hooks:
         return list(map(version_of, distinct(self.optimizer.param_groups)))
 
 
+class _ScalerFlag:
+    """Answers whether an optimizer unscales its own gradients, and so learns of a scaler's step.
+
+    A plain True would also report the overflows. But then the user's hooks would see scaled
+    gradients, and Lightning and Fabric would refuse to clip.
+    """
+
+    def __init__(self, hooks: Hooks) -> None:
+        self._hooks = hooks
+
+    def __bool__(self) -> bool:
+        # Optimizers that share one norm must be unscaled together, which no scaler does.
+        if any(len(guest._hooks) > 1 for guest in self._hooks.guests):
+            return True
+        step = calling_scaler()
+        if step is not None:
+            self._hooks.hear(*step)
+        return False
+
+
 class _SkippedError(Exception):
     """Breaks a step off before it has begun. Its argument is the closure's loss."""
 
@@ -280,13 +319,13 @@ class _Step:
         return type(self._optimizer).step(self._optimizer, *args, **kwargs)
 
     def _step_unless_skipped(self, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
-        self._hooks.may_break_off = is_eager()
-        try:
+        if not is_eager():
             return self._step(args, kwargs)
+        try:
+            with self._optimizer.register_step_pre_hook(self._hooks.break_off_if_skipped):
+                return self._step(args, kwargs)
         except _SkippedError as skip:
             return skip.args[0]
-        finally:
-            self._hooks.may_break_off = False
 
     def _step_around(self, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
         wrapper, hooks, result = self._optimizer, self._hooks, None

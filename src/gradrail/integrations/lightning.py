@@ -68,9 +68,6 @@ class GradrailCallback(*_callback_classes()):  # type: ignore[misc]
                 "this optimizer was made after the batch had started, too late to be guarded; "
                 "replace optimizers in on_train_epoch_start or on_train_batch_end."
             )
-        # Only now, so that Lightning has unscaled the gradients for the other callbacks.
-        for hooks in self._handles[self._optimizers.index(optimizer)]._hooks:
-            hooks.hear_from_scalers(once=True)
 
     def on_train_batch_end(self, trainer: Any, pl_module: Any, *_: Any) -> None:
         for index, handle in enumerate(self._handles):
@@ -121,7 +118,7 @@ class GradrailCallback(*_callback_classes()):  # type: ignore[misc]
             for optimizer in optimizers:
                 handle = own.get(optimizer) or (spare.pop(0) if spare else None)
                 handle = handle or Attachment(self._tx, trainer.model, self._by_name)
-                handle._move_to([optimizer], hears_from_scalers=False)
+                handle._move_to([optimizer])
                 self._handles.append(handle)
             self._optimizers = optimizers
         if restored and len(restored) != len(self._handles):
