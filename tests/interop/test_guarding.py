@@ -88,6 +88,27 @@ def test_the_same_rule_twice_is_refused_until_the_first_is_removed():
     assert (weight, second.metrics()["clip_by_global_norm/norm"]) == (-2, 5)
 
 
+def test_attaching_again_to_a_copy_replaces_the_guard_that_it_came_with():
+    weight = zeros()
+    optimizer = optim.SGD([weight], 1.0)
+    attach(optimizer, guarded())
+    param, copied = copy.deepcopy((weight, optimizer))
+    attach(copied, guarded(2.0))
+    step(copied, {param: 5.0})
+    step(optimizer, {weight: 5.0})
+    assert (param, weight) == (-2, -1)
+
+
+def test_one_rule_may_be_attached_twice_under_different_masks():
+    a, b = zeros(), zeros()
+    optimizer = optim.SGD([a, b], 1.0)
+    attach(optimizer, gradrail.masked(gradrail.clip_by_value(1.0), [True, False]))
+    with pytest.warns(UserWarning, match="already attached"):
+        attach(optimizer, gradrail.masked(gradrail.clip_by_value(2.0), [False, True]))
+    step(optimizer, {a: 5.0, b: 5.0})
+    assert (a, b) == (-1, -2)
+
+
 def test_a_differentiable_step_has_the_clip_in_its_derivative():
     def moved(grad):
         weight = zeros(2, dtype=torch.float64).clone()

@@ -31,6 +31,7 @@ from gradrail._interop.hooks import Hooks
 from gradrail._interop.names import comparable, names_in
 from gradrail._interop.wrappers import layers_of
 from gradrail._tensors.leaves import Leaves
+from gradrail._transforms.partition import Partition
 
 
 def attach(
@@ -80,6 +81,7 @@ class Attachment:
         self._optimizers: list[Optimizer] = []
         self._hooks: list[Hooks] = []
         self._copied: ByParameter = {}
+        self._is_a_copy = False
         # For each optimizer that has yet to take the step that was decided: its gradients then.
         self._due: dict[Hooks, list[Any]] = {}
         self._primed: dict[Hooks, list[Any]] = {}
@@ -148,6 +150,7 @@ class Attachment:
         # The optimizer may not be whole yet, so the state is taken up when it is first needed.
         vars(self).update(state, _holder=Holder(stage_of(state["_tx"].tx, "tx")))
         self._holder.keeps = state["_holder"]
+        self._is_a_copy = True
 
     # Following the optimizers
 
@@ -157,10 +160,14 @@ class Attachment:
         if len({layers[-1] for layers in nests}) < max(len(nests), 1):
             raise ValueError("the list of optimizers must not be empty, nor hold one twice.")
         others = {x for layers in nests for x in Hooks.guests_of(layers[-1]) if x is not self}
-        for other in others:
-            _check_stacking(other._holder.runner.stage, self._holder.runner.stage)
+        stage = self._holder.runner.stage
+        # Whoever attaches to a copy again may not know that it is guarded, or have its handle.
+        replaced = {x for x in others if x._is_a_copy and _repeats(x._holder.runner.stage, stage)}
+        for other in others - replaced:
+            _check_stacking(other._holder.runner.stage, stage)
         self._follow([group for layers in nests for group in layers[-1].param_groups])
-        self.remove()
+        for handle in [self, *replaced]:
+            handle.remove()
         self._optimizers, self._hooks, self._due = optimizers, list(map(Hooks.on, nests)), {}
         # FSDP1's scaler lets the ranks agree on an overflow only if it does the unscaling itself.
         hears = self._holder.flat_shards is None
@@ -289,16 +296,29 @@ class _Portable:
         return _Portable, (self.tx,)
 
 
+def _repeats(first: Stage, second: Stage) -> bool:
+    """Whether some leaves are sure to meet the same rule in both."""
+    return repr(first) == repr(second) or bool(_rules_for_all(first) & _rules_for_all(second))
+
+
+def _rules_for_all(stage: Stage) -> set[str]:
+    """The names of the rules that no mask keeps from any leaf."""
+    if isinstance(stage, Rule):
+        return {stage.name}
+    inners = () if isinstance(stage, Partition) else stage.inners
+    return {name for inner in inners for name in _rules_for_all(inner)}
+
+
 def _check_stacking(first: Stage, second: Stage) -> None:
-    names = [{x.name for x in stage.walk() if isinstance(x, Rule)} for stage in (first, second)]
+    if not any(isinstance(stage, Rule) for stage in first.walk()):
+        return
     message = (
         f"{first!r} is already attached to this optimizer, and {second!r} would see only its "
         f"results. Remove the first handle, or attach one gradrail.chain of both."
     )
-    if names[0] & names[1]:
+    if _repeats(first, second):
         raise ValueError(message)
-    if names[0]:
-        warnings.warn(message, stacklevel=4)
+    warnings.warn(message, stacklevel=4)
 
 
 def _parameters(hooks: Hooks) -> list[Tensor]:
