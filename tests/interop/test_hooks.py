@@ -49,3 +49,36 @@ def test_a_later_hook_sees_the_clipped_gradient_and_none_on_a_skip(backend, kind
     assert (seen, ended) == ([None], [True])
     step(optimizer, {weight: [3.0, 4.0]})
     assert_close([seen[1], weight], [tensor([0.6, 0.8]), tensor([-0.6, -0.8])])
+
+
+def ours(params):
+    return gradrail.Optimizer(params, gradrail.sgd(1.0))
+
+
+def theirs(params):
+    return optim.SGD(params, 1.0)
+
+
+def test_a_hook_may_supply_the_closure():
+    weight = zeros()
+    optimizer = ours([weight])
+
+    def closure():
+        (2 * weight).backward()
+        return "loss"
+
+    optimizer.register_step_pre_hook(lambda _, args, kwargs: (args, {"closure": closure}))
+    assert (optimizer.step(), weight) == ("loss", -2)
+
+
+@pytest.mark.parametrize(("args", "kwargs"), [((), {}), ((int,), {}), ((), {"closure": int})])
+def test_hooks_get_the_arguments_as_they_were_passed(args, kwargs):
+    def arguments_seen(make):
+        optimizer = make([zeros()])
+        seen = []
+        for register in (optimizer.register_step_pre_hook, optimizer.register_step_post_hook):
+            register(lambda own, args, kwargs: seen.append((args[0] is own, args[1:], kwargs)))
+        optimizer.step(*args, **kwargs)
+        return seen
+
+    assert arguments_seen(ours) == arguments_seen(theirs) == [(True, args, kwargs)] * 2

@@ -2,8 +2,9 @@
 
 from __future__ import annotations
 
+import functools
 from collections.abc import Callable, Iterable
-from typing import Any
+from typing import Any, TypeVar, cast
 
 import torch
 from torch import Tensor
@@ -19,6 +20,19 @@ from gradrail._interop.names import comparable
 from gradrail._interop.stepper import Stepper
 
 _LOADED, _NAMES = "loaded", "param_names"
+_Step = TypeVar("_Step", bound=Callable[..., Any])
+
+
+def _with_hooks(step: _Step) -> _Step:
+    """Adds torch's wrapper only where it is noticed: it takes as long as a small model's step."""
+    watched = torch.optim.Optimizer.profile_hook_step(step)
+
+    @functools.wraps(step)
+    def either(optimizer: Optimizer, /, *args: Any, **kwargs: Any) -> Any:
+        return (watched if is_step_watched(optimizer) else step)(optimizer, *args, **kwargs)
+
+    either.hooked = True  # type: ignore[attr-defined]
+    return cast(_Step, either)
 
 
 class Optimizer(torch.optim.Optimizer):
@@ -50,17 +64,29 @@ class Optimizer(torch.optim.Optimizer):
         # FSDP1's scaler lets the ranks agree on an overflow only if it does the unscaling itself.
         setattr(self, TAKES_SCALER, self._stepper.flat_shards is None)
 
+    @_with_hooks
     def step(self, closure: Callable[[], Any] | None = None, **extras: Any) -> Any:
-        """Takes a step, which may overwrite the gradients, and returns what `closure` did.
+        """Takes a step, and returns what `closure` did. It may clip each `.grad` in place.
 
         Args:
             closure: Computes the gradients.
             extras: The further arguments that `tx` takes, such as the `weight=` of `accumulate`.
         """
-        # torch's wrapper takes as long as a small model's whole step.
-        return (_watched_step if is_step_watched(self) else _step)(self, closure, **extras)
-
-    step.hooked = True  # type: ignore[attr-defined]
+        loss = None
+        if closure is not None:
+            with torch.enable_grad():
+                loss = closure()
+        if "found_inf" not in vars(self):
+            self._stepper.step(self.param_groups, extras)
+            return loss
+        taken = amp.take(self)
+        scaling = amp.scaling_in(taken)
+        if scaling is None or self._stepper.screen(self.param_groups, extras, scaling):
+            self._stepper.step(self.param_groups, extras)
+        else:
+            amp.tell_accelerate(self)
+        vars(self).update(taken)
+        return loss
 
     @property
     def stepped(self) -> bool:
@@ -112,27 +138,6 @@ class Optimizer(torch.optim.Optimizer):
         given = rest.pop("state")
         self._stepper.start(rest["param_groups"], given.get(_LOADED, given), strict=True)
         super().__setstate__({**rest, TAKES_SCALER: self._stepper.flat_shards is None})
-
-
-def _step(optimizer: Optimizer, closure: Callable[[], Any] | None = None, **extras: Any) -> Any:
-    loss = None
-    if closure is not None:
-        with torch.enable_grad():
-            loss = closure()
-    if "found_inf" not in vars(optimizer):
-        optimizer._stepper.step(optimizer.param_groups, extras)
-        return loss
-    taken = amp.take(optimizer)
-    scaling = amp.scaling_in(taken)
-    if scaling is None or optimizer._stepper.screen(optimizer.param_groups, extras, scaling):
-        optimizer._stepper.step(optimizer.param_groups, extras)
-    else:
-        amp.tell_accelerate(optimizer)
-    vars(optimizer).update(taken)
-    return loss
-
-
-_watched_step = torch.optim.Optimizer.profile_hook_step(_step)
 
 
 def _set_aside(optimizer: torch.optim.Optimizer, saved: dict[str, Any]) -> dict[str, Any]:
