@@ -1,11 +1,13 @@
 """The state follows each parameter, whatever happens to it or to the others."""
 
+from functools import partial
+
 import pytest
 import torch
 
 import gradrail
 from gradrail import accumulate, chain
-from tests.interop.either import attached, either, step, zeros
+from tests.interop.either import attached, either, ours, step, zeros
 from tests.interop.test_attach import BATCHES, fit, guarded
 from tests.interop.test_optimizer import saved_and_loaded
 from tests.support import assert_close, assert_same, mlp, tensor
@@ -161,3 +163,54 @@ def test_the_handle_keeps_what_fits_unless_strict():
     with pytest.warns(UserWarning, match="skip_nonfinite starts afresh"):
         new[2].load_state_dict(handle.state_dict(), strict=False)
     assert_same(fit(*new[:2], BATCHES[3:]), fit(model, optimizer, BATCHES[3:]))
+
+
+def with_a_parents_step(params, tx):
+    class Subclass(torch.optim.SGD):
+        def step(self, closure=None):
+            return super().step(closure)
+
+    optimizer = Subclass(params, 1.0)
+    return optimizer, gradrail.attach(optimizer, tx(gradrail.chain()))
+
+
+LAZY = {
+    "a vector": gradrail.clip_by_leaf_ema(warmup=0, max_norm=9.0).chain,
+    "a moment": gradrail.trace(0.5).chain,
+    "a buffer": lambda end: gradrail.accumulate(end, 2),
+    "a mask": gradrail.masked(gradrail.trace(0.5), lambda path, leaf: "1." in path[0]).chain,
+}
+
+
+@pytest.mark.parametrize("make", [attached, with_a_parents_step, ours])
+@pytest.mark.parametrize("name", LAZY)
+def test_a_lazy_layers_state_starts_when_the_layer_does(backend, make, name):
+    def trained(layers):
+        model = torch.nn.ModuleList(layers)
+        optimizer, handle = make(model.named_parameters(), LAZY[name])
+        handle.state_dict()
+        for used in [1, 1, 2, 2, 2, 2]:
+            optimizer.zero_grad()
+            for layer in model[:used]:
+                if torch.nn.parameter.is_lazy(layer.weight):
+                    layer(torch.ones(2))
+                    torch.nn.init.zeros_(layer.weight)
+            optimizer.step(partial(backward, model[:used]))
+        return list(model.parameters())
+
+    def backward(layers):
+        sum(layer(tensor([3.0, 4.0])) for layer in layers).backward()
+
+    eager = [torch.nn.Linear(2, 1, bias=False) for _ in range(2)]
+    for layer in eager:
+        torch.nn.init.zeros_(layer.weight)
+    found = trained([torch.nn.LazyLinear(1, bias=False) for _ in range(2)])
+    assert_same(found, trained(eager))
+    assert all((weight < -1).all() for weight in found)
+
+
+def test_a_checkpoint_for_a_layer_that_is_still_lazy_is_refused():
+    saved = gradrail.Optimizer(torch.nn.Linear(2, 1).parameters(), gradrail.adam()).state_dict()
+    optimizer = gradrail.Optimizer(torch.nn.LazyLinear(1).parameters(), gradrail.adam())
+    with pytest.raises(ValueError, match="load the model's state_dict first"):
+        optimizer.load_state_dict(saved)

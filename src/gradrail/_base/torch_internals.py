@@ -238,7 +238,7 @@ def base_of(tensor: Tensor) -> Tensor:
 
 def version_of(tensor: Tensor) -> int:
     """A count of the writes to a tensor."""
-    return 0 if tensor.is_inference() else tensor._version
+    return 0 if torch.nn.parameter.is_lazy(tensor) or tensor.is_inference() else tensor._version
 
 
 def is_flat_parameter(param: Tensor) -> bool:

@@ -2,11 +2,14 @@
 
 from __future__ import annotations
 
+import contextlib
 import operator
+import warnings
 from typing import Any
 
 import torch
 from torch import Tensor
+from torch.nn.parameter import is_lazy
 
 from gradrail._base import checks, trees
 from gradrail._base.numbers import Flag, negate
@@ -69,8 +72,19 @@ class Holder:
         names: list[str] | None = None,
         model: Any = None,
     ) -> None:
-        """Starts a state for some parameters, and fills it from another."""
-        stage, fresh = self.runner.stage, self.fresh(active, keys, names)
+        """Starts a state for some parameters, and fills it from another.
+
+        A lazy layer's parameters have none until the layer has given them their shapes.
+        """
+        lazy = [param for param in params if is_lazy(param)]
+        if strict and any(by_parameter.has_own_entries(given.get(x, {})) for x in lazy):
+            raise ValueError(
+                "the checkpoint has a state for a lazy layer that has no shape yet; load the "
+                "model's state_dict first."
+            )
+        stage = self.runner.stage
+        active = [None if is_lazy(param) else param for param in active]
+        fresh = self.fresh(active, keys, names, is_early=bool(lazy))
         if given and any(isinstance(inner, Foreign) for inner in stage.walk()):
             # Its first state may hold the caller's own tensors.
             entries = [x.clone() if isinstance(x, Tensor) else x for x in trees.flatten(fresh)]
@@ -84,16 +98,26 @@ class Holder:
         exempt = tuple(x.settings for x in stage.walk() if x.name in _RIGHT_ON_ANY_PIECE)
         self.flat_shards = flat_shards.find(params, model, exempt)
 
-    def fresh(self, active: list[Any], keys: list[str] | None, names: list[str] | None) -> State:
+    def fresh(
+        self,
+        active: list[Any],
+        keys: list[str] | None,
+        names: list[str] | None,
+        is_early: bool = False,
+    ) -> State:
+        """A first state. If it `is_early`, a mask may select only layers that have yet to start."""
         like_grads = [param if param is None else _like_its_gradient(param) for param in active]
-        return self.runner.bare_init(as_tree(like_grads, keys), names)[0]
+        with warnings.catch_warnings() if is_early else contextlib.nullcontext():
+            if is_early:
+                warnings.filterwarnings("ignore", "the function given as")
+            return self.runner.bare_init(as_tree(like_grads, keys), names)[0]
 
     def _still_valid(self, given: ByParameter) -> ByParameter:
         """Without what was learnt for another shape, or on the meta device, which has no values."""
         forms = dict(zip(self.params, self._forms, strict=True))
         if any(form[2].type == "meta" and not param.is_meta for param, form in forms.items()):
             return {}
-        reshaped = {param for param, form in forms.items() if form[0] != param.shape}
+        reshaped = {param for param, form in forms.items() if form[0] != _shape(param)}
         return {p: by_parameter.shared(own) if p in reshaped else own for p, own in given.items()}
 
     def call(self, extras: dict[str, Any], inplace: bool = True) -> Call:
@@ -166,7 +190,11 @@ def are_same(these: list[Any], those: list[Any]) -> bool:
 
 
 def _forms(params: list[Tensor]) -> list[Any]:
-    return [(param.shape, param.dtype, param.device) for param in params]
+    return [(_shape(param), param.dtype, param.device) for param in params]
+
+
+def _shape(param: Tensor) -> torch.Size | None:
+    return None if is_lazy(param) else param.shape
 
 
 def _like_its_gradient(param: Tensor) -> Tensor:

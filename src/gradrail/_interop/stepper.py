@@ -7,6 +7,7 @@ from typing import Any
 
 import torch
 from torch import Tensor
+from torch.nn.parameter import is_lazy
 
 from gradrail._base import trees
 from gradrail._core.transformation import Pair, stage_of
@@ -118,7 +119,8 @@ class Stepper(Holder):
         ):
             return False
         pairs = zip(self.params, self.active, strict=True)
-        woken = any(own is None and (p.requires_grad or p.grad is not None) for p, own in pairs)
+        asleep = [param for param, own in pairs if own is None and not is_lazy(param)]
+        woken = any(param.requires_grad or param.grad is not None for param in asleep)
         return not woken and self.is_for(self.params)
 
 
