@@ -1,6 +1,7 @@
 """Once attached, the step is guarded, or there is a refusal."""
 
 import copy
+import inspect
 import pickle
 
 import pytest
@@ -239,3 +240,57 @@ def test_a_nan_that_is_zeroed_before_a_wrapper_is_transformed_only_once():
     attach(wrapper, gradrail.zero_nonfinite().chain(gradrail.scale(0.5)))
     step(wrapper, {weight: [NAN, 4.0]})
     assert_same([weight, *wrapper.seen], [tensor([0, -2]), tensor([0, 2])])
+
+
+class Clearing(Wrapper):
+    """It steps at every `period`-th call, and then clears the gradients."""
+
+    def __init__(self, inner, period):
+        super().__init__(inner)
+        self.period = period
+        self.param_groups[0]["calls"] = 0
+
+    def step(self):
+        self.param_groups[0]["calls"] += 1
+        if self.param_groups[0]["calls"] % self.period == 0:
+            self.inner.step()
+            self.inner.zero_grad()
+
+
+@pytest.mark.parametrize(
+    ("period", "tx", "grads", "moved"),
+    [
+        (1, guarded(), [1.0, NAN, 1.0, 1.0], -3),
+        (1, gradrail.accumulate(guarded(9.0), 2), [1.0, 3.0, 1.0, 3.0], -4),
+        (2, guarded(9.0), [1.0, 3.0, 1.0, 3.0], -8),
+    ],
+)
+def test_a_wrapper_may_count_its_calls_and_clear_the_gradients(period, tx, grads, moved):
+    weight = zeros()
+    wrapper = Clearing(optim.SGD([weight], 1.0), period)
+    attach(wrapper, tx)
+    for grad in grads:
+        (weight * grad).backward()
+        wrapper.step()
+    assert weight == moved
+
+
+def test_a_scaler_may_step_a_wrapper_that_attach_has_not_seen():
+    class Forwarding:
+        def __getattr__(self, name):
+            return getattr(optimizer, name)
+
+    weight = zeros()
+    optimizer = optim.SGD([weight], 1.0)
+    handle = attach(optimizer, guarded())
+    scaler = torch.amp.GradScaler("cpu")
+    for grad in (0.25, NAN):
+        scaled_step(scaler, Forwarding(), weight * grad)
+    assert (weight, handle.metrics()["skip_nonfinite/skipped_steps"]) == (-0.25, 1)
+
+
+def test_a_step_that_is_not_torchs_can_still_be_inspected():
+    optimizer = Subclass([zeros()])
+    attach(optimizer, guarded())
+    assert (optimizer.step.__name__, optimizer.step.__self__) == ("step", optimizer)
+    assert list(inspect.signature(optimizer.step).parameters) == ["closure"]

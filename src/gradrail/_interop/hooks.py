@@ -5,6 +5,7 @@ from __future__ import annotations
 import inspect
 from collections import OrderedDict
 from collections.abc import Callable
+from types import MethodType
 from typing import Any, Protocol
 
 import torch
@@ -25,7 +26,7 @@ from gradrail._base.torch_internals import (
 )
 from gradrail._interop import amp, wrappers
 from gradrail._interop.amp import Scaling
-from gradrail._interop.groups import distinct
+from gradrail._interop.groups import Groups, distinct
 
 _KEY = "_gradrail"
 
@@ -39,6 +40,9 @@ class Guest(Protocol):
     def _before_step(self, hooks: Hooks, scaling: Scaling | None, extras: dict[str, Any]) -> None:
         """Changes the gradients, for this step alone through `lend` and `hand_over`."""
 
+    def _refreshed(self) -> Any:
+        """Its holder, once that has followed the parameters."""
+
     def _has_decided(self, hooks: Hooks) -> bool:
         """Whether this step's gradients were transformed when another optimizer stepped."""
 
@@ -49,9 +53,12 @@ class Hooks:
     Attributes:
         outers: The wrappers around the optimizer that `attach` has seen.
         open_steps: How many `_Step`s are under way.
+        reached: How many steps have reached the optimizer.
         has_run: Whether one of those has run the transformations already.
         extras, scaling: What the `step` of a wrapper was given for the step under way.
     """
+
+    reached = 0
 
     def __init__(self, optimizer: Optimizer) -> None:
         self.optimizer = optimizer
@@ -176,6 +183,7 @@ class Hooks:
             return None
         if not self.has_run:
             self._forget(optimizer)
+        self.reached += 1
         self._taken = [(x, amp.take(x)) for x in [*self.own_wrappers(), optimizer]]
         taken = {name: value for _, own in self._taken for name, value in own.items()}
         extras = {**self.extras, **{key: kwargs[key] for key in self.takes() & kwargs.keys()}}
@@ -207,18 +215,24 @@ class Hooks:
         self._depth -= 1
         if self._depth > 0:
             return
-        lent, taken = self._lent, self._taken
+        self.give_back()
+        taken = self._taken
         self._forget(optimizer)
-        self._lent = lent
         for layer, attributes in taken:
             vars(layer).update(attributes)
         if not self.open_steps:
             self.end_step()
 
-    def end_step(self) -> None:
+    def give_back(self) -> None:
         for param, grad in reversed(self._lent):
             param.grad = grad
-        self._lent, self._depth, self.extras, self.scaling = [], 0, {}, None
+        self._lent = []
+
+    def end_step(self) -> None:
+        self.give_back()
+        self._depth = 0
+        self.extras = {}
+        self.scaling = None
         self.has_run = False
         self._loss = None
 
@@ -299,6 +313,13 @@ class _Step:
     def __getstate__(self) -> dict[str, Any]:
         return {**vars(self), "previous": None}  # a scheduler's wrapper steps the original
 
+    def __getattr__(self, name: str) -> Any:
+        """Lets it be inspected like the method that it stands for."""
+        if name not in ("__name__", "__qualname__", "__self__", "__func__", "__wrapped__"):
+            raise AttributeError(name)
+        method = MethodType(type(self._optimizer).step, self._optimizer)
+        return method if name == "__wrapped__" else getattr(method, name)
+
     def __call__(self, *args: Any, **kwargs: Any) -> Any:
         optimizer, hooks = self._optimizer, self._hooks
         setattr(optimizer, HAS_STEPPED, True)
@@ -329,28 +350,42 @@ class _Step:
 
     def _step_around(self, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
         wrapper, hooks, result = self._optimizer, self._hooks, None
-        holders = [guest._holder for guest in hooks.guests]
+        holders = [guest._refreshed() for guest in hooks.guests]
         for guest in [guest for guest in hooks.guests if not guest._has_decided(hooks)]:
             guest._holder.keeps = [False]  # unless the wrapper passes the step on
         if wrappers.is_a_trainers(wrapper):
             return self._step(args, kwargs)
-        groups, taken = [dict(group) for group in wrapper.param_groups], amp.take(wrapper)
+        groups = getattr(wrapper, "param_groups", hooks.optimizer.param_groups)
+        old_groups = [dict(group) for group in groups]
+        reached = hooks.reached
+        taken = amp.take(wrapper)
         scaling = amp.scaling_in(taken)
         if not (hooks.has_run or wrappers.makes_its_gradients(wrapper)):
             # The wrapper may read the gradients, so it gets neither scaled ones nor a skipped NaN.
             args, kwargs, result = hooks.with_closure_run(args, kwargs)
-            if not holders[0].largest(distinct(wrapper.param_groups)).isfinite():
+            if not holders[0].largest(distinct(groups)).isfinite():
                 hooks.run_guests(scaling, hooks.extras)
                 hooks.has_run = True
             elif scaling and not hooks.guests[0]._has_decided(hooks):
                 holders[0].undo(scaling)
                 scaling = scaling._replace(is_undone=True)
         hooks.scaling = scaling or hooks.scaling
-        if not hooks.has_run or all(holder.stepped() for holder in holders):
+        is_left_out = hooks.has_run and not all(holder.stepped() for holder in holders)
+        if not is_left_out:
             result = self._step(args, kwargs)
         vars(wrapper).update(taken)
-        if not all(holder.stepped() for holder in holders):
-            # Lookahead counts its steps in the groups.
-            for group, old in zip(wrapper.param_groups, groups, strict=False):
-                group |= {key: value for key, value in old.items() if type(value) is int}
+        was_passed_on = hooks.reached != reached
+        if is_left_out or (was_passed_on and not all(holder.stepped() for holder in holders)):
+            self._undo_a_skip(groups, old_groups, holders[0])
         return result
+
+    def _undo_a_skip(self, groups: Groups, old_groups: Groups, holder: Any) -> None:
+        # Lookahead counts its steps in the groups.
+        for group, old in zip(groups, old_groups, strict=False):
+            group |= {key: value for key, value in old.items() if type(value) is int}
+        # Some wrappers clear or replace the gradients in `step`, which a NaN would never reach.
+        self._hooks.give_back()
+        params = distinct(groups)
+        if not holder.largest(params).isfinite():
+            for param in params:
+                param.grad = None
