@@ -294,3 +294,13 @@ def test_a_step_that_is_not_torchs_can_still_be_inspected():
     attach(optimizer, guarded())
     assert (optimizer.step.__name__, optimizer.step.__self__) == ("step", optimizer)
     assert list(inspect.signature(optimizer.step).parameters) == ["closure"]
+
+
+def test_a_pickle_keeps_the_names_but_not_the_model():
+    model = mlp()
+    model.cannot_be_pickled = lambda: None
+    optimizer = optim.SGD(model.parameters())
+    attach(optimizer, gradrail.skip_nonfinite(max_consecutive=0), model=model)
+    loaded = pickle.loads(pickle.dumps(optimizer))
+    with pytest.raises(RuntimeError, match=r"grads\['2.bias'\]"):
+        step(loaded, {loaded.param_groups[0]["params"][-1]: [NAN, NAN]})

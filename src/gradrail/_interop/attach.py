@@ -5,6 +5,7 @@ from __future__ import annotations
 import pickle
 import warnings
 from collections.abc import Callable, Mapping, Sequence
+from types import MappingProxyType
 from typing import Any
 
 import torch
@@ -28,7 +29,7 @@ from gradrail._interop.fixed_state import FixedState
 from gradrail._interop.groups import Groups, distinct, parameters_of
 from gradrail._interop.holder import Holder, has_no_rate
 from gradrail._interop.hooks import Hooks
-from gradrail._interop.names import comparable, names_in
+from gradrail._interop.names import comparable, names_in, names_of
 from gradrail._interop.wrappers import layers_of
 from gradrail._tensors.leaves import Leaves
 from gradrail._transforms.partition import Partition
@@ -74,6 +75,9 @@ def attach(
 
 class Attachment:
     """The handle that `attach` returns."""
+
+    # A copy has the parameters' names in place of the model, which may be large or not picklable.
+    _names: Mapping[Tensor, str] = MappingProxyType({})
 
     def __init__(self, tx: Pair, model: nn.Module | None, by_name: bool) -> None:
         self._tx, self._model, self._by_name = _Portable(tx), model, by_name
@@ -143,6 +147,8 @@ class Attachment:
     def __getstate__(self) -> dict[str, Any]:
         holder = self._holder
         state = {**vars(self), "_due": {}, "_primed": {}, "_on_loan": {}, "_holder": holder.keeps}
+        if self._model is not None:
+            state |= {"_model": None, "_names": names_of(self._model)}
         inners = [hooks.optimizer for hooks in self._hooks]
         return {**state, "_optimizers": inners, "_copied": self._copied or dict(holder.split())}
 
@@ -184,7 +190,8 @@ class Attachment:
     def _follow(self, groups: Groups) -> None:
         holder, (params, keys) = self._holder, parameters_of(groups)
         if holder.fixed is None or not holder.is_for(params):
-            names = keys if self._model is None else names_in(self._model, params, keys)
+            known = self._names if self._model is None else names_of(self._model)
+            names = names_in(known, params, keys) if known or self._model is not None else keys
             given = self._copied if holder.fixed is None else holder.split()
             keys = names if self._by_name else keys
             holder.adopt(params, params, keys, given, names=names, model=self._model)

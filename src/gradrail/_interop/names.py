@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import re
+from collections.abc import Mapping
 
 from torch import Tensor, nn
 from torch.nn.parallel import DataParallel, DistributedDataParallel
@@ -13,15 +14,21 @@ _WRAPPERS = re.compile(
 )
 
 
-def names_in(model: nn.Module, params: list[Tensor], others: list[str] | None) -> list[str]:
-    """A parameter from outside the model has its name in `others`, or else its position."""
+def names_of(model: nn.Module) -> dict[Tensor, str]:
+    """The name of each of a model's parameters."""
     is_parallel = any(
         isinstance(x, (DataParallel, DistributedDataParallel)) for x in model.modules()
     )
     own: dict[Tensor, str] = {
         param: _WRAPPERS.sub("", name) for name, param in model.named_parameters()
     }
-    own = {param: x.removeprefix("module." * is_parallel) for param, x in own.items()}
+    return {param: x.removeprefix("module." * is_parallel) for param, x in own.items()}
+
+
+def names_in(
+    own: Mapping[Tensor, str], params: list[Tensor], others: list[str] | None
+) -> list[str]:
+    """A parameter without a name of its `own` has the one in `others`, or else its position."""
     taken = set(own.values())
     rest = [name if name not in taken else str(index) for index, name in enumerate(others or ())]
     return [own.get(param) or (rest[i] if rest else str(i)) for i, param in enumerate(params)]
