@@ -117,3 +117,16 @@ def test_nested_groups_weigh_as_much_as_their_micro_batches(way):
     for grad, weight in [(1, 99), (1, 1), (5, 1), (5, 9)]:
         updates, state = tx.update([tensor(grad)], state, weight=weight)
     assert updates[0].item() == pytest.approx(150 / 110)
+
+
+def test_a_schedule_may_end_at_the_last_step_that_is_emitted(inplace):
+    limits = [1.0, 2.0]
+    tx = gradrail.accumulate(gradrail.clip_by_global_norm(lambda step: limits[step]), 2)
+    state = tx.init(tensor(0.0))
+    for expected in [0.0, 1.0, 0.0, 2.0, 0.0]:
+        updates, state = tx.update(tensor(8.0), state, inplace=inplace)
+        assert updates == expected
+    grad = tensor(8.0)
+    with pytest.raises(IndexError):
+        tx.update(grad, state, inplace=inplace)
+    assert grad == 8

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 from collections.abc import Callable, Mapping, Sequence
+from functools import partial
 from typing import Any, TypeAlias
 
 import numpy as np
@@ -138,9 +139,13 @@ class Rule(Stage):
         grouping = leaves._grouped()
         python_numbers = self.settings.python_numbers
         values: Values = read_fields(fields) if grouping.on_host and python_numbers else fields
-        arguments = self.arguments(
-            values, grouping.device, grouping.on_host, leaves, call.overrides
-        )
+        try:
+            arguments = self.arguments(
+                values, grouping.device, grouping.on_host, leaves, call.overrides
+            )
+        except LookupError as error:  # a schedule may be a list that ends at the last applied step
+            call.holds += 1
+            return partial(_raise_unless_skipped, error, state)
         if not python_numbers:
             arguments = {name: _as_tensor(x, grouping.device) for name, x in arguments.items()}
         if self.constants is None:
@@ -251,6 +256,13 @@ class Rule(Stage):
         if old_moments:
             following["moments"] = moments.following(leaves, old_moments, moved, keep)
         return following
+
+
+def _raise_unless_skipped(error: Exception, state: State, leaves: Leaves) -> State:
+    if leaves._keep is not False:
+        raise error
+    leaves._call.holds -= 1
+    return state
 
 
 def is_by_leaf(name: str, field: Any, count: int) -> bool:
