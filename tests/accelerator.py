@@ -38,7 +38,7 @@ class NoWaiting(TorchDispatchMode):
 
 
 def strides(tensor):
-    return [x for x, size in zip(tensor.stride(), tensor.shape, strict=True) if size > 1]
+    return [x for x, size in zip(tensor.stride(), tensor.shape, strict=True) if size != 1]
 
 
 class Graph(TorchDispatchMode):

@@ -239,3 +239,18 @@ def test_a_leaf_with_gaps_is_copied_so_that_the_others_keep_their_one_launch(acc
     assert result[0] is grads[0]
     assert_rounds_to(result, expected)
     assert "clone" in seen.names
+
+
+@pytest.mark.parametrize("make", [gradrail.adamw, lambda lr: gradrail.sgd(lr, 0.9)])
+@pytest.mark.parametrize("dtype", [torch.float32, torch.bfloat16])
+@pytest.mark.parametrize("count", [1, 2])
+def test_an_empty_leaf_with_other_strides_stays_out_of_torchs_kernels(
+    accelerator, make, dtype, count
+):
+    params = [torch.zeros(3, 0, dtype=dtype), torch.zeros(1, dtype=dtype)][:count]
+    grads = [torch.empty_strided((3, 0), (1, 3), dtype=dtype), torch.ones(1, dtype=dtype)][:count]
+    tx = make(0.5)
+    state = tx.init(params)
+    with NoWaiting():
+        tx.step(params, grads, state)
+    assert_close(params, [torch.zeros(3, 0).to(dtype), tensor([-0.5], dtype)][:count])

@@ -187,7 +187,11 @@ class _Stepper:
 
 
 def _fused(batch: _Batch, formula: Formula, pending: dict[str, Tensor | None]) -> None:
-    grads, params, first, second, counts = batch
+    # CUDA's kernels compare the strides even of empty tensors, which may differ.
+    filled = [position for position, grad in enumerate(batch.grads) if grad.numel()]
+    if not filled:
+        return
+    grads, params, first, second, counts = (x and [x[i] for i in filled] for x in batch)
     lr = move(cast(-formula.rate, torch.float32), grads[0].device)
     decay = formula.coupled or formula.decoupled
     common = {"lr": lr, "weight_decay": decay, "maximize": False, **pending}
