@@ -11,7 +11,7 @@ import optree
 import torch
 from torch import Tensor
 
-from gradrail._base.numbers import wide_dtype
+from gradrail._base.numbers import move, wide_dtype
 from gradrail._base.trees import State
 from gradrail._core import pairing, salvage
 from gradrail._core.entries import Entries, by_leaf, entries_of, is_within, keys_in, map_entries
@@ -163,10 +163,13 @@ def _fits(path: str, stored: Any, fresh: Any, casts: bool) -> bool:
     narrowed = stored.dtype == torch.float64 and (
         is_mean or fresh.dtype == wide_dtype(fresh.device)
     )
+    *outer, name = path.split("/")
+    is_working_memory = name.startswith("_") and "moments" not in outer
+    widened = is_working_memory and (stored.dtype, fresh.dtype) == (torch.float32, torch.float64)
     is_cast = casts and stored.is_floating_point() and fresh.is_floating_point()
     return (
         stored.shape == fresh.shape
-        and (stored.dtype == fresh.dtype or narrowed or is_cast)
+        and (stored.dtype == fresh.dtype or narrowed or widened or is_cast)
         and shards.local(stored).shape == shards.local(fresh).shape
     )
 
@@ -180,9 +183,16 @@ def describe(entry: Any) -> str:
     return f"{entry.dtype} of shape {tuple(entry.shape)}{shard}"
 
 
+def copy_entry(target: Tensor, stored: Tensor) -> None:
+    """Copies from any device and dtype. MPS cannot change both at once where float64 is one."""
+    with torch.no_grad():
+        own = shards.local(target)
+        own.copy_(move(shards.local(stored), own.device))
+
+
 def _restored(stored: Any, fresh: Any) -> Any:
     if not isinstance(stored, Tensor):
         return stored
     restored = torch.empty_like(fresh)
-    shards.local(restored).copy_(shards.local(stored.detach()))
+    copy_entry(restored, stored)
     return restored.requires_grad_(fresh.requires_grad)

@@ -9,6 +9,7 @@ from typing import Any, TypeAlias
 import torch
 from torch import Tensor
 
+from gradrail._backends.rounding import round_inward
 from gradrail._base import checks, trees
 from gradrail._base.devices import LAZY_DEVICES
 from gradrail._base.numbers import INF, Number, as_tensor, is_zero
@@ -68,11 +69,13 @@ class Hyperparameter:
             number = checks.real(self.name, value.item(), self._low, self.high)
             return as_tensor(value, device) if needs_grad(value) else number
         value = as_tensor(value, device)
+        # Without float64, a bound such as the largest float could not even be compared with.
+        low, high = round_inward(self._low, self.high, value.dtype)
         if device.type in LAZY_DEVICES:  # an assert would stall these
-            return value.clamp(self._low, self.high)
-        within = value >= self._low
+            return value.clamp(float(low), float(high))
+        within = value >= low
         require(
-            within if self.high == INF else within & (value <= self.high),
+            within if high == INF else within & (value <= high),
             f"{self.name} must be {checks.describe_range(self._low, self.high)}.",
         )
         return value

@@ -10,7 +10,6 @@ from collections import defaultdict
 from collections.abc import Mapping
 from typing import Any, TypeAlias
 
-import torch
 from torch import Tensor
 
 from gradrail._base.trees import State
@@ -95,8 +94,7 @@ def fill(
         elif not isinstance(entry, Tensor):
             others[key.removeprefix(_SHARED)] = stored[place]
         elif _shapes(stored[place]) == _shapes(entry):
-            with torch.no_grad():
-                shards.local(entry).copy_(shards.local(stored[place]))
+            checkpoint.copy_entry(entry, stored[place])
         else:
             found, expected = checkpoint.describe(stored[place]), checkpoint.describe(entry)
             faults.append(f"{what} is {found}, not {expected}")
