@@ -21,6 +21,7 @@ from gradrail._core.fused_clip import FusedClip
 from gradrail._core.moments import counted
 from gradrail._core.rule import Rule, Values
 from gradrail._core.stage import plan_each
+from gradrail._tensors import aliasing
 from gradrail._tensors.arithmetic import ByLeaf, Operand, product
 from gradrail._tensors.call import Call, Overrides
 from gradrail._tensors.leaves import Leaves
@@ -163,6 +164,11 @@ class FusedOptimizer:
     def _all_on_device(self, leaves: Leaves, states: list[State], apply: bool) -> Flag | None:
         """The kernel checks the trees in bulk, so only the rules before it are planned."""
         first = len(self._before)
+        if apply and len(leaves._present) < len(leaves):
+            # A tied parameter's gradient belongs at its first place, which may now have none.
+            tied = aliasing.repeats(trees.flatten(leaves._call.params), by_memory=True)
+            if any(index in leaves._present for index in tied):
+                return None
         leaves._use(self.rules[0].settings)
         runs = plan_each(self._before, leaves, states[:first])
         grouping = leaves._grouped()

@@ -136,8 +136,9 @@ class Runner:
         """Any step, from the unpacked states."""
         self._check_extras(call.extras)
         params, inplace = call.params, call.inplace
-        target = Target(params, grads, "grads", inplace)
+        target = Target(params, grads, "grads", inplace, call.is_an_optimizers)
         leaves = Leaves(target.updates, call)
+        leaves._positions = target.positions()
         self._run(
             leaves, states, inplace and not (shards.any_in(params) or call.flat_shards), target
         )

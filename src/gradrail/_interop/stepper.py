@@ -57,6 +57,7 @@ class Stepper(Holder):
         self.refresh(groups)
         grads, call = as_tree(gradients_of(self.params), self.keys), self.call(extras)
         call.overrides = overrides
+        call.is_an_optimizers = True
         with torch.no_grad():
             moved, state = self.runner.checked_step(grads, list(self.fixed.parts), call)
             for param, result in zip(self.params, trees.flatten(moved), strict=True):

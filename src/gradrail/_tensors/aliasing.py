@@ -50,7 +50,8 @@ def overlapping_any(tensors: list[Any], others: list[Any]) -> list[int]:
 def repeats(tensors: list[Any], by_memory: bool) -> dict[int, int]:
     """For each tensor that came earlier in the list too, the index where it first did.
 
-    With `by_memory`, another view of exactly the same entries is the same tensor.
+    With `by_memory`, another view of exactly the same entries is the same tensor, as in a
+    `state_dict`. Not so one that requires grad, since autograd gives it a gradient of its own.
     """
     firsts: dict[Any, int] = {}
     found = {}
@@ -59,6 +60,7 @@ def repeats(tensors: list[Any], by_memory: bool) -> dict[int, int]:
             key: Any = tensor
             if (
                 by_memory
+                and not tensor.requires_grad
                 and _has_address(tensor)
                 and tensor.layout == torch.strided
                 and tensor.numel()

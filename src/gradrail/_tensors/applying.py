@@ -49,10 +49,13 @@ class Target:
             shares memory with a parameter, as the gradient of `w**2 / 2` might.
     """
 
-    def __init__(self, params: Tree, updates: Tree, name: str, inplace: bool) -> None:
+    def __init__(
+        self, params: Tree, updates: Tree, name: str, inplace: bool, are_distinct: bool = False
+    ) -> None:
         trees.require_alike(updates, name, params, "params")
         self._params, self._flat, self._inplace = params, trees.flatten(params), inplace
-        self._repeats = aliasing.repeats(self._flat, by_memory=inplace and is_eager())
+        by_memory = inplace and is_eager()
+        self._repeats = {} if are_distinct else aliasing.repeats(self._flat, by_memory)
         flat = trees.flatten(updates)
         for index, first in self._repeats.items():
             flat[first] = flat[index] if flat[first] is None else flat[first]
@@ -62,6 +65,12 @@ class Target:
         for index in shared:
             flat[index] = flat[index].clone()
         self.updates = trees.rebuild(updates, flat) if self._repeats or shared else updates
+
+    def positions(self) -> list[int] | None:
+        """The indices of the leaves that may get an update, or None if all may."""
+        if not self._repeats:
+            return None
+        return [index for index in range(len(self._flat)) if index not in self._repeats]
 
     def check(self, leaves: Leaves) -> None:
         for index, update in leaves._present.items():
@@ -77,12 +86,14 @@ class Target:
         results = list(self._flat)
         inplace = self._inplace and not self._has_history(updates)
         in_batches: dict[Any, tuple[list[Tensor], list[Tensor]]] = {}
+        # A multi-tensor kernel would race on parameters that share memory.
+        shared = set(aliasing.overlapping_any(self._flat, []) if inplace else ())
         with torch.set_grad_enabled(torch.is_grad_enabled() and not inplace):
             for index, update in updates.items():
                 param = results[index]
                 if not inplace or aliasing.is_unwritable(param):
                     results[index] = _sum(param, update)
-                elif param.dtype in COMMON_DTYPES and update.dtype in COMMON_DTYPES:
+                elif index not in shared and {param.dtype, update.dtype}.issubset(COMMON_DTYPES):
                     traits = type(param), type(update), param.device, param.dtype, update.dtype
                     targets, terms = in_batches.setdefault(traits, ([], []))
                     targets.append(param)

@@ -53,6 +53,8 @@ class Call:
         differentiates: Whether a hyperparameter of any stage needs its derivative.
         has_group: Whether any stage has a `process_group`.
         flat_shards: What FSDP1 has done to the parameters, if anything.
+        is_an_optimizers: Whether the parameters are distinct and the updates are their `.grad`,
+            which may be clipped but must not be overwritten with anything else.
         names: What errors call the leaves, in place of their paths.
         keeps: The flags of the skips that have ended. A partition adds a list of its parts' lists.
         group_weight: Inside an `accumulate`, the total weight of the group that it is passing on.
@@ -62,6 +64,7 @@ class Call:
     notes: Notes  # only in `init`
     flat_shards: FlatShards | None = None
     names: list[str] | None = None
+    is_an_optimizers = False
 
     def __init__(
         self,

@@ -53,7 +53,8 @@ def add(leaves: Leaves, means: Buffers, share: Number) -> Buffers:
 def hand_over(leaves: Leaves, means: Buffers, dtypes: Buffers, seen: list[bool] | None) -> None:
     """Makes the means the updates. Leaves known not to be `seen` stay `None`."""
     present, updates = leaves._present, {}
-    for index, mean in enumerate(means):
+    for index in leaves._routed():
+        mean = means[index]
         if index in present:
             updates[index] = narrowed_like(mean, present[index])
         elif mean is not None and (seen is None or seen[index]):

@@ -12,6 +12,8 @@ typedef struct {
     Formula formula;
     PyObject *lists[ROLES]; /* NULL where the step has none */
     Batch *all;
+    char **idle; /* the parameters so far that have no gradient */
+    size_t idle_count;
 
     /* These have an entry for each gradient that is not None. */
     Batch *grads;
@@ -39,6 +41,19 @@ static int admit(const Step *step, int role, PyObject *tensor, Format format, Fo
     return !(is_output(step, role) && is_inference(tensor));
 }
 
+/* Whether a parameter is also listed earlier without a gradient, where its state then is. */
+static int is_tied_to_an_idle_one(const Step *step, const Leaf *param) {
+    for (size_t i = 0; i < step->idle_count; i++)
+        if (step->idle[i] == param->data) return 1;
+    return 0;
+}
+
+static void note_idle(Step *step, PyObject *param) {
+    Leaf leaf;
+    if (step->formula.apply && describe_alike(&param, &leaf, 1) && leaf.size)
+        step->idle[step->idle_count++] = leaf.data;
+}
+
 static int gather(Step *step, Py_ssize_t length) {
     Batch *grads = step->grads, *all = step->all;
     for (Py_ssize_t index = 0; index < length; index++) {
@@ -47,9 +62,12 @@ static int gather(Step *step, Py_ssize_t length) {
             tensors[role] = step->lists[role] ? PyList_GetItem(step->lists[role], index) : NULL;
             if (tensors[role]) fetch_tensors(step->lists[role], index);
         }
-        if (tensors[GRAD] == Py_None) continue;
+        if (tensors[GRAD] == Py_None) {
+            note_idle(step, tensors[PARAM]);
+            continue;
+        }
         Leaf *leaves = &all->leaves[all->count];
-        if (!describe_alike(tensors, leaves, ROLES)) return 0;
+        if (!describe_alike(tensors, leaves, ROLES) || is_tied_to_an_idle_one(step, &leaves[PARAM])) return 0;
         for (int role = 0; role < ROLES; role++) {
             if (tensors[role] && !admit(step, role, tensors[role], leaves[role].format, leaves->format))
                 return 0;
@@ -117,7 +135,9 @@ static PyObject *run(Step *step, PyObject *parts, Clip *clip) {
     step->all = malloc(sizeof(Batch) + ROLES * (size_t)length * sizeof(Leaf));
     step->partners = malloc(((size_t)length + 1) * sizeof *step->partners);
     step->indices = malloc(((size_t)length + 1) * sizeof *step->indices);
-    if (!step->grads || !step->all || !step->partners || !step->indices) return PyErr_NoMemory();
+    step->idle = malloc(((size_t)length + 1) * sizeof *step->idle);
+    if (!step->grads || !step->all || !step->partners || !step->indices || !step->idle)
+        return PyErr_NoMemory();
     *step->all = (Batch){0};
     if (!gather(step, length) || !count_steps(step, parts, (size_t)length)) return declined();
     PyObject *result = clip->limit == Py_None ? Py_NewRef(Py_True) : decide(step->grads, clip);
@@ -178,5 +198,6 @@ DEFINE(optimize) {
     free(step.all);
     free(step.partners);
     free(step.indices);
+    free(step.idle);
     return result;
 }
