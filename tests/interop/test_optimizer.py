@@ -365,3 +365,35 @@ def test_muon_beside_adamw_shares_one_norm_and_one_skip():
                 peer.step()
     assert_close(fit(model, optimizer, BATCHES), list(other.parameters()), rtol=1e-4, atol=1e-5)
     assert_close(optimizer.metrics()["clip_by_global_norm/norm"], norm, rtol=1e-4, atol=0)
+
+
+@gradrail.factory
+def signs():
+    return gradrail.Rule(lambda params: {}, lambda grads, state: (grads.map_(torch.sign), {}))
+
+
+@pytest.mark.parametrize("dtype", [torch.float32, torch.bfloat16])
+@pytest.mark.parametrize("before", [chain(), guarded(chain())])
+@pytest.mark.parametrize(
+    "make",
+    [
+        lambda own: gradrail.partition({0: adamw(**own), 1: sgd(0.1, **own)}, [0, 1]),
+        lambda own: gradrail.accumulate(adamw(**own), 2, **own),
+        lambda own: gradrail.accumulate(adamw(**own), 1, **own),
+        lambda own: gradrail.lion(**own),
+        lambda own: gradrail.rmsprop(momentum=0.5, weight_decay=0.1, **own),
+        lambda own: adam(weight_decay=0.1, **own),
+        lambda own: sgd(0.1, 0.9, nesterov=True, weight_decay=0.1, **own),
+        lambda own: torchopt.adam(0.1),
+        lambda own: chain(signs(), sgd(0.1, **own)),
+    ],
+)
+def test_after_a_step_grad_is_the_gradient_clipped_or_not(backend, before, make, dtype):
+    params = [torch.ones(1, dtype=dtype, requires_grad=True) for _ in range(2)]
+    optimizer = Optimizer(params, chain(before, make({"backend": backend})))
+    for _ in range(2):
+        for param, grad in zip(params, [3.0, 4.0], strict=True):
+            param.grad = tensor([grad], dtype)
+        optimizer.step()
+        found = [param.grad.item() for param in params]
+        assert found in ([3, 4], pytest.approx([0.3, 0.4], rel=0.01))

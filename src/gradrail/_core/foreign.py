@@ -58,6 +58,8 @@ class Foreign(Stage):
             return state
         self._flags.agree_with(state)
         leaves._release()
+        if self._takes_inplace:
+            leaves._spare()
         inputs = leaves._present
         allowed = call.inplace and leaves._is_writable and keep is True and not call.holds
         inplace = allowed and self._takes_inplace and not any(map(needs_grad, inputs.values()))

@@ -109,6 +109,8 @@ class FusedOptimizer:
         # What comes after an inner chain would get the results rounded, and so round them twice.
         if ending == "inner" and any(x.itemsize < 4 for x in leaves._present.values()):
             return None
+        if not apply:
+            leaves._spare()
         if is_host(grouping.device):
             following = self._on_host(leaves, states, apply)
         else:

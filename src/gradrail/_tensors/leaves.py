@@ -179,7 +179,7 @@ class Leaves:
         It sees only the stored entries of a sparse leaf. Returns this object.
         """
         self._settle()
-        inplace = self._may_overwrite()
+        inplace = self._may_overwrite() and not self._must_be_spared()
         self._take(writing.map_entries(self._grouped(), function, inplace), inplace)
         return self
 
@@ -456,6 +456,15 @@ class Leaves:
         allowed = self._is_writable and (self._is_fresh or not self._call.holds)
         return not self._grouped().differentiable and allowed
 
+    def _must_be_spared(self) -> bool:
+        """Whether these may be an optimizer's `.grad`, which only a clip may overwrite."""
+        return self._call.is_an_optimizers and not self._is_fresh
+
+    def _spare(self) -> None:
+        """Puts copies in their place, for a stage that would overwrite them with updates."""
+        if self._must_be_spared():
+            self._replace({index: leaf.clone() for index, leaf in self._present.items()})
+
     def _take(self, results: list[list[Tensor]], inplace: bool) -> None:
         """Takes each group's new dense tensors, which are the old ones if `inplace`."""
         grouping, present, self._must_be_new = self._grouped(), self._present, False
@@ -474,7 +483,7 @@ class Leaves:
             self._take(writing.scale(self._grouped(), factor, per, inplace, False), inplace)
 
     def _select(self, filler: float) -> None:
-        inplace = self._may_overwrite()
+        inplace = self._may_overwrite() and not self._must_be_spared()
         self._take(writing.select(self._grouped(), self._keep, filler, inplace), inplace)
 
     def _settle(self, narrow: bool = True) -> None:

@@ -51,7 +51,7 @@ def step(
     keep: Flag,
     counts: Tensor | None,
 ) -> None:
-    """Overwrites the moments, the gradients and, if `apply`, the parameters."""
+    """Overwrites the moments, and the parameters if `apply`, or else the gradients."""
     dtype, device = group.tensors[0].dtype, group.tensors[0].device
     each = () if counts is None else move(counts, device).float().unbind()
     own = [each[index] for index in indices] if each else []
@@ -64,7 +64,7 @@ def step(
         # Half precision steps in float32, a bounded part at a time, and is rounded once.
         for part in _parts(batch):
             grads, params = (x and copies(x, torch.float32) for x in part[:2])
-            stepper.run(part._replace(grads=grads, params=params), rates)
+            stepper.run(part._replace(grads=grads, params=params), rates, are_copies=True)
             foreach("copy_")(*((part.params, params) if apply else (part.grads, grads)))
 
 
@@ -115,14 +115,19 @@ class _Stepper:
         self._kind, self._apply, self._factor, self._keep = kind, apply, factor, keep
         self._device, self._pending = device, for_fused_kernels(factor, keep, device)
 
-    def run(self, batch: _Batch, formula: Formula) -> None:
+    def run(self, batch: _Batch, formula: Formula, are_copies: bool = False) -> None:
         # torch takes the factor, and a rate that is a tensor, only in float32.
         is_single = batch.grads[0].dtype == torch.float32
         is_whole = self._torch_has(formula) and (is_single or type(formula.rate) is float)
         pending = self._pending
+        # A step leaves the gradients as they are or clipped, so the rest works on copies.
+        spares = self._apply and not (is_whole or are_copies)
         if self._factor and not (is_whole and is_single):
-            self._kind(batch.grads).scale(self._factor, "tree", True)
+            scaled = self._kind(batch.grads).scale(self._factor, "tree", not spares)
+            batch = batch._replace(grads=scaled)
             pending = {**pending, "grad_scale": None}
+        elif spares:
+            batch = batch._replace(grads=copies(batch.grads, batch.grads[0].dtype))
         if is_whole:
             _fused(batch, formula, pending)
             return
