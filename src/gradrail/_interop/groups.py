@@ -1,39 +1,15 @@
-"""A torch optimizer's parameter groups, as a tree and as hyperparameters."""
+"""A torch optimizer's parameter groups, as a tree."""
 
 from __future__ import annotations
 
-import operator
 from collections import OrderedDict
-from typing import Any, NamedTuple, TypeAlias
+from typing import Any, TypeAlias
 
 from torch import Tensor
 
-from gradrail._base import checks, trees
-from gradrail._base.checks import LARGEST
-from gradrail._base.devices import is_host
-from gradrail._base.numbers import Number, is_zero
 from gradrail._base.trees import Tree
-from gradrail._core.foreign import Foreign
-from gradrail._core.hyperparameters import Hyperparameter
-from gradrail._core.rule import Rule
-from gradrail._core.series import Chain
-from gradrail._core.stage import Stage
-from gradrail._core.transformation import stage_of
-from gradrail._tensors.arithmetic import ByLeaf, Operand
-from gradrail._tensors.call import Overrides
-from gradrail._transforms.scaling import scale
 
 Groups: TypeAlias = list[dict[str, Any]]
-
-# The options that all groups must agree on: for each, the hyperparameters that it stands for.
-_SHARED = {
-    "betas": {"scale_by_adam": ["b1", "b2"], "scale_by_lion": ["b1", "b2"]},
-    "momentum": {"trace": ["decay"], "scale_by_muon": ["momentum"]},
-    "eps": {"scale_by_adam": ["eps"], "scale_by_rms": ["eps"]},
-    "alpha": {"scale_by_rms": ["decay"]},
-}
-_OF_TORCH = [*_SHARED, "weight_decay", "amsgrad", "centered", "dampening", "maximize", "nesterov"]
-_RATES = {"scale": "step_size", "scale_by_learning_rate": "lr"}
 
 
 def parameters_of(groups: Groups) -> tuple[list[Tensor], list[str] | None]:
@@ -60,147 +36,3 @@ def listed(groups: Groups) -> list[Any]:
 
 def as_tree(leaves: list[Any], names: list[str] | None) -> Tree:
     return leaves if names is None else OrderedDict(zip(names, leaves, strict=True))
-
-
-class _Option(NamedTuple):
-    """A key of the groups, with the rules and hyperparameters that it drives."""
-
-    targets: list[tuple[Rule, str]]
-    default: Any
-    multiplies: bool = False
-
-
-class Options:
-    """What the groups can set in a transformation.
-
-    Attributes:
-        stage: The transformation, with a last factor for the groups' `lr` if it needs one.
-        defaults: The value of each key in a group that does not give it.
-    """
-
-    def __init__(self, stage: Stage) -> None:
-        self.stage, rate = _with_a_rate(stage)
-        self._options = {"lr": rate}
-        rules = _built_in_rules(stage)
-        decays = [(rule, "weight_decay") for rule in rules if rule.name == "add_decayed_weights"]
-        # Every optimizer has a decay, so those at 0 count only if all are.
-        active = [target for target in decays if not is_zero(_number(*target))]
-        if decays:
-            self._options["weight_decay"] = _driving(active) if active else _Option(decays, 0.0)
-        for key, names in _SHARED.items():
-            owners = [rule for rule in rules if rule.name in names]
-            targets = [(rule, name) for rule in owners for name in names[rule.name]]
-            numbers = tuple(_number(*target) for target in targets)
-            if len(owners) == 1 and None not in numbers:
-                self._options[key] = _Option(targets, numbers if key == "betas" else numbers[0])
-        self.defaults = {key: option.default for key, option in self._options.items()}
-        self._look = operator.itemgetter("params", *self._options)
-        self._seen: list[Any] | None = None
-        self._overrides: Overrides = {}
-
-    def overrides(self, groups: Groups, params: list[Tensor]) -> Overrides:
-        """How the groups differ from the defaults just now."""
-        if self._seen is None or list(map(self._look, groups)) != self._seen:
-            self._overrides, seen = self._read(groups, params), list(map(self._look, groups))
-            # A scheduler changes a tensor in place, so only numbers are known to stay as they are.
-            values = [x for group in seen for x in trees.flatten(group[1:])]
-            self._seen = None if any(isinstance(x, Tensor) for x in values) else seen
-        return self._overrides
-
-    def forget(self) -> None:
-        """For when the parameters have changed."""
-        self._seen = None
-
-    def _read(self, groups: Groups, params: list[Tensor]) -> Overrides:
-        if any(group.get("differentiable") for group in groups):
-            raise ValueError(
-                "a parameter group sets 'differentiable', but Optimizer overwrites its parameters; "
-                "use tx.step(..., inplace=False)."
-            )
-        for key in _OF_TORCH:
-            if key not in self._options and any(group.get(key) for group in groups):
-                raise ValueError(
-                    f"a parameter group sets {key!r}, but tx has no one number for that; set it in "
-                    f"tx, with gradrail.partition if it differs between parameters."
-                )
-        found: Overrides = {}
-        for key, option in self._options.items():
-            given = [group.setdefault(key, option.default) for group in groups]
-            if key in _SHARED:
-                values = _agreed(key, given, option)
-            else:
-                values = [_by_group(key, given, groups, params)] * len(option.targets)
-            defaults = option.default if key == "betas" else [option.default] * len(values)
-            for (rule, name), value, default in zip(option.targets, values, defaults, strict=True):
-                if isinstance(value, Tensor) or value != default:
-                    found.setdefault(rule, {})[name] = value, option.multiplies
-        return found
-
-
-def _built_in_rules(stage: Stage) -> list[Rule]:
-    return [x for x in dict.fromkeys(stage.walk()) if isinstance(x, Rule) and x.is_built_in()]
-
-
-def _number(rule: Rule, name: str) -> float | None:
-    hyperparameter = rule.hyperparameters[name]
-    return None if hyperparameter.varies else hyperparameter.given
-
-
-def _driving(targets: list[tuple[Rule, str]]) -> _Option:
-    """One number is replaced by the groups' values. Anything else is multiplied by them."""
-    number = _number(*targets[0]) if len(targets) == 1 else None
-    return _Option(targets, 1.0, multiplies=True) if number is None else _Option(targets, number)
-
-
-def _with_a_rate(stage: Stage) -> tuple[Stage, _Option]:
-    rules = _built_in_rules(stage)
-    rates = [(rule, "lr") for rule in rules if rule.name == "scale_by_learning_rate"]
-    others = [x for x in stage.walk() if _has_a_rate(x) and x.name != "scale_by_learning_rate"]
-    in_a_row = len(rates) > 1 and any(rule in stage.flatten() for rule, _ in rates)
-    if rates and not (others or in_a_row):
-        return stage, _driving(rates)
-    # Only a factor at the very end is sure to reach every leaf, and to reach it once.
-    last = stage.flatten()[-1] if stage.flatten() else stage
-    if not (last in rules and last.name in _RATES):
-        stage = Chain([stage, stage_of(scale(1.0), "scale")])
-        last = stage.flatten()[-1]
-    assert isinstance(last, Rule)
-    return stage, _Option([(last, _RATES[last.name])], 1.0, multiplies=True)
-
-
-def _has_a_rate(stage: Stage) -> bool:
-    if isinstance(stage, Foreign):
-        return stage.is_torchopt_optimizer
-    return isinstance(stage, Rule) and bool(stage.hyperparameters.keys() & _RATES.values())
-
-
-def _read_number(key: str, value: Any, high: float = LARGEST) -> float:
-    number = value.item() if isinstance(value, Tensor) else value
-    return checks.real(f"a parameter group's {key}", number, 0, high)
-
-
-def _rate(key: str, value: Any) -> Number:
-    """One on a device stays there, so that a scheduler can change it under a CUDA graph."""
-    if not isinstance(value, Tensor) or is_host(value.device):
-        return _read_number(key, value)
-    rate = Hyperparameter(f"a parameter group's {key}", value.detach().squeeze(), 0, LARGEST)
-    return rate.at(0, value.device, on_host=False)
-
-
-def _by_group(key: str, given: list[Any], groups: Groups, params: list[Tensor]) -> Operand:
-    numbers = [_rate(key, value) for value in given]
-    if len(set(numbers)) == 1:
-        return numbers[0]
-    own = {id(p): x for group, x in zip(groups, numbers, strict=True) for p in group["params"]}
-    return ByLeaf({index: own[id(param)] for index, param in enumerate(params)})
-
-
-def _agreed(key: str, given: list[Any], option: _Option) -> list[Any]:
-    rows = [list(value) if key == "betas" else [value] for value in given]
-    if any(row != rows[0] for row in rows):
-        raise ValueError(
-            f"{key} differs between the parameter groups, as only lr and weight_decay may; "
-            f"use gradrail.partition."
-        )
-    highs = [rule.hyperparameters[name].high for rule, name in option.targets]
-    return [_read_number(key, value, high) for value, high in zip(rows[0], highs, strict=True)]

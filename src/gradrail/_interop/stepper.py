@@ -15,8 +15,9 @@ from gradrail._interop import by_parameter
 from gradrail._interop.amp import Scaling
 from gradrail._interop.by_parameter import ByParameter
 from gradrail._interop.dropins import gradients_of
-from gradrail._interop.groups import Groups, Options, as_tree, listed, parameters_of
+from gradrail._interop.groups import Groups, as_tree, listed, parameters_of
 from gradrail._interop.holder import Holder, are_same, has_no_rate
+from gradrail._interop.options import Options
 from gradrail._tensors.leaves import Leaves
 
 _GRAD = operator.attrgetter("grad")
