@@ -43,6 +43,10 @@ class Foreign(Stage):
         shapes = {x.shape for _, x in params.items() if isinstance(x, Tensor)}
         return bool(shapes) and shapes <= kept
 
+    def torchopt_arguments(self, name: str) -> list[Any]:
+        """The values that torchopt's transformations within it have for an argument."""
+        return torchopt_quirks.arguments(self._update, name)
+
     def plan(self, leaves: Leaves, state: State) -> Run:
         call = leaves._call
         if self.is_torchopt_optimizer and call.params is not None:

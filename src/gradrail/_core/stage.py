@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import inspect
 from abc import ABC, abstractmethod
 from collections.abc import Callable, Iterator, Sequence
 from typing import Any, NamedTuple, TypeAlias
@@ -35,6 +36,12 @@ class Recipe(NamedTuple):
     factory: Callable[..., Any]
     args: tuple[Any, ...]
     kwargs: dict[str, Any]
+
+    def arguments(self) -> dict[str, Any]:
+        """Each argument by name, with the defaults."""
+        bound = inspect.signature(self.factory).bind(*self.args, **self.kwargs)
+        bound.apply_defaults()
+        return bound.arguments
 
     def is_built_in(self) -> bool:
         return self.factory.__module__.startswith("gradrail.")

@@ -19,6 +19,7 @@ from gradrail._base.trees import State
 __all__ = [
     "FirstCallFlags",
     "TorchoptTransformation",
+    "arguments",
     "forgets",
     "holds_momentum",
     "is_optimizer",
@@ -36,6 +37,11 @@ def members(transformation: object) -> tuple[Any, ...] | None:
 def is_optimizer(update: object) -> bool:
     """Whether `update` is that of one of torchopt's optimizers, which all take flat lists too."""
     return getattr(update, "__module__", None) == "torchopt.combine"
+
+
+def arguments(update: object, name: str) -> list[Any]:
+    """The values of an argument, such as `weight_decay`, in the transformations behind `update`."""
+    return [cells[name].cell_contents for cells in _closures(update, set()) if name in cells]
 
 
 def forgets(path: str) -> bool:

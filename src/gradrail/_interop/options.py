@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-import operator
+import itertools
 from typing import Any, NamedTuple
 
 from torch import Tensor
@@ -29,7 +29,12 @@ _SHARED = {
     "eps": {"scale_by_adam": ["eps"], "scale_by_rms": ["eps"]},
     "alpha": {"scale_by_rms": ["decay"]},
 }
-_OF_TORCH = [*_SHARED, "weight_decay", "amsgrad", "centered", "dampening", "maximize", "nesterov"]
+# torch's options that a group may only turn off, and only if they are off in the transformation.
+_SWITCHES = [*_SHARED, "weight_decay", "amsgrad", "centered", "dampening", "maximize", "nesterov"]
+# Those that it may also set to the value that the transformation has.
+_FIXED = ["adjust_lr_fn", "beta2_decay", "decoupled_weight_decay", "initial_accumulator_value"]
+_FIXED += ["lr_decay", "momentum_decay", "ns_coefficients", "ns_steps"]
+_WATCHED = ["params", "lr", "differentiable", *_SWITCHES, *_FIXED]
 _RATES = {"scale": "step_size", "scale_by_learning_rate": "lr"}
 
 
@@ -65,17 +70,18 @@ class Options:
             if len(owners) == 1 and None not in numbers:
                 self._options[key] = _Option(targets, numbers if key == "betas" else numbers[0])
         self.defaults = {key: option.default for key, option in self._options.items()}
-        self._look = operator.itemgetter("params", *self._options)
         self._seen: list[Any] | None = None
         self._overrides: Overrides = {}
 
     def overrides(self, groups: Groups, params: list[Tensor]) -> Overrides:
         """How the groups differ from the defaults just now."""
-        if self._seen is None or list(map(self._look, groups)) != self._seen:
-            self._overrides, seen = self._read(groups, params), list(map(self._look, groups))
-            # A scheduler changes a tensor in place, so only numbers are known to stay as they are.
-            values = [x for group in seen for x in trees.flatten(group[1:])]
-            self._seen = None if any(isinstance(x, Tensor) for x in values) else seen
+        if self._seen is None or _look(groups) != self._seen:
+            self._overrides = self._read(groups, params)
+            seen = _look(groups)
+            # A tensor or a list can change in place, and would still seem the same.
+            values = [x for own in seen for x in own[1:]]
+            is_mutable = any(isinstance(x, (Tensor, list)) for x in values + trees.flatten(values))
+            self._seen = None if is_mutable else seen
         return self._overrides
 
     def forget(self) -> None:
@@ -88,8 +94,9 @@ class Options:
                 "a parameter group sets 'differentiable', but Optimizer overwrites its parameters; "
                 "use tx.step(..., inplace=False)."
             )
-        for key in _OF_TORCH:
-            if key not in self._options and any(group.get(key) for group in groups):
+        for key in [key for key in _SWITCHES + _FIXED if key not in self._options]:
+            given = [group[key] for group in groups if group.get(key) is not None]
+            if not all(_holds_anyway(self.stage, key, value) for value in given):
                 raise ValueError(
                     f"a parameter group sets {key!r}, but tx has no one number for that; set it in "
                     f"tx, with gradrail.partition if it differs between parameters."
@@ -106,6 +113,42 @@ class Options:
                 if isinstance(value, Tensor) or value != default:
                     found.setdefault(rule, {})[name] = value, option.multiplies
         return found
+
+
+def _look(groups: Groups) -> list[list[Any]]:
+    return [list(map(group.get, _WATCHED)) for group in groups]
+
+
+def _holds_anyway(stage: Stage, key: str, value: Any) -> bool:
+    """Whether a transformation does what an option asks, although the option sets nothing."""
+    if value and key in _SWITCHES:
+        return False
+    if key == "decoupled_weight_decay":
+        held = _are_decoupled(stage)
+    else:
+        held = [x for inner in stage.walk() for x in _arguments_for(inner, key)]
+    is_same = all(not isinstance(x, Tensor) and x == value for x in held)
+    return is_same and (bool(held) or not value or key == "decoupled_weight_decay")
+
+
+def _arguments_for(stage: Stage, key: str) -> list[Any]:
+    if isinstance(stage, Foreign):
+        return stage.torchopt_arguments(key)
+    if not isinstance(stage, Rule) or stage.recipe is None:
+        return []
+    names = _SHARED.get(key, {}).get(stage.name, [key])
+    arguments = stage.recipe.arguments()
+    return [arguments[name] for name in names if name in arguments]
+
+
+def _are_decoupled(stage: Stage) -> list[bool]:
+    """For each decay that is on, whether it comes just before the rate."""
+    return [
+        following.name in _RATES
+        for rule, following in itertools.pairwise(stage.walk())
+        if isinstance(rule, Rule) and rule.name == "add_decayed_weights"
+        if not is_zero(_number(rule, "weight_decay"))
+    ]
 
 
 def _built_in_rules(stage: Stage) -> list[Rule]:
