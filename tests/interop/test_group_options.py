@@ -1,12 +1,16 @@
 """What a parameter group sets is obeyed as its user meant it, or there is a word."""
 
+import warnings
+
 import pytest
 import torch
 import torchopt
+from torch.optim import lr_scheduler
 
 import gradrail
 from gradrail import Optimizer, adam, adamw, sgd
 from tests.interop.either import step, zeros
+from tests.interop.test_optimizer import saved_and_loaded
 
 
 @pytest.mark.parametrize("when", [0, 1])
@@ -66,3 +70,200 @@ def test_betas_that_are_edited_in_place_are_obeyed():
         return weight.item()
 
     assert trained(lambda x: Optimizer(x, adam())) == pytest.approx(trained(torch.optim.Adam))
+
+
+def halves(first, second):
+    return gradrail.partition({0: first, 1: second}, [0, 1])
+
+
+def decaying(first, second):
+    return halves(sgd(1.0, weight_decay=first), sgd(1.0, weight_decay=second))
+
+
+def start(tx, **options):
+    """Two parameters at 1, in a group each. The options are the second's."""
+    params = [torch.ones((), dtype=torch.float64, requires_grad=True) for _ in range(2)]
+    return Optimizer([{"params": params[:1]}, {"params": params[1:], **options}], tx)
+
+
+def moves(optimizer, grad=1.0):
+    """How far each parameter falls in one step."""
+    params = [param for group in optimizer.param_groups for param in group["params"]]
+    before = [param.item() for param in params]
+    step(optimizer, dict.fromkeys(params, grad))
+    return [old - param.item() for old, param in zip(before, params, strict=True)]
+
+
+def checkpoint(optimizer, recorded=True):
+    saved = saved_and_loaded(optimizer.state_dict())
+    if not recorded:
+        saved["state"][0]["shared/version"] = 1
+    return saved
+
+
+SCHEDULED, CONSTANT = sgd(lambda step: 1e-3), sgd(1e-3)
+
+
+@pytest.mark.parametrize(
+    ("old", "new", "grad", "expected"),
+    [
+        (SCHEDULED, CONSTANT, 1.0, [1e-3, 1e-3]),
+        (sgd(torch.tensor(0.25)), CONSTANT, 1.0, [1e-3, 1e-3]),
+        (sgd([0.25, 0.5]), CONSTANT, 1.0, [1e-3, 1e-3]),
+        (decaying(0.01, 0.01), decaying(0.01, 0.0), 0.0, [0.01, 0]),
+    ],
+)
+def test_a_multiplier_of_1_is_not_loaded_as_a_value(old, new, grad, expected):
+    optimizer = start(new)
+    optimizer.load_state_dict(checkpoint(start(old)))
+    assert moves(optimizer, grad) == pytest.approx(expected)
+
+
+@pytest.mark.parametrize(
+    ("old", "new"),
+    [
+        (CONSTANT, SCHEDULED),
+        (decaying(0.01, 0.0), decaying(0.01, 0.01)),
+        (decaying(0.01, 0.0), decaying(0.0, 0.0)),
+    ],
+)
+def test_a_value_is_not_loaded_as_anything_else(old, new):
+    with pytest.raises(ValueError, match="is a value, but for this tx"):
+        start(new).load_state_dict(checkpoint(start(old)))
+
+
+@pytest.mark.parametrize("scheduled", [False, True])
+@pytest.mark.parametrize(
+    ("old", "new", "recorded"),
+    [(SCHEDULED, CONSTANT, True), (SCHEDULED, CONSTANT, False), (CONSTANT, SCHEDULED, True)],
+)
+def test_a_number_that_was_set_is_refused_until_it_is_deleted(old, new, recorded, scheduled):
+    first = start(old) if scheduled else start(old, lr=0.5)
+    if scheduled:
+        lr_scheduler.StepLR(first, 1)
+    saved = checkpoint(first, recorded)
+    optimizer = start(new)
+    with pytest.raises(ValueError, match=r"lr is a (multiplier|value), but.*delete 'lr'"):
+        optimizer.load_state_dict(saved)
+    assert moves(optimizer) == pytest.approx([1e-3, 1e-3])
+    for group in saved["param_groups"]:
+        del group["lr"]
+    optimizer.load_state_dict(saved)
+    lr_scheduler.StepLR(optimizer, 1)
+    assert moves(optimizer) == pytest.approx([1e-3, 1e-3])
+
+
+@pytest.mark.parametrize(
+    ("old", "new", "grad", "expected"),
+    [
+        (SCHEDULED, CONSTANT, 1.0, [1e-3, 1e-3]),
+        (decaying(0.01, 0.01), decaying(0.01, 0.0), 0.0, [0.01, 0]),
+    ],
+)
+def test_without_a_record_a_1_is_taken_for_a_multiplier(old, new, grad, expected):
+    optimizer = start(new)
+    with pytest.warns(UserWarning, match="seems to be a multiplier"):
+        optimizer.load_state_dict(checkpoint(start(old), recorded=False))
+    assert moves(optimizer, grad) == pytest.approx(expected)
+
+
+@pytest.mark.parametrize(("old", "new"), [(CONSTANT, SCHEDULED), (SCHEDULED, CONSTANT)])
+def test_without_a_record_a_number_that_could_be_either_gets_a_warning(old, new):
+    first = start(old)
+    for group in first.param_groups:
+        group["lr"] /= 2
+    with pytest.warns(UserWarning, match="whether its lr of .* is a value or a multiplier"):
+        start(new).load_state_dict(checkpoint(first, recorded=False))
+
+
+@pytest.mark.parametrize("recorded", [False, True])
+@pytest.mark.parametrize("tx", [SCHEDULED, CONSTANT, halves(CONSTANT, CONSTANT)])
+def test_the_same_tx_resumes_its_scheduled_numbers_without_a_word(tx, recorded):
+    first = start(tx)
+    scheduler = lr_scheduler.StepLR(first, 1, 0.1)
+    for _ in range(3):
+        moves(first)
+        scheduler.step()
+    optimizer = start(tx)
+    optimizer.load_state_dict(checkpoint(first, recorded))
+    assert moves(optimizer) == pytest.approx([1e-6, 1e-6])
+
+
+def test_a_state_that_is_assigned_is_not_misread_either():
+    first = start(SCHEDULED)
+    optimizer = start(CONSTANT)
+    for old, new in zip(first.param_groups, optimizer.param_groups, strict=True):
+        optimizer.state[new["params"][0]] = first.state[old["params"][0]]
+        new["lr"] = old["lr"]
+    with pytest.raises(ValueError, match="lr is a multiplier, but"):
+        moves(optimizer)
+
+
+def lowered_by_hand(optimizer):
+    optimizer.param_groups[0]["lr"] = 3e-4
+
+
+TWO_RATES = halves(sgd(0.02), adam(1e-3))
+
+
+@pytest.mark.parametrize(
+    ("tx", "options", "change", "count"),
+    [
+        (TWO_RATES, {}, lambda x: lr_scheduler.OneCycleLR(x, 1e-3, 9), 1),
+        (TWO_RATES, {}, lambda x: lr_scheduler.OneCycleLR(x, 0.1, 9), 1),
+        (TWO_RATES, {}, lambda x: lr_scheduler.CyclicLR(x, 1e-4, 1e-3), 1),
+        (TWO_RATES, {}, lambda x: torch.optim.swa_utils.SWALR(x, 0.05), 1),
+        (TWO_RATES, {}, lowered_by_hand, 1),
+        (SCHEDULED, {"lr": 1e-2}, lambda x: None, 1),
+        (decaying(0.1, 0.1), {"weight_decay": 0.1}, lambda x: None, 1),
+        (decaying(0.3, 0.3), {"weight_decay": 0.3}, lambda x: None, 1),
+        (decaying(0.1, 0.1), {"weight_decay": 0.0}, lambda x: None, 0),
+        (TWO_RATES, {"lr": 0.1}, lambda x: lr_scheduler.StepLR(x, 1, 0.01), 0),
+        (TWO_RATES, {}, lambda x: lr_scheduler.LambdaLR(x, lambda step: step / 1000), 0),
+        (TWO_RATES, {}, lambda x: lr_scheduler.OneCycleLR(x, 1.0, 9), 0),
+        (TWO_RATES, {}, lambda x: lr_scheduler.ReduceLROnPlateau(x, patience=0), 0),
+        (adam(), {"lr": 1e-4}, lambda x: lr_scheduler.OneCycleLR(x, 1e-3, 9), 0),
+    ],
+)
+def test_an_absolute_value_on_a_multiplier_gets_one_warning(tx, options, change, count):
+    with warnings.catch_warnings(record=True) as caught:
+        warnings.simplefilter("always")
+        optimizer = start(tx, **options)
+        moves(optimizer)
+        scheduler = change(optimizer)
+        for _ in range(5):
+            moves(optimizer)
+            if scheduler:
+                scheduler.step(*[1.0] * isinstance(scheduler, lr_scheduler.ReduceLROnPlateau))
+    assert ["multiplier" in str(each.message) for each in caught] == [True] * count
+
+
+def named(layout, rates, by):
+    """An optimizer whose groups hold the parameters with the letters of each word."""
+    params = {letter: zeros() for word in layout for letter in word}
+    groups = [
+        {"name": word, "params": [params[x] for x in word]}
+        if by == "group"
+        else {"params": [(x, params[x]) for x in word]}
+        for word in layout
+    ]
+    for group, rate in zip(groups, rates, strict=True):
+        group["lr"] = rate
+    return Optimizer(groups, sgd(1.0, 0.5)), params
+
+
+@pytest.mark.parametrize("by", ["group", "parameter"])
+def test_named_groups_keep_their_rates_and_states_in_another_order(by):
+    first, params = named(["a", "bc"], [1.0, 2.0], by)
+    step(first, {params["a"]: 2.0, params["b"]: 4.0, params["c"]: 6.0})
+    optimizer, _ = named(["bc", "a"], [9.0, 9.0], by)
+    optimizer.load_state_dict(checkpoint(first))
+    assert moves(optimizer) == [2 * 3, 2 * 4, 2]
+
+
+def test_parameters_may_change_groups_only_if_those_had_the_same_options():
+    optimizer, _ = named(["ac", "b"], [9.0, 9.0], "parameter")
+    with pytest.raises(ValueError, match="'c' was in a group with other options than 'a'"):
+        optimizer.load_state_dict(checkpoint(named(["ab", "c"], [1.0, 2.0], "parameter")[0]))
+    optimizer.load_state_dict(checkpoint(named(["ab", "c"], [2.0, 2.0], "parameter")[0]))
+    assert moves(optimizer) == [2, 2, 2]

@@ -42,13 +42,13 @@ def _places(
 
 
 def split(
-    state: State, params: list[Tensor], active: list[Any], names: list[str] | None
+    state: State, params: list[Tensor], active: list[Any], names: list[str] | None, version: Any
 ) -> defaultdict[Tensor, dict[str, Any]]:
     """The state's own tensors, by parameter. `active` has None for those that have no state."""
     found: defaultdict[Tensor, dict[str, Any]] = defaultdict(dict)
     found.update({param: {} for param in active if param is not None})
     for host in [param for param in params if param.requires_grad][:1] or params[:1]:
-        found[host][_VERSION] = checkpoint.VERSION
+        found[host][_VERSION] = version
         for (index, key), entry in _places(state, active, names).items():
             found[host if index is None else params[index]][key] = entry
     return found
@@ -57,6 +57,10 @@ def split(
 def shared(entries: dict[str, Any]) -> dict[str, Any]:
     """Those of a parameter's entries that only lodge with it."""
     return {key: entry for key, entry in entries.items() if str(key).startswith(_SHARED)}
+
+
+def version_in(given: ByParameter) -> Any:
+    return next((own[_VERSION] for own in given.values() if _VERSION in own), None)
 
 
 def has_own_entries(entries: dict[str, Any]) -> bool:
@@ -71,8 +75,7 @@ def fill(
     Unless `strict`, so does any entry that is missing or no longer fits.
     """
     common = {key: x for own in given.values() for key, x in shared(own).items()}
-    if strict:
-        checkpoint.stored_entries({"version": common.pop(_VERSION, None), "state": {}})
+    common.pop(_VERSION, None)
     stored: dict[tuple[int | None, str], Any] = {(None, key): x for key, x in common.items()}
     for position, param in enumerate(active):
         own = given.get(param, {}).items() if param is not None else ()

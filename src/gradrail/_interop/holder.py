@@ -14,6 +14,7 @@ from torch.nn.parameter import is_lazy
 from gradrail._base import checks, trees
 from gradrail._base.numbers import Flag, negate
 from gradrail._base.trees import State
+from gradrail._core import checkpoint
 from gradrail._core.foreign import Foreign
 from gradrail._core.runner import Runner
 from gradrail._core.stage import Stage
@@ -41,7 +42,10 @@ class Holder:
         names: The names for messages, if there are any.
         active: The parameters, with None for those that have no state.
         keeps: Those of the last step's `Call`.
+        version: What `split` gives as the version of its format.
     """
+
+    version: Any = checkpoint.VERSION
 
     def __init__(self, stage: Stage) -> None:
         self.runner, self.overflows = Runner(stage), Overflows(stage)
@@ -60,7 +64,7 @@ class Holder:
         return are_same(params, self.params) and _forms(params) == self._forms
 
     def split(self) -> ByParameter:
-        return by_parameter.split(self.state, self.params, self.active, self.keys)
+        return by_parameter.split(self.state, self.params, self.active, self.keys, self.version)
 
     def adopt(
         self,

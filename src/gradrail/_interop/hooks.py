@@ -88,7 +88,7 @@ class Hooks:
         return hooks
 
     @staticmethod
-    def guests_of(optimizer: Optimizer) -> list[Guest]:
+    def guests_of(optimizer: Optimizer) -> list[Any]:
         return vars(optimizer)[_KEY].guests if _KEY in vars(optimizer) else []
 
     def _attributes(self, old: dict[str, Any]) -> dict[str, Any]:

@@ -10,16 +10,12 @@ import torch
 from torch import Tensor
 
 from gradrail._base.torch_internals import TAKES_SCALER, is_step_watched
-from gradrail._core import checkpoint
 from gradrail._core.metrics import metrics
 from gradrail._core.transformation import Pair
-from gradrail._interop import amp
+from gradrail._interop import amp, loading
 from gradrail._interop.by_parameter import ByParameter
-from gradrail._interop.groups import Groups, listed
-from gradrail._interop.names import comparable
 from gradrail._interop.stepper import Stepper
 
-_LOADED, _NAMES = "loaded", "param_names"
 _Step = TypeVar("_Step", bound=Callable[..., Any])
 
 
@@ -124,8 +120,8 @@ class Optimizer(torch.optim.Optimizer):
 
         After an error, everything is as it was.
         """
-        # torch would cast each moment to its parameter's dtype, unless it is under another key.
-        with self.register_load_state_dict_pre_hook(_set_aside):
+        prepare = functools.partial(loading.prepared, self._stepper.options.meanings)
+        with self.register_load_state_dict_pre_hook(prepare):
             super().load_state_dict(state_dict)
 
     def __getstate__(self) -> dict[str, Any]:
@@ -136,31 +132,6 @@ class Optimizer(torch.optim.Optimizer):
         if "tx" in rest:
             self._stepper = Stepper(rest.pop("tx"))
         given = rest.pop("state")
-        self._stepper.start(rest["param_groups"], given.get(_LOADED, given), strict=True)
+        self._stepper.options.accept(rest["param_groups"])
+        self._stepper.start(rest["param_groups"], given.get(loading.LOADED, given), strict=True)
         super().__setstate__({**rest, TAKES_SCALER: self._stepper.flat_shards is None})
-
-
-def _set_aside(optimizer: torch.optim.Optimizer, saved: dict[str, Any]) -> dict[str, Any]:
-    if "param_groups" not in saved:
-        raise ValueError("state_dict has no param_groups; pass what Optimizer.state_dict returned.")
-    keys = _keys_by_name(saved["param_groups"], optimizer.param_groups)
-    pairs = zip(keys, listed(optimizer.param_groups), strict=False)
-    entries = {param: saved["state"][key] for key, param in pairs if key in saved["state"]}
-    # Without names of its own, a group keeps those of the one that it replaces.
-    groups = [{k: x for k, x in own.items() if k != _NAMES} for own in saved["param_groups"]]
-    return {**saved, "param_groups": groups, "state": {_LOADED: entries}}
-
-
-def _keys_by_name(saved: Groups, groups: Groups) -> list[Any]:
-    """The key in a checkpoint of each parameter that the groups list."""
-    keys = listed(saved)
-    old, new = (
-        comparable([x for own in each for x in own.get(_NAMES, ())]) for each in (saved, groups)
-    )
-    # `torch.distributed.checkpoint` has matched the names already, and uses them as the keys.
-    is_named = len(set(old)) == len(keys) == len(set(new)) and all(type(x) is int for x in keys)
-    if not is_named:
-        return keys
-    by_name = dict(zip(old, keys, strict=True))
-    checkpoint.refuse([f"it has no parameter {name!r}" for name in new if name not in by_name])
-    return [by_name[name] for name in new]

@@ -18,6 +18,14 @@ from gradrail._core.series import Chain
 from gradrail._core.stage import Stage
 from gradrail._core.transformation import stage_of
 from gradrail._interop.groups import Groups
+from gradrail._interop.meanings import (
+    COMMON_VALUE,
+    MULTIPLIER,
+    SCHEDULER_KEYS,
+    VALUE,
+    Meaning,
+    MultiplierWatch,
+)
 from gradrail._tensors.arithmetic import ByLeaf, Operand
 from gradrail._tensors.call import Overrides
 from gradrail._transforms.scaling import scale
@@ -34,7 +42,7 @@ _SWITCHES = [*_SHARED, "weight_decay", "amsgrad", "centered", "dampening", "maxi
 # Those that it may also set to the value that the transformation has.
 _FIXED = ["adjust_lr_fn", "beta2_decay", "decoupled_weight_decay", "initial_accumulator_value"]
 _FIXED += ["lr_decay", "momentum_decay", "ns_coefficients", "ns_steps"]
-_WATCHED = ["params", "lr", "differentiable", *_SWITCHES, *_FIXED]
+_WATCHED = ["params", "lr", "differentiable", *SCHEDULER_KEYS, *_SWITCHES, *_FIXED]
 _RATES = {"scale": "step_size", "scale_by_learning_rate": "lr"}
 
 
@@ -52,6 +60,7 @@ class Options:
     Attributes:
         stage: The transformation, with a last factor for the groups' `lr` if it needs one.
         defaults: The value of each key in a group that does not give it.
+        meanings: Whether `lr` and `weight_decay` are values or multipliers.
     """
 
     def __init__(self, stage: Stage) -> None:
@@ -70,6 +79,13 @@ class Options:
             if len(owners) == 1 and None not in numbers:
                 self._options[key] = _Option(targets, numbers if key == "betas" else numbers[0])
         self.defaults = {key: option.default for key, option in self._options.items()}
+        own = {key: option for key, option in self._options.items() if key not in _SHARED}
+        self.meanings = {key: _meaning(key, option) for key, option in own.items()}
+        self._watches = [
+            MultiplierWatch(key, [_number(*target) or 0.0 for target in option.targets])
+            for key, option in own.items()
+            if option.multiplies
+        ]
         self._seen: list[Any] | None = None
         self._overrides: Overrides = {}
 
@@ -87,6 +103,11 @@ class Options:
     def forget(self) -> None:
         """For when the parameters have changed."""
         self._seen = None
+
+    def accept(self, groups: Groups) -> None:
+        """For groups from a checkpoint, whose multipliers may have fallen step by step."""
+        for watch in self._watches:
+            watch.accept(groups)
 
     def _read(self, groups: Groups, params: list[Tensor]) -> Overrides:
         if any(group.get("differentiable") for group in groups):
@@ -112,7 +133,17 @@ class Options:
             for (rule, name), value, default in zip(option.targets, values, defaults, strict=True):
                 if isinstance(value, Tensor) or value != default:
                     found.setdefault(rule, {})[name] = value, option.multiplies
+        for watch in self._watches:
+            watch.look_at(groups)
         return found
+
+
+def _meaning(key: str, option: _Option) -> Meaning:
+    if not option.multiplies:
+        return Meaning(VALUE if len(option.targets) == 1 else COMMON_VALUE, option.default)
+    # How many rates there are, and where, shows in the state.
+    is_the_rate = [rule.name for rule, _ in option.targets] == ["scale_by_learning_rate"]
+    return Meaning(MULTIPLIER, option.default, may_differ=key != "lr" or is_the_rate)
 
 
 def _look(groups: Groups) -> list[list[Any]]:

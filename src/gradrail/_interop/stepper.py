@@ -11,7 +11,7 @@ from torch.nn.parameter import is_lazy
 
 from gradrail._base import trees
 from gradrail._core.transformation import Pair, stage_of
-from gradrail._interop import by_parameter
+from gradrail._interop import by_parameter, meanings
 from gradrail._interop.amp import Scaling
 from gradrail._interop.by_parameter import ByParameter
 from gradrail._interop.dropins import gradients_of
@@ -34,6 +34,8 @@ class Stepper(Holder):
     def __init__(self, tx: Pair) -> None:
         self.tx, self.options = tx, Options(stage_of(tx, "tx"))
         super().__init__(self.options.stage)
+        self.version = meanings.record_of(self.options.meanings)
+        self._foreign_version: Any = None
         self.view: ByParameter | None = None
         self._unedited: list[Any] | None = None
         self._members: list[Tensor] = []
@@ -42,6 +44,8 @@ class Stepper(Holder):
     def step(self, groups: Groups, extras: dict[str, Any]) -> None:
         if self.view is not None or not are_same(listed(groups), self._members):
             self.refresh(groups)
+        if self._foreign_version is not None:
+            self._check_meanings(groups)
         if self._is_new and has_no_rate(groups) and self.largest(self.params) == 0:
             return  # a step that is only meant to make the first state, which exists already
         self._is_new = False
@@ -110,8 +114,19 @@ class Stepper(Holder):
             for param in params
         ]
         self.adopt(params, active, names, given, strict)
+        if strict:
+            self._foreign_version = None
+        elif by_parameter.version_in(given) not in (None, self.version):
+            self._foreign_version = by_parameter.version_in(given)
         self._members, self._is_new = list(listed(groups)), self._is_new and not strict
         self.view = self._unedited = None
+
+    def _check_meanings(self, groups: Groups) -> None:
+        """For a checkpoint that came through the view, as `ZeroRedundancyOptimizer` loads one."""
+        defaults = [self.options.defaults] * len(groups)
+        meanings.require_same(groups, self._foreign_version, defaults, self.options.meanings)
+        self.options.accept(groups)
+        self._foreign_version = None
 
     def _is_current(self, groups: Groups) -> bool:
         if self.state is None or not are_same(listed(groups), self._members):
