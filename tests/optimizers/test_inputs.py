@@ -49,7 +49,9 @@ def test_derivatives_are_finite_at_a_zero_entry(make):
         lambda x: adamw({"w": x}, weight_decay=x, mask={"w": True}),
         lambda x: rmsprop(0.1, x, momentum=x),
         lambda x: lion(0.1, weight_decay=x),
-        lambda x: muon(0.1, momentum=x),
+        # With Nesterov, a momentum near 0 only rescales the gradient, and Muon undoes that.
+        lambda x: muon(0.1, momentum=x, nesterov=False),
+        lambda x: muon(0.1, momentum=x + 0.5),
         lambda x: sgd(gradrail.warmup_cosine_schedule(x, 1, 5)),
     ],
 )
@@ -66,7 +68,8 @@ def test_a_tensor_hyperparameter_gets_its_derivative_at_zero_too(make, at, inpla
     x, h = tensor(at, torch.float64).requires_grad_(), 1e-6
     values = [loss(x.detach() + k * h) for k in range(3)]
     one_sided = (4 * values[1] - 3 * values[0] - values[2]) / (2 * h)
-    assert one_sided != 0
+    # Rounding alone moves this quotient by about eps / h, which is 2e-10.
+    assert one_sided.abs() > 1e-3
     assert_close(torch.autograd.grad(loss(x), x)[0], one_sided, rtol=1e-4, atol=1e-8)
 
 
