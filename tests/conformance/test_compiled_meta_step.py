@@ -10,7 +10,9 @@ from tests.support import assert_close
 
 
 def learnt(x):
-    return [gradrail.skip_nonfinite(), gradrail.clip_by_global_norm(2 * x), gradrail.adam(x)]
+    # Unless eps is of the gradients' size, Adam undoes the clip and the limit has no derivative.
+    optimizer = gradrail.adam(x, eps=0.1)
+    return [gradrail.skip_nonfinite(), gradrail.clip_by_global_norm(2 * x), optimizer]
 
 
 def by_name(x):

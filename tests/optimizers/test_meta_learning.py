@@ -60,6 +60,8 @@ CHAINS = {
     "rate with nesterov": lambda x: [guard(), clip(0.5), sgd(x, 0.9, nesterov=True)],
     "momentum": lambda x: [clip(0.5), sgd(0.1, x)],
     "limit": lambda x: [guard(), clip(x), adam(0.1)],
+    # Adam undoes a common factor of its gradients, unless eps is of their size.
+    "limit with a large eps": lambda x: [guard(), clip(x), adam(0.1, eps=0.1)],
     "idle limit": lambda x: [guard(), clip(x * 1e4), adam(0.1, eps_root=1e-6)],
     "adam's rate": lambda x: [guard(), clip(0.5), adamw(x, weight_decay=0.1)],
     "rate by leaf": lambda x: [clip(0.5), adam({"bias": x, "first": 0.1, "second": x * x})],
@@ -79,7 +81,7 @@ CHAINS = {
     "frozen body": lambda x: [
         gradrail.freeze(lambda path, _: path != ("second",)),
         clip(x),
-        adam(x),
+        adam(x, eps=0.1),
     ],
 }
 X = tensor(0.3, torch.float64)
@@ -92,6 +94,12 @@ def meta_loss(name, method="step"):
         )[0]
 
     return function
+
+
+@pytest.mark.parametrize("name", [name for name in CHAINS if name not in ("limit", "idle limit")])
+def test_the_hyperparameter_matters_enough_for_a_wrong_derivative_to_show(name):
+    below, above = (meta_loss(name)(X + step, *WEIGHTS.values()) for step in (-1e-6, 1e-6))
+    assert (above - below).abs() / 2e-6 > 1e-2
 
 
 @pytest.mark.parametrize("method", ["step", "update"])
@@ -135,6 +143,7 @@ def routes(monkeypatch):
 
 NODE = [
     "limit",
+    "limit with a large eps",
     "idle limit",
     "adam's rate",
     "rate by entry",
