@@ -41,14 +41,16 @@ def test_the_norm_differentiates_exactly(p, dtype):
     check_to_second_order(lambda *grads: gradrail.global_norm(grads, p), inputs)
 
 
-def test_the_value_clip_differentiates_in_entries_and_bounds(inplace):
+# On each side only the tighter of the two bounds has a derivative.
+@pytest.mark.parametrize(("low", "high"), [(-1.0, 3.0), (-3.0, 1.5)])
+def test_the_value_clip_differentiates_in_entries_and_bounds(inplace, low, high):
     def clip(low, high, bound, grad):
         tx = gradrail.chain(
             gradrail.clip_by_value(min=low, max=high), gradrail.clip_by_value(bound)
         )
         return once(tx, grad, inplace)[0]
 
-    check_to_second_order(clip, (double(-1.0), double(3.0), double(2.0), double([-4, 0.5, 2.5, 5])))
+    check_to_second_order(clip, (double(low), double(high), double(2.0), double([-4, 0.5, 2.5, 5])))
 
 
 @pytest.mark.parametrize("dtype", [torch.float32, torch.bfloat16])
@@ -98,7 +100,8 @@ def test_zero_updates_have_the_derivatives_of_the_identity(way, p):
 def test_a_zero_leaf_beside_a_clipped_one_has_finite_derivatives(way, p):
     def loss(zero, other):
         clipped, _ = once(gradrail.clip_by_global_norm(1.0, p, backend=way), [zero, other])
-        return (clipped[0] + clipped[1]).square().sum()
+        # A plain sum of squares would be constant in `other` once that is clipped with p = 2.
+        return ((clipped[0] + clipped[1]).square() * tensor([1.0, 3.0])).sum()
 
     inputs = double([0.0, 0.0]), double([3.0, 4.0])
     hessian = torch.autograd.functional.hessian(loss, inputs)
