@@ -94,13 +94,16 @@ def test_python_values_are_branched_on_under_grad(name):
         def loss(grad):
             tx, params = gradrail.skip_nonfinite(OPTIMIZERS[name]()), torch.ones(2)
             state = tx.init(params)
-            for step in [grad + NAN] * bad_first + [grad]:
+            # Adamax's first update is only a sign, which has no derivative to compare.
+            for step in [grad + NAN] * bad_first + [grad, torch.ones(2)]:
                 updates, state = tx.update(step, state, params=params, inplace=False)
             return updates.sum()
 
         return torch.func.grad_and_value(loss)(tensor([1.0, 2.0]))
 
-    assert_same(slope(True), slope(False))
+    expected = slope(False)
+    assert expected[0].abs().max() > 1e-3
+    assert_same(slope(True), expected)
 
 
 def test_selecting_in_place_gathers_no_graph_from_the_parameters():
