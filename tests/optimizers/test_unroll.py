@@ -81,7 +81,7 @@ def test_it_equals_the_loop_under_each_transform(name):
         TRANSFORMS[name](lambda *inputs, run=run: trained(run, *inputs))(WEIGHTS, DATA, RATE)
         for run in (unroll, loop)
     )
-    assert all(x.isfinite().all() and x.any() for x in optree.tree_leaves(expected))
+    assert all(x.isfinite().all() and x.abs().max() > 1e-3 for x in optree.tree_leaves(expected))
     assert_close(ours, expected, rtol=1e-9, atol=1e-12)
 
 
