@@ -57,7 +57,7 @@ FORMULAS = {
 @pytest.mark.parametrize("name", FORMULAS)
 def test_arithmetic_is_torchs_and_is_rounded_once(backend, inplace, name, dtype):
     grads = [tensor([300.0, -0.25], dtype), None, tensor(5.0, dtype)]
-    params = [tensor([2.0, -4.0], dtype), tensor([1.0]), tensor(0.5, dtype)]
+    params = [tensor([2.0, -4.0], dtype), tensor([1.0]), tensor(0.25, dtype)]
     before, formula = copy([grads, params]), FORMULAS[name]
     result, _ = once(entrywise(formula, backend=backend), grads, inplace, params)
     for index in (0, 2):
