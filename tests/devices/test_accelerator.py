@@ -64,7 +64,12 @@ def beside_float64(make, params, grads, method="step"):
         theirs = trained(make(), *converted(doubles, [params, grads]), method)
     eps = max(torch.finfo(x.dtype).eps for x in optree.tree_leaves(params))
     tolerance = 4 * eps if eps > 1e-4 else 400 * eps
-    assert_close(*converted(doubles, [ours, theirs]), rtol=tolerance, atol=tolerance)
+    ours, theirs = converted(doubles, [ours, theirs])
+    assert_close(ours, theirs, rtol=tolerance, atol=tolerance)
+    if eps > 1e-4:
+        # In half precision a whole update can be below that atol, so each is held to its own size.
+        for update, wanted in zip(*map(optree.tree_leaves, (ours[1], theirs[1])), strict=True):
+            assert (update - wanted).norm() <= tolerance * wanted.norm()
 
 
 @pytest.mark.parametrize("name", FACTORIES)
