@@ -146,6 +146,7 @@ def test_a_rate_that_is_a_tensor_is_read_at_every_step():
         (adam(), {"amsgrad": True}, "sets 'amsgrad', but tx has no one number"),
         (sgd(1.0), {"momentum": 0.9}, "sets 'momentum'"),
         (torchopt.adam(), {"weight_decay": 0.1}, "sets 'weight_decay'"),
+        (adam(), {"tx": sgd(1.0)}, "sets 'tx'"),
         (adam(), {"lr": -1.0}, "group's lr must be finite and at least 0"),
     ],
 )

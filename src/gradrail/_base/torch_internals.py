@@ -197,6 +197,13 @@ def calling_scaler() -> tuple[Any, Any, dict[str, Any]] | None:
     return None if found is None else (found["self"], found["optimizer"], found["kwargs"])
 
 
+def calling_zero() -> Any:
+    """The `ZeroRedundancyOptimizer` that is just now building this rank's optimizer, if any."""
+    module = "torch.distributed.optim.zero_redundancy_optimizer"
+    found = _variables_of_caller(module, "_init_local_optimizer")
+    return None if found is None else found["self"]
+
+
 def unscale_once(scaler: Any, optimizer: Any) -> tuple[Tensor | None, bool]:
     """Has a scaler unscale the gradients, unless it has done so already.
 

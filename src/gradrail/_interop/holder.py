@@ -43,9 +43,11 @@ class Holder:
         active: The parameters, with None for those that have no state.
         keeps: Those of the last step's `Call`.
         version: What `split` gives as the version of its format.
+        share: How the parameters were dealt out, if other ranks have the rest of them.
     """
 
     version: Any = checkpoint.VERSION
+    share: flat_shards.FlatShards | None = None
 
     def __init__(self, stage: Stage) -> None:
         self.runner, self.overflows = Runner(stage), Overflows(stage)
@@ -100,7 +102,10 @@ class Holder:
         self.params, self.active, self._forms = params, active, _forms(params)
         self.keys, self.names, self.tree = keys, names or keys, as_tree(active, keys)
         exempt = tuple(x.settings for x in stage.walk() if x.name in _RIGHT_ON_ANY_PIECE)
-        self.flat_shards = flat_shards.find(params, model, exempt)
+        pieces = flat_shards.find(params, model, exempt)
+        self.flat_shards = pieces or (self.share and self.share._replace(exempt=exempt))
+        if self.flat_shards and self.flat_shards.is_split:
+            _refuse_foreign_clips(stage)
 
     def fresh(
         self,
@@ -191,6 +196,14 @@ def has_no_rate(groups: Groups) -> bool:
 
 def are_same(these: list[Any], those: list[Any]) -> bool:
     return len(these) == len(those) and all(map(operator.is_, these, those))
+
+
+def _refuse_foreign_clips(stage: Stage) -> None:
+    if any(isinstance(x, Foreign) and x.torchopt_arguments("max_norm") for x in stage.walk()):
+        raise ValueError(
+            "with torchopt's clip_grad_norm each rank would clip alone; use "
+            "gradrail.clip_by_global_norm, which takes a process_group."
+        )
 
 
 def _forms(params: list[Tensor]) -> list[Any]:

@@ -7,14 +7,17 @@ from collections.abc import Callable, Iterable
 from typing import Any, TypeVar, cast
 
 import torch
+import torch.distributed as dist
 from torch import Tensor
 
-from gradrail._base.torch_internals import TAKES_SCALER, is_step_watched
+from gradrail._base.torch_internals import TAKES_SCALER, calling_zero, is_step_watched
 from gradrail._core.metrics import metrics
 from gradrail._core.transformation import Pair
 from gradrail._interop import amp, loading
 from gradrail._interop.by_parameter import ByParameter
+from gradrail._interop.groups import Groups
 from gradrail._interop.stepper import Stepper
+from gradrail._tensors.flat_shards import FlatShards
 
 _Step = TypeVar("_Step", bound=Callable[..., Any])
 
@@ -56,6 +59,7 @@ class Optimizer(torch.optim.Optimizer):
         # Lightning's wrapper is a subclass that reads our attributes, but would set its own.
         self._stepper = Stepper(tx)
         super().__init__(params, dict(self._stepper.options.defaults))
+        self._stepper.share = _share_of(self.param_groups)
         self._stepper.refresh(self.param_groups)
         # FSDP1's scaler lets the ranks agree on an overflow only if it does the unscaling itself.
         setattr(self, TAKES_SCALER, self._stepper.flat_shards is None)
@@ -99,6 +103,11 @@ class Optimizer(torch.optim.Optimizer):
 
     def add_param_group(self, param_group: dict[str, Any]) -> None:
         """Adds parameters, whose moments start at zero. The others keep theirs."""
+        tx = self._stepper.tx
+        if isinstance(param_group, dict) and param_group.get("tx", tx) is not tx:
+            raise ValueError(
+                "a parameter group sets 'tx', but all groups share one; use gradrail.partition."
+            )
         super().add_param_group(param_group)
         if self._stepper.state is not None:
             try:
@@ -135,3 +144,14 @@ class Optimizer(torch.optim.Optimizer):
         self._stepper.options.accept(rest["param_groups"])
         self._stepper.start(rest["param_groups"], given.get(loading.LOADED, given), strict=True)
         super().__setstate__({**rest, TAKES_SCALER: self._stepper.flat_shards is None})
+
+
+def _share_of(groups: Groups) -> FlatShards | None:
+    """How the ranks share the parameters, if a sharding optimizer has built this one."""
+    zero = calling_zero()
+    # Others of its kind, which name no group, also copy their keywords into the groups.
+    is_wrapped = zero is not None or any("tx" in group for group in groups)
+    ranks = None if zero is None else zero.process_group
+    if not (is_wrapped and dist.is_initialized() and dist.get_world_size(ranks) > 1):
+        return None
+    return FlatShards(is_split=True, group=ranks, exempt=(), are_whole=True)

@@ -52,7 +52,7 @@ class Call:
         holds: How many reasons there are not to overwrite the caller's memory yet.
         differentiates: Whether a hyperparameter of any stage needs its derivative.
         has_group: Whether any stage has a `process_group`.
-        flat_shards: What FSDP1 has done to the parameters, if anything.
+        flat_shards: What FSDP1 or ZeRO has done to the parameters, if anything.
         is_an_optimizers: Whether the parameters are distinct and the updates are their `.grad`,
             which may be clipped but must not be overwritten with anything else.
         names: What errors call the leaves, in place of their paths.

@@ -1,4 +1,7 @@
-"""Leaves that FSDP1 has flattened. Unlike DTensors, they look whole and name no group."""
+"""Parameters that FSDP1 has flattened, or ZeRO has dealt out among the ranks.
+
+Unlike DTensors, they look complete and name no group.
+"""
 
 from __future__ import annotations
 
@@ -14,22 +17,31 @@ _MODULE = "torch.distributed.fsdp"
 
 
 class FlatShards(NamedTuple):
-    """What FSDP1 has done to some parameters.
+    """What FSDP1 or ZeRO has done to some parameters.
 
     Attributes:
         is_split: Whether the ranks hold different pieces.
         group: Those ranks, if that is known.
         exempt: The `Settings` of the rules that are right on any piece.
+        are_whole: Whether each piece is a whole parameter, as under ZeRO.
     """
 
     is_split: bool
     group: Any
     exempt: tuple[Any, ...]
+    are_whole: bool = False
 
     def group_for(self, per: str, settings: Any) -> Any:
         """The process group of a rule's norm, which is refused if it would come out wrong."""
         group = self.group if settings.process_group is None else settings.process_group
         if any(settings is other for other in self.exempt):
+            return group
+        if self.are_whole:
+            if per == "tree" and group is None:
+                raise RuntimeError(
+                    "this optimizer has only its rank's share of the parameters, so each rank "
+                    "would clip and skip alone; pass process_group= to each rule."
+                )
             return group
         if per != "tree":
             raise RuntimeError(
