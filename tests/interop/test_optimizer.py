@@ -87,7 +87,7 @@ def test_groups_and_schedulers_work_as_in_torch_and_bad_steps_leave_no_trace(
     assert optimizer.metrics()["skip_nonfinite/skipped_steps"] == 1
 
 
-def one_step(tx, **options):
+def one_step(tx, /, **options):
     """How far two parameters move from 1 on gradients of 1. The options are the second's."""
     params = [torch.ones((), requires_grad=True) for _ in range(2)]
     optimizer = Optimizer([{"params": params[:1]}, {"params": params[1:], **options}], tx)

@@ -19,7 +19,7 @@ _KINDS = None, VALUE, MULTIPLIER, COMMON_VALUE
 # What torch's schedulers keep in a group. Those that add the last two take absolute rates.
 SCHEDULER_KEYS = "initial_lr", "min_lr", "max_lr", "swa_lr"
 # A multiplier that falls to this share of what it was, in one go, is more likely a value.
-_STEEPEST_FALL = {"lr": 0.04, "weight_decay": 0.1}
+_STEEPEST_FALL = {"lr": 0.01, "weight_decay": 0.1}
 # From here on, a number is likely enough as a multiplier whatever else it resembles.
 _LIKELY_MULTIPLIER = 0.5
 
