@@ -30,6 +30,14 @@ increment_versions = torch._C._increment_version
 # The same for one tensor, as torch's library exports it: `bump_version(const at::Tensor&)`.
 BUMP_VERSION = "_ZN5torch8autograd4impl12bump_versionERKN2at6TensorE"
 negative_view = torch._neg_view
+# Within it, operations go straight to their kernels, past any subclass or mode.
+without_overrides = torch._C.DisableTorchFunction
+# Asserts a 0-d tensor without waiting for it.
+assert_later = torch._assert_async
+
+
+class StandIn(Tensor):
+    """A tensor that is being traced by gradrail, and so has no value yet."""
 
 
 def foreach(name: str) -> Callable[..., Any]:
@@ -279,7 +287,7 @@ def shard_of(dtensor: Any) -> Tensor:
 
 def is_readable(tensor: Tensor) -> bool:
     """Whether the host could read a tensor's value, if it were willing to wait."""
-    if is_compiling():
+    if is_compiling() or isinstance(tensor, StandIn):
         return False
     tensor = _below_grad(tensor)
     return not (_functorch.is_batchedtensor(tensor) or tensor.is_meta or is_fake(tensor))
@@ -314,7 +322,7 @@ def require(
     if not isinstance(condition, Tensor):
         if not condition:
             raise error(message)
-    elif is_compiling():
+    elif is_compiling() or isinstance(condition, StandIn):
         torch._assert_async(condition, message)
     else:
         readable = condition.is_cpu and is_readable(condition)

@@ -60,6 +60,21 @@ def paths(tree: Tree) -> list[Path]:
     return optree.tree_paths(tree, none_is_leaf=True)
 
 
+def at(tree: Tree, path: Path) -> Any:
+    for key in path:
+        tree = tree[key]
+    return tree
+
+
+def with_entry(tree: Tree, path: Path, entry: Any) -> Tree:
+    """A copy of nested dicts, lists and tuples, with another entry at a path."""
+    key = path[0]
+    child = with_entry(tree[key], path[1:], entry) if path[1:] else entry
+    if isinstance(tree, dict):
+        return {**tree, key: child}
+    return type(tree)([*tree[:key], child, *tree[key + 1 :]])
+
+
 def flatten_alike(tree: Tree, others: Sequence[Tree]) -> list[Any] | None:
     """The leaves of a tree and of each other that is not None, if `require_alike` accepts them."""
     leaves, common = optree.tree_flatten(tree, none_is_leaf=True)
