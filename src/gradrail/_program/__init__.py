@@ -1,0 +1,1 @@
+"""A step as a small program, which knows nothing of the rules that it was traced from."""

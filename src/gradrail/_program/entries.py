@@ -1,0 +1,94 @@
+"""What a program computes for each entry, as a graph in which equal nodes are one."""
+
+from __future__ import annotations
+
+from collections.abc import Iterable
+from typing import Any, NamedTuple, TypeAlias
+
+# A set of leaves, with the bit of each one's index.
+LeafSet: TypeAlias = int
+
+
+def leaf_set(indices: Iterable[int]) -> LeafSet:
+    return sum(1 << index for index in indices)
+
+
+def members(leaves: LeafSet) -> list[int]:
+    return [index for index, bit in enumerate(bin(leaves)[:1:-1]) if bit == "1"]
+
+
+class Single(NamedTuple):
+    """A value on the tape, as an operand of entries.
+
+    Attributes:
+        per: Whether it is one for the tree, or a vector for the leaves or the units.
+        leaves: Those whose units such a vector has.
+    """
+
+    value: int
+    per: str = "tree"
+    leaves: LeafSet = 0
+
+
+class Entry:
+    """One operation, whose operands are entries and `Single`s.
+
+    Most are torch's functions, by name. These are the others:
+
+    - `load`: the tensor in the slot that `detail` gives.
+    - `zero`: 0, whatever else is added to it or multiplied.
+    - `either`: for each leaf, the operand whose set in `detail` has it.
+    - `kept`: the first operand if a flag holds, and otherwise 0.
+    - `narrow`: the operand, rounded to the gradient's dtype.
+    - `scale`: the operand times both halves of a factor.
+    - `hold`: the operand between two bounds that its dtype holds exactly.
+
+    Attributes:
+        needs: The values on the tape that it depends on.
+        order: A number that is larger than those of its operands.
+    """
+
+    __slots__ = ("detail", "needs", "operands", "operation", "order")
+
+    def __init__(self, operation: str, operands: tuple[Any, ...], detail: Any, order: int) -> None:
+        self.operation = operation
+        self.operands = operands
+        self.detail = detail
+        self.order = order
+        needs = (x.needs if isinstance(x, Entry) else {x.value} for x in operands)
+        self.needs: frozenset[int] = frozenset().union(*needs)
+
+
+class Graph:
+    """Makes entries."""
+
+    def __init__(self) -> None:
+        self._known: dict[tuple[Any, ...], Entry] = {}
+        self.zero = self.entry("zero")
+
+    def entry(self, operation: str, *operands: Entry | Single, detail: Any = None) -> Entry:
+        key = operation, operands, detail
+        if key not in self._known:
+            self._known[key] = Entry(operation, operands, detail, len(self._known))
+        return self._known[key]
+
+    def either(self, choices: Iterable[tuple[LeafSet, Entry]]) -> Entry:
+        """For each set of leaves, its entry."""
+        merged: dict[Entry, LeafSet] = {}
+        for leaves, entry in choices:
+            if leaves:
+                merged[entry] = merged.get(entry, 0) | leaves
+        if len(merged) < 2:
+            return next(iter(merged), self.zero)
+        return self.entry("either", *merged, detail=tuple(merged.values()))
+
+
+def reachable(roots: Iterable[Entry]) -> list[Entry]:
+    """Some entries and all that they are made from, operands first."""
+    found = set(roots)
+    waiting = list(found)
+    while waiting:
+        new = {x for x in waiting.pop().operands if isinstance(x, Entry)} - found
+        found |= new
+        waiting += new
+    return sorted(found, key=lambda entry: entry.order)

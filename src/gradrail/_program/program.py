@@ -1,0 +1,146 @@
+"""A step as values to read, a tape, a graph of entries, and things to write."""
+
+from __future__ import annotations
+
+from typing import Any, NamedTuple
+
+import torch
+from torch import Tensor
+
+from gradrail._base.devices import CPU
+from gradrail._base.numbers import Flag
+from gradrail._base.trees import Path
+from gradrail._program.entries import Entry, Graph, LeafSet, Single, members
+from gradrail._program.tape import Tape, Value
+
+# The first two slots. The others are moments, buffers and new results.
+UPDATES, PARAMS = 0, 1
+# Each part of a tree costs a program time for all the leaves, so very many would be quadratic.
+MOST_PARTS = 24
+
+
+class UnfitError(Exception):
+    """Why something cannot be part of a program. The message completes "since ...".
+
+    Attributes:
+        position: Which stage of those being traced it comes from, if it comes from one.
+    """
+
+    position: int | None = None
+
+
+class Reduction(NamedTuple):
+    """The function of a call on the tape that reads entries.
+
+    Attributes:
+        operation: `"sum"`, `"max"`, `"outside"` for whether a `hold` changes any entry, or
+            `"norm"`, whose results are the magnitude and the total.
+    """
+
+    operation: str
+    per: str
+    leaves: LeafSet
+    entry: Entry
+    p: float = 2.0
+
+
+class Store(NamedTuple):
+    """Writes entries into a slot, if the value at `condition` holds or there is none."""
+
+    slot: int
+    leaves: LeafSet
+    entry: Entry
+    condition: int | None
+
+
+class Field(NamedTuple):
+    """A small tensor of the state, with the values for what it holds now and is to hold next."""
+
+    path: Path
+    old: int
+    new: int | None = None
+    condition: int | None = None
+
+
+class Program:
+    """What tracing fills in, and a target runs.
+
+    Attributes:
+        dtypes: For each slot, the dtype of each leaf's tensor in it.
+        rounded_to: The dtype of each leaf's gradient, although its slot may be wider.
+        rows: How many units each leaf has, or None for one without a gradient, if that matters.
+        containers: By its path, the length of each container of the state that is read.
+        constants: The values whose examples are what they always hold.
+        inputs: Those that are given at each step.
+        present, sizes: The vectors that say whether each leaf has a gradient, and of what size.
+        exports: The values that are handed back after each step.
+        splits_complex: Whether it is right on complex entries that are given as pairs of reals.
+        ignores_zeros: Whether it is right on a sparse leaf that is given as a dense one.
+    """
+
+    def __init__(self, dtypes: list[Any]) -> None:
+        self.count = len(dtypes)
+        self.tape = Tape()
+        self.graph = Graph()
+        self.dtypes: list[list[Any]] = [dtypes]
+        self.rounded_to = dtypes
+        self.rows: list[int | None] | None = None
+        self.containers: dict[Path, int] = {}
+        self.fields: dict[Path, Field] = {}
+        self.constants: dict[Any, int] = {}
+        self.inputs: list[int] = []
+        self.present = self._vector(torch.bool)
+        self.sizes = self._vector(torch.float64)
+        self.stores: list[Store] = []
+        self.exports: list[int] = []
+        self.splits_complex = True
+        self.ignores_zeros = True
+
+    def _vector(self, dtype: torch.dtype) -> Value:
+        return self.tape.new_value(torch.ones(self.count, dtype=dtype, device=CPU))
+
+    def index_of(self, value: Any) -> int:
+        """Where a value is on the tape. A number or a plain tensor becomes a constant there."""
+        if isinstance(value, Value):
+            return value.index
+        is_tensor = isinstance(value, Tensor)
+        key = id(value) if is_tensor else repr(float(value))
+        if key not in self.constants:
+            example = value if is_tensor else torch.tensor(value, dtype=torch.float64, device=CPU)
+            self.constants[key] = self.tape.new_index(example)
+        return self.constants[key]
+
+    def condition_of(self, flag: Flag) -> int | None:
+        return None if flag is True else self.index_of(flag)
+
+    def single(self, value: Any, per: str = "tree", leaves: LeafSet = 0) -> Single:
+        if not isinstance(value, Tensor) or not value.dim():
+            return Single(self.index_of(value))
+        return Single(self.index_of(value), per, leaves if per == "unit" else 0)
+
+    def new_input(self, example: Tensor) -> Value:
+        value = self.tape.new_value(example)
+        self.inputs.append(value.index)
+        return value
+
+    def new_slot(self, dtypes: list[Any]) -> int:
+        self.dtypes.append(dtypes)
+        return len(self.dtypes) - 1
+
+    def load(self, slot: int) -> Entry:
+        return self.graph.entry("load", detail=slot)
+
+    def length_of(self, per: str, leaves: LeafSet) -> tuple[int, ...]:
+        """The shape of a result for the tree, for each leaf, or for each unit of some leaves."""
+        if per != "unit":
+            return () if per == "tree" else (self.count,)
+        rows = self.rows or []
+        return (sum(rows[index] or 0 for index in members(leaves)),)
+
+    def reduce(self, reduction: Reduction) -> list[Value]:
+        shape = self.length_of(reduction.per, reduction.leaves)
+        example = torch.ones(shape, dtype=torch.float64, device=CPU)
+        count = 2 if reduction.operation == "norm" else 1
+        results = [self.tape.new_value(example) for _ in range(count)]
+        self.tape.record(reduction, (), {}, results)
+        return results

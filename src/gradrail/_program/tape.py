@@ -1,0 +1,209 @@
+"""Records torch's operations on single values: numbers, and small tensors such as a history."""
+
+from __future__ import annotations
+
+import operator
+from collections.abc import Callable, Iterator
+from typing import Any, NamedTuple
+
+import torch
+from torch import Tensor
+
+from gradrail._base.torch_internals import StandIn, assert_later, base_of, without_overrides
+
+READS_A_VALUE = (
+    "a rule with fuse=True is traced once, so it cannot read a value, as {} does. Choose with "
+    "torch.where, or drop fuse=True."
+)
+_WRITES = (
+    "a rule with fuse=True may write only to a tensor that it has made itself, and not to its "
+    "state, its arguments or a view; clone it first."
+)
+# What may be asked of a value, since the answer does not depend on its entries.
+_ABOUT_THE_FORM = {"__get__", "__hash__", "__len__", "__repr__", "dim", "numel", "size", "stride"}
+_ABOUT_THE_FORM |= {"is_complex", "is_contiguous", "is_floating_point", "ndimension", "nelement"}
+_SHAPED_BY_VALUES = {"argwhere", "masked_select", "nonzero", "unique", "unique_consecutive"}
+_IN_PLACE_OPERATORS = {"__setitem__", "__iand__", "__ior__", "__ixor__", "__ipow__", "__idiv__"}
+_IN_PLACE_OPERATORS |= {"__iadd__", "__isub__", "__imul__", "__itruediv__", "__imod__"}
+
+
+class Ref:
+    """Stands for a recorded value among the arguments of a call."""
+
+    __slots__ = ("index",)
+
+    def __init__(self, index: int) -> None:
+        self.index = index
+
+
+class Call(NamedTuple):
+    """One recorded call.
+
+    Attributes:
+        results: The index of each value that it returns.
+        condition: That of the flag without which its results are not used, if there is one.
+    """
+
+    function: Any
+    args: tuple[Any, ...]
+    kwargs: dict[str, Any]
+    results: list[int]
+    condition: int | None = None
+
+    def inputs(self) -> list[int]:
+        return [x.index for x in parts_of((self.args, self.kwargs)) if isinstance(x, Ref)]
+
+
+class Value(StandIn):
+    """A stand-in whose operations go on its tape. Its own entries are only an example."""
+
+    tape: Tape
+    index: int  # type: ignore[assignment]  # torch's stubs list a method that nobody calls
+
+    @classmethod
+    def __torch_function__(
+        cls, function: Any, types: Any, args: Any = (), kwargs: Any = None
+    ) -> Any:
+        if not all(issubclass(kind, Tensor) for kind in types):
+            return NotImplemented
+        tape = next(x.tape for x in parts_of((args, kwargs)) if isinstance(x, Value))
+        return tape.call(function, args, kwargs or {})
+
+
+class Tape:
+    """The calls that have been made, in order.
+
+    Attributes:
+        examples: For each value, a tensor of its shape and dtype.
+        condition: What the calls from now on get as theirs.
+    """
+
+    def __init__(self) -> None:
+        self.calls: list[Call] = []
+        self.examples: list[Any] = []
+        self.condition: int | None = None
+        self._made: set[int] = set()
+
+    def new_index(self, example: Any = None) -> int:
+        self.examples.append(example)
+        return len(self.examples) - 1
+
+    def new_value(self, example: Tensor) -> Value:
+        """A value that comes from outside, or that a call is about to be recorded for."""
+        return self.value_at(self.new_index(example))
+
+    def value_at(self, index: int) -> Value:
+        with without_overrides():
+            value = self.examples[index].detach().as_subclass(Value)
+        value.tape = self
+        value.index = index
+        return value
+
+    def record(self, function: Any, args: Any, kwargs: Any, results: list[Any]) -> None:
+        indices = [result.index for result in results]
+        args, kwargs = self.encoded((args, kwargs))
+        self.calls.append(Call(function, args, kwargs, indices, self.condition))
+
+    def encoded(self, given: Any) -> Any:
+        """Some arguments, with a `Ref` for each stand-in."""
+        return mapped(self._encoded, given)
+
+    def _encoded(self, given: Any) -> Any:
+        tape = vars(given).get("tape") if hasattr(given, "__dict__") else None
+        if not isinstance(tape, Tape):
+            return given
+        if tape is not self:
+            raise TypeError("a rule with fuse=True must keep what it needs later in its state.")
+        return Ref(given.index)
+
+    def call(self, function: Any, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
+        """Records a torch function, whose results' forms come from running it on the examples."""
+        name = function.__name__
+        with without_overrides():
+            if function is assert_later:
+                return self.record(function, args, kwargs, [])
+            if name in _IN_PLACE_OPERATORS or (name[-1] == "_" and name[0] != "_"):
+                return self._write(function, args, kwargs)
+            self._require_a_fixed_shape(name, args)
+            own_args, own_kwargs = mapped(self._example, (args, kwargs))
+            result = function(*own_args, **own_kwargs)
+            examples = [x for x in parts_of(result) if isinstance(x, Tensor)]
+            if not examples:
+                has_tensors = any(isinstance(x, Tensor) for x in parts_of((args, kwargs)))
+                if has_tensors and name not in _ABOUT_THE_FORM:
+                    raise TypeError(READS_A_VALUE.format(_as_written(name)))
+                return result
+            if own_args and result is own_args[0] and isinstance(args[0], Value):
+                return args[0]
+            values = list(map(self.new_value, examples))
+            self._made.update(
+                x.index for x, y in zip(values, examples, strict=True) if base_of(y) is y
+            )
+            # A hyperparameter that differs by leaf is no tensor, but can be negated.
+            self.record(operator.neg if name == "neg" else function, args, kwargs, values)
+        remaining = iter(values)
+        return mapped(lambda x: next(remaining) if isinstance(x, Tensor) else x, result)
+
+    def _example(self, given: Any) -> Any:
+        return self.examples[given.index] if isinstance(given, Value) else given
+
+    def _write(self, function: Any, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
+        target = args[0]
+        if not (isinstance(target, Value) and target.index in self._made):
+            raise TypeError(_WRITES)
+        target.index = self.call(_OnACopy(function), args, kwargs).index
+        return target
+
+    def _require_a_fixed_shape(self, name: str, args: tuple[Any, ...]) -> None:
+        index = args[1] if name == "__getitem__" else ()
+        parts = index if isinstance(index, tuple) else (index,)
+        masks = [x for x in parts if isinstance(x, Tensor) and x.dtype == torch.bool]
+        ends = [
+            x for x in parts_of([x for x in parts if type(x) is slice]) if isinstance(x, Tensor)
+        ]
+        if masks or ends or name in _SHAPED_BY_VALUES:
+            raise TypeError(READS_A_VALUE.format("a result whose shape depends on it"))
+
+
+class _OnACopy:
+    """An operation in place, as a function that returns its result."""
+
+    __name__ = "on a copy"
+
+    def __init__(self, function: Callable[..., Any]) -> None:
+        self._function = function
+
+    def __call__(self, target: Tensor, *args: Any, **kwargs: Any) -> Any:
+        for value in parts_of((target, args, kwargs)):
+            if isinstance(value, Value):
+                return value.tape.call(self, (target, *args), kwargs)
+        copy = target.clone()
+        self._function(copy, *args, **kwargs)
+        return copy
+
+
+def _as_written(name: str) -> str:
+    return "an if" if name == "__bool__" else f"{name.strip('_')}()"
+
+
+def parts_of(given: Any) -> Iterator[Any]:
+    """Whatever some nested arguments hold."""
+    if isinstance(given, (tuple, list, dict)):
+        for part in given.values() if isinstance(given, dict) else given:
+            yield from parts_of(part)
+    elif type(given) is slice:
+        yield from (given.start, given.stop, given.step)
+    else:
+        yield given
+
+
+def mapped(function: Callable[[Any], Any], given: Any) -> Any:
+    """Nested arguments, with a function applied to each of their `parts_of`."""
+    if isinstance(given, dict):
+        return {key: mapped(function, part) for key, part in given.items()}
+    if isinstance(given, (tuple, list)):
+        parts = [mapped(function, part) for part in given]
+        return given._make(parts) if hasattr(given, "_make") else type(given)(parts)
+    if type(given) is slice:
+        return slice(*map(function, (given.start, given.stop, given.step)))
+    return function(given)
