@@ -1,0 +1,54 @@
+"""Random entries that are a function of the seed, the step, the leaf and the entry."""
+
+from __future__ import annotations
+
+import math
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from gradrail._base.numbers import move
+from gradrail._tensors import shards
+
+_LOW_32 = 0xFFFFFFFF
+# Chris Wellons's hash prospector found this mix. Its factors keep each product within int64.
+_FACTORS = 0x21F0AAAD, 0x735A2D97
+
+
+def _mixed(bits: Any) -> Any:
+    bits = bits & _LOW_32
+    bits = (bits ^ (bits >> 16)) * _FACTORS[0] & _LOW_32
+    bits = (bits ^ (bits >> 15)) * _FACTORS[1] & _LOW_32
+    return bits ^ (bits >> 15)
+
+
+def _key(numbers: list[Any]) -> Any:
+    key = 0
+    for number in numbers:
+        key = _mixed(_mixed(key + 1) ^ (number & _LOW_32)) ^ ((number >> 32) & _LOW_32)
+    return _mixed(key)
+
+
+def _uniform(count: int, numbers: list[Any], like: Tensor) -> Tensor:
+    """Strictly between 0 and 1, in steps that float32 holds exactly."""
+    entries = torch.arange(count, device=like.device)
+    first = _mixed((entries & _LOW_32) ^ _key([*numbers, 0]))
+    bits = _mixed(first + (entries >> 32) + _key([*numbers, 1]))
+    return ((bits >> 9).to(like.dtype) + 0.5) * 2.0**-23
+
+
+def like(distribution: str, leaf: Tensor, seed: Any, step: Any, index: int) -> Tensor:
+    """Random entries in the form of a wide leaf. Every rank of a sharded one makes them all."""
+    given = [x.long() if isinstance(x, Tensor) else x for x in (seed, step, index)]
+    numbers = [move(x, leaf.device) for x in given]
+    model = torch.empty(0, dtype=leaf.dtype.to_real(), device=leaf.device)
+    shape = (*leaf.shape, 2) if leaf.is_complex() else leaf.shape
+    entries = _uniform(math.prod(shape), numbers, model)
+    if distribution == "normal":  # Box and Muller's transform
+        angles = _uniform(len(entries), [*numbers, 2], model) * (2 * math.pi)
+        entries = (-2 * entries.log()).sqrt() * angles.cos()
+    entries = entries.view(shape)
+    return shards.spread_like(
+        torch.view_as_complex(entries) if leaf.is_complex() else entries, leaf
+    )
