@@ -48,7 +48,8 @@ sanitize: .venv/.dev
 	LD_PRELOAD="$$(gcc -print-file-name=libasan.so) $$(gcc -print-file-name=libstdc++.so)" \
 		ASAN_OPTIONS=detect_leaks=0 PYTHONMALLOC=malloc PYTHONPATH=$(CURDIR)/build/sanitized \
 		$(BIN)/python $(PYTEST) --capture=sys tests/backends tests/transforms \
-		tests/core/test_fusion.py tests/core/test_fused_optimizer.py tests/core/test_rule.py \
+		tests/core/test_fus*.py tests/core/test_random_chains.py tests/core/test_rule.py \
+		tests/tensors/test_operations.py \
 		tests/optimizers/test_inputs.py tests/tensors/test_applying.py tests/tensors/test_aliasing.py \
 		tests/tensors/test_trees.py tests/interop/test_dropins.py \
 		tests/optimizers/test_meta_learning.py \

@@ -1,7 +1,10 @@
+import collections
+
 import hypothesis
 import pytest
 import torch
 
+from gradrail._backends.native.assembler import Kernel
 from tests.accelerator import pretend
 
 hypothesis.settings.register_profile(
@@ -35,6 +38,20 @@ def backend(request, monkeypatch):
 @pytest.fixture
 def accelerator(monkeypatch):
     pretend(monkeypatch)
+
+
+@pytest.fixture
+def taken(monkeypatch):
+    """Counts the programs that the CPU kernel has run, under "steps"."""
+    counter, run = collections.Counter(), Kernel.run
+
+    def watched(*args):
+        result = run(*args)
+        counter["steps"] += type(result) is tuple
+        return result
+
+    monkeypatch.setattr(Kernel, "run", watched)
+    return counter
 
 
 @pytest.fixture(params=["auto", "per_leaf"], ids=["branching", "selecting"])

@@ -1,5 +1,6 @@
 """References and helpers. Nothing here computes an expected value with gradrail."""
 
+import contextlib
 import math
 import re
 import subprocess
@@ -15,6 +16,8 @@ from torch.utils._python_dispatch import TorchDispatchMode
 
 import gradrail
 from gradrail._base import devices
+from gradrail._core import fusion
+from gradrail._core.fused import Fused
 
 ROOT = Path(__file__).parents[1]
 DTYPES = [torch.float32, torch.float64, torch.bfloat16, torch.float16]
@@ -143,6 +146,15 @@ def train(tx, params, steps, inplace=True, state=None):
         updates, state = tx.update(copy(grads), state, params=params, inplace=inplace)
         params = torchopt.apply_updates(params, updates, inplace=inplace)
     return params, state
+
+
+@contextlib.contextmanager
+def rule_by_rule():
+    """No program runs, and no fused formula: each rule takes its own torch operations."""
+    with pytest.MonkeyPatch.context() as patch:
+        patch.setattr(Fused, "run", lambda *args, **kwargs: None)
+        patch.setattr(fusion, "OPTIMIZERS", [])
+        yield
 
 
 def random_like(tree, scale=1.0):

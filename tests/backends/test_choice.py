@@ -62,7 +62,7 @@ def test_foreach_launches_do_not_grow_with_the_leaves(dtype, p):
     launches = []
     for count in (2, 50):
         grads = [torch.randn(3, 3).to(dtype) for _ in range(count)]
-        state = tx.init(grads)
+        _, state = tx.update(grads, tx.init(grads))
         with Operations() as seen:
             tx.update(grads, state)
         views = {"view", "_unsafe_view", "detach", "empty_like", "split_with_sizes"}

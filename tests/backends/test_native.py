@@ -145,6 +145,7 @@ def test_dense_leaves_are_never_copied_in_place():
     grads = [buffer[:32], buffer[32:].view(4, 8).t(), image, torch.randn(3).bfloat16(), None]
     tx = gradrail.chain(gradrail.skip_nonfinite(), gradrail.clip_by_global_norm(1.0))
     expected, state = reference_clip(grads, 1.0), tx.init(grads)
+    tx.update(copy(grads), state)  # tracing copies the state
     with Operations() as seen:
         tx.update(grads, state)
     assert_rounds_to(grads, expected)

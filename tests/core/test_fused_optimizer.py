@@ -11,10 +11,20 @@ import torchopt
 
 import gradrail
 from gradrail import adam, adamw, chain, lion, rmsprop, sgd
-from gradrail._backends.native import Native, _kernels
-from gradrail._core import fusion
+from gradrail._backends.native import _kernels
 from tests.conformance.subjects import converted, is_matrix, steps, tree
-from tests.support import DTYPES, INF, NAN, Operations, assert_close, assert_same, copy, tensor
+from tests.core.test_rule import custom
+from tests.support import (
+    DTYPES,
+    INF,
+    NAN,
+    Operations,
+    assert_close,
+    assert_same,
+    copy,
+    rule_by_rule,
+    tensor,
+)
 
 guard, clip = gradrail.skip_nonfinite, gradrail.clip_by_global_norm
 SCHEDULE = gradrail.warmup_cosine_schedule(0.1, 2, 9)
@@ -48,20 +58,6 @@ BEFORE = {
 }
 
 
-@pytest.fixture
-def taken(monkeypatch):
-    """Counts the steps that the kernel took."""
-    counter, kernel = collections.Counter(), Native.optimize
-
-    def watched(*args):
-        result = kernel(*args)
-        counter["steps"] += result is not None
-        return result
-
-    monkeypatch.setattr(Native, "optimize", staticmethod(watched))
-    return counter
-
-
 def trained(tx, params, grads, method="step"):
     params, outputs = copy(params), []
     state = tx.init(params)
@@ -74,12 +70,11 @@ def trained(tx, params, grads, method="step"):
     return params, outputs, state
 
 
-def check(monkeypatch, taken, make, params, grads, method="step", fused=None):
+def check(taken, make, params, grads, method="step", fused=None):
     ours = trained(make(), params, copy(grads), method)
     assert taken["steps"] == (len(grads) if fused is None else fused)
-    monkeypatch.setattr(fusion, "OPTIMIZERS", [])
-    theirs = trained(make(), params, copy(grads), method)
-    assert taken["steps"] == (len(grads) if fused is None else fused)
+    with rule_by_rule():
+        theirs = trained(make(), params, copy(grads), method)
     for a, b in zip(*map(optree.tree_leaves, (ours, theirs)), strict=True):
         eps = torch.finfo(a.dtype).eps if a.is_floating_point() else 0
         tolerance = 2 * eps if a.itemsize == 2 else 200 * eps
@@ -89,38 +84,38 @@ def check(monkeypatch, taken, make, params, grads, method="step", fused=None):
 @pytest.mark.parametrize("method", ["step", "update"])
 @pytest.mark.parametrize("dtype", DTYPES)
 @pytest.mark.parametrize("name", OPTIMIZERS)
-def test_each_optimizer_fuses_at_every_good_step(monkeypatch, taken, name, dtype, method):
+def test_each_optimizer_fuses_at_every_step(taken, name, dtype, method):
     grads = steps(dtype)
     grads[0]["weight"] = grads[2]["bias"] = None
     make = lambda: chain(guard(), clip(1.0), OPTIMIZERS[name]())  # noqa: E731
-    check(monkeypatch, taken, make, tree(0, dtype=dtype), grads, method, fused=7)
+    check(taken, make, tree(0, dtype=dtype), grads, method)
 
 
 @pytest.mark.parametrize("method", ["step", "update"])
 @pytest.mark.parametrize("name", BEFORE)
-def test_it_fuses_behind_any_guard_and_clip(monkeypatch, taken, name, method):
+def test_it_fuses_behind_any_guard_and_clip(taken, name, method):
     make = lambda: chain(*BEFORE[name], adamw(0.1))  # noqa: E731
-    check(monkeypatch, taken, make, tree(0), steps(bad=False), method)
+    check(taken, make, tree(0), steps(bad=False), method)
 
 
-def test_it_fuses_where_native_is_asked_for_by_name(monkeypatch, taken):
+def test_it_fuses_where_native_is_asked_for_by_name(taken):
     make = lambda: chain(clip(1.0, backend="native"), adam(0.1, backend="native"))  # noqa: E731
-    check(monkeypatch, taken, make, tree(0), steps(bad=False))
+    check(taken, make, tree(0), steps(bad=False))
 
 
-def test_it_fuses_inside_accumulate_and_partition(monkeypatch, taken):
+def test_it_fuses_inside_accumulate_and_partition(taken):
     def make():
         parts = gradrail.partition({True: gradrail.muon(), False: adamw(0.1)}, is_matrix)
         return gradrail.accumulate(chain(guard(), clip(1.0), parts), 2)
 
     # Each group fuses AdamW, and Muon's decay and rate.
-    check(monkeypatch, taken, make, tree(0), steps(bad=False), fused=8)
+    check(taken, make, tree(0), steps(bad=False), fused=8)
 
 
 @pytest.mark.parametrize("method", ["step", "update"])
-def test_an_outlier_is_skipped_and_recorded_once(monkeypatch, taken, method):
+def test_an_outlier_is_skipped_and_recorded_once(taken, method):
     make = lambda: chain(gradrail.skip_outliers(window=6), adamw(0.1))  # noqa: E731
-    check(monkeypatch, taken, make, tree(0), steps(bad=False), method, fused=7)
+    check(taken, make, tree(0), steps(bad=False), method)
 
 
 Pair = collections.namedtuple("Pair", "first second")
@@ -136,9 +131,9 @@ Pair = collections.namedtuple("Pair", "first second")
     ],
     ids=["named tuple", "ordered", "mixed", "permuted"],
 )
-def test_any_containers_dtypes_and_dense_layouts_fuse(monkeypatch, taken, arrange):
+def test_any_containers_dtypes_and_dense_layouts_fuse(taken, arrange):
     params, *grads = (arrange(torch.randn(3, 4), torch.randn(12)) for _ in range(4))
-    check(monkeypatch, taken, lambda: adamw(0.1), params, grads)
+    check(taken, lambda: adamw(0.1), params, grads)
 
 
 @pytest.mark.parametrize("method", ["step", "update"])
@@ -148,7 +143,7 @@ def test_any_containers_dtypes_and_dense_layouts_fuse(monkeypatch, taken, arrang
         (lambda x: [x.T.contiguous().T, x.clone()], 1),
         (lambda x: [x.clone()] * 2, 1),
         (lambda x: [x.repeat(1, 2)[:, :3], x.clone()], 1),
-        (lambda x: [torch._neg_view(-x), x.clone()], 0),
+        (lambda x: [torch._neg_view(-x), x.clone()], 1),
     ],
     ids=["transposed", "shared", "sliced", "negative view"],
 )
@@ -168,8 +163,7 @@ def test_each_instruction_set_at_every_length(taken, request, simd):
     params, grads = ([torch.randn(n).to(x) for n in sizes for x in DTYPES] for _ in range(2))
     for name in ("sgd", "nesterov", "adamw", "rmsprop", "rmsprop with momentum", "lion"):
         taken.clear()
-        with pytest.MonkeyPatch.context() as patch:
-            check(patch, taken, OPTIMIZERS[name], params, [grads])
+        check(taken, OPTIMIZERS[name], params, [grads])
 
 
 @pytest.mark.parametrize("size", [300_001, 4_300_001])
@@ -208,13 +202,13 @@ def test_it_runs_no_torch_operation_and_bumps_the_versions_of_what_it_writes(met
     params = [torch.nn.Parameter(torch.ones(2)) for _ in range(70)]
     grads, state = [torch.ones(2) for _ in params], tx.init(params)
     moments = optree.tree_leaves(state["inner"][0]["inner"]["inner"][1]["moments"])
+    arguments = (params, grads, state) if method == "step" else (grads, state, params)
+    getattr(tx, method)(*arguments)  # which traces it
     with Operations() as seen:
-        getattr(tx, method)(
-            *((params, grads, state) if method == "step" else (grads, state, params))
-        )
+        getattr(tx, method)(*arguments)
     assert seen.names == []
     versions = [{x._version for x in tensors} for tensors in (params, grads, moments)]
-    assert versions == ([{1}, {0}, {1}] if method == "step" else [{0}, {1}, {1}])
+    assert versions == ([{2}, {0}, {2}] if method == "step" else [{0}, {2}, {2}])
 
 
 def test_moments_that_hold_a_graph_are_not_overwritten(taken):
@@ -230,22 +224,19 @@ ONES = [torch.ones(2, 2)]
 @pytest.mark.parametrize(
     ("params", "tx", "report"),
     [
-        (
-            ONES,
-            chain(guard(), clip(1.0), adam(SCHEDULE)),
-            "^fused: skip_nonfinite, clip_by_global_n",
-        ),
-        (ONES, chain(gradrail.clip_by_value(1.0), sgd(1.0)), "^partly.*but not clip_by_value"),
-        (ONES, gradrail.muon(), r"^partly.*but not scale_by_muon \(no kernel"),
-        (ONES, gradrail.accumulate(adam(), 1), "^partly fused: add_decayed_weights, scale_by_adam"),
-        ([ONES[0].half()], gradrail.accumulate(adam(), 1), "^not fused.*rounded twice"),
-        (ONES, torchopt.adam(), "^not fused.*no kernel"),
+        (ONES, chain(guard(), clip(1.0), adam(SCHEDULE)), "^fused: skip_nonfinite, .*; 2 passes$"),
+        (ONES, chain(gradrail.clip_by_value(1.0), sgd(1.0)), "^fused: clip_by_value.*; 1 pass$"),
+        (ONES * 2, gradrail.partition({0: adam(), 1: lion()}, [0, 1]), "^fused.*; 1 pass$"),
+        (ONES, gradrail.muon(), r"^partly.*but not scale_by_muon \(it uses map_whole"),
+        (ONES, chain(custom(lambda g, s: (g, {})), adam()), r"^partly.*custom \(.*fuse=True"),
+        ([ONES[0].half()], gradrail.accumulate(adam(), 1), "^fused: accumulate, "),
+        (ONES, torchopt.adam(), "^not fused.*not one of gradrail's"),
         (ONES, adam(backend="foreach"), "^not fused.*backend='foreach'"),
         (ONES, adam(tensor(1.0).requires_grad_()), "^not fused.*lr needs its derivative"),
-        (ONES, adam(ONES), "^not fused.*lr differs by entry"),
-        ([ONES[0].cfloat()], adam(), r"^not fused.*tree\[0\].*no kernels for torch.complex64"),
-        ([ONES[0].to("meta")], adam(), "^not fused.*meta has no such kernels"),
-        ([torch.ones(4)[::2]], adam(), "^not fused.*not adjacent"),
+        (ONES, adam(ONES), "^partly fused.*lr differs by entry"),
+        ([ONES[0].cfloat()], adam(), "^fused"),
+        ([torch.ones(4)[::2]], adam(), "^fused"),
+        ([ONES[0].to("meta")], adam(), r"^not fused.*tree\[0\].*meta has no such kernels"),
     ],
 )
 def test_the_report_says_whether_it_fuses_and_why_not(taken, params, tx, report):

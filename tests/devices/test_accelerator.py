@@ -23,6 +23,7 @@ from tests.support import (
     doubles,
     once,
     reference_clip,
+    rule_by_rule,
     run,
     tensor,
 )
@@ -59,8 +60,7 @@ def beside_float64(make, params, grads, method="step"):
     """Checks a run on the accelerator's route against the rules one by one, in float64."""
     with pretending(), NoWaiting():
         ours = trained(make(), params, copy(grads), method)
-    with pytest.MonkeyPatch.context() as patch:
-        patch.setattr("gradrail._core.fusion.OPTIMIZERS", [])
+    with rule_by_rule():
         theirs = trained(make(), *converted(doubles, [params, grads]), method)
     eps = max(torch.finfo(x.dtype).eps for x in optree.tree_leaves(params))
     tolerance = 4 * eps if eps > 1e-4 else 400 * eps

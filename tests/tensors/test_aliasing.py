@@ -16,6 +16,11 @@ def overlapping():
     return [buffer[:5], buffer[3:], buffer[1:2]]
 
 
+def strided_over_dense():
+    buffer = torch.arange(1.0, 9.0)
+    return [buffer[::2], buffer]
+
+
 def through_numpy():
     array = np.array([3.0, 4.0])
     return [torch.from_numpy(array), torch.from_numpy(array)]
@@ -30,6 +35,8 @@ UNSAFE = {
     "twice": twice,
     "sparse twice": lambda: [tensor([3.0, 4.0]).to_sparse()] * 2,
     "overlapping": overlapping,
+    "strided twice": lambda: [torch.arange(1.0, 9.0)[::2]] * 2,
+    "strided over dense": strided_over_dense,
     "through numpy": through_numpy,
     "stride 0": lambda: [tensor(2.0).expand(2, 3)],
     "windows": lambda: [torch.arange(6.0).unfold(0, 3, 1)],

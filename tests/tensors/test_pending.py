@@ -14,6 +14,7 @@ from tests.support import (
     assert_rounds_to,
     assert_same,
     once,
+    rule_by_rule,
     tensor,
 )
 
@@ -66,7 +67,10 @@ def test_a_skip_drops_the_factor_before_it(passes):
 
 
 def test_the_leaf_ema_makes_one_pass_of_each_kind_in_its_warm_up(passes):
-    result, _ = once(gradrail.clip_by_leaf_ema(), [tensor([3.0]), tensor([4.0])])
+    tx, grads = gradrail.clip_by_leaf_ema(), [tensor([3.0]), tensor([4.0])]
+    assert gradrail.backend_report(grads, tx)["fusion"].endswith("2 passes")
+    with rule_by_rule():
+        result, _ = once(tx, grads)
     assert_rounds_to(result, [tensor([0.6]), tensor([0.8])])
     assert passes == ["row_norms", "scale"]
 
@@ -84,7 +88,7 @@ def test_the_leaf_ema_makes_one_pass_of_each_kind_in_its_warm_up(passes):
 def test_a_later_schedule_or_a_patient_guard_costs_no_copy(later):
     tx, grad = gradrail.chain(gradrail.clip_by_value(4.0), later), tensor([3.0, 9.0])
     state = tx.init(grad)
-    with Operations() as seen:
+    with rule_by_rule(), Operations() as seen:
         assert tx.update(grad, state)[0] is grad
     assert_close(grad, tensor([0.6, 0.8]))
     assert not COPIES & set(seen.names)

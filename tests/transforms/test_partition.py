@@ -96,7 +96,7 @@ def test_an_unknown_label_is_named():
 def test_each_leaf_is_routed_once_a_step():
     asked = []
     tx = gradrail.masked(gradrail.clip_by_value(1.0), lambda path, _: asked.append(path) is None)
-    state = tx.init(grads())
+    _, state = tx.update(grads(), tx.init(grads()))  # which traces it
     asked.clear()
     tx.update(grads(), state)
     assert asked == [("body", 0), ("body", 1), ("head",)]

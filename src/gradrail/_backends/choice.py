@@ -7,10 +7,11 @@ from typing import Any
 
 from torch import Tensor
 
+from gradrail._backends import native
 from gradrail._backends.accelerator import Accelerator
 from gradrail._backends.native import Native
 from gradrail._backends.per_leaf import PerLeaf
-from gradrail._base.torch_internals import PLAIN_TYPES
+from gradrail._base.torch_internals import PLAIN_TYPES, is_eager
 
 # In order of preference. The last refuses nothing.
 BACKENDS: list[type[PerLeaf]] = [Native, Accelerator, PerLeaf]
@@ -30,6 +31,11 @@ def first_choice(backend: str = "auto") -> type[PerLeaf]:
     if backend == "auto":
         return BACKENDS[0]
     return next(kind for kind in BACKENDS if kind.name == backend)
+
+
+def runs_programs(backend: str = "auto") -> bool:
+    """Whether, under a `backend=` argument, the CPU kernel is offered this call's stages."""
+    return not native.MISSING and is_eager() and first_choice(backend) is Native
 
 
 def choose(leaf: Tensor) -> tuple[type[PerLeaf], str]:

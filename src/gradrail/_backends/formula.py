@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable, Sequence
+from collections.abc import Callable
 from typing import Any, NamedTuple, TypeAlias
 
 import torch
@@ -10,9 +10,7 @@ from torch import Tensor
 
 from gradrail._backends.norm import Factor
 from gradrail._base.numbers import Flag, Number, as_tensor, move
-from gradrail._base.trees import Tree
 
-# These match the enum in native/csrc/batch.h.
 TRACE, RMS, ADAM, LION = 1, 2, 4, 8
 
 
@@ -36,14 +34,6 @@ class Formula(NamedTuple):
     decoupled: Any = 0.0
     rate: Any = 1.0
 
-
-# The arguments of one such step on unchecked trees:
-# - the gradients, parameters, first and second moments, with None for a tree that it lacks;
-# - the fields of each part's state, which the kernel replaces by the next ones;
-# - the formula;
-# - whether to add the updates to the parameters, in place of overwriting the gradients;
-# - the two halves of a factor that is pending on the gradients.
-Job: TypeAlias = tuple[Sequence[Tree], list[dict[str, Tensor]], Formula, bool, tuple[float, float]]
 
 # Takes the step on one group, given the pending factor and skip and, for Adam, the next count of
 # every leaf of the tree.

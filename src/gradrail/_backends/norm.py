@@ -9,7 +9,7 @@ from typing import Literal, TypeAlias
 import torch
 from torch import Tensor
 
-from gradrail._base.numbers import INF, Flag, Number, as_tensor, peak, where
+from gradrail._base.numbers import INF, Flag, Number, as_flag, as_tensor, peak, where
 from gradrail._base.torch_internals import needs_grad
 
 # What one norm or one factor covers, which is called a row. An example is a slice along axis 0. So
@@ -187,6 +187,27 @@ class PlainNorm(TensorNorm):
     def pooled(self, *, replicas: bool = False) -> TensorNorm:
         order = INF if replicas else self.p
         return PlainNorm(torch.linalg.vector_norm(self.magnitude, order, dim=0), self.p)
+
+
+def shrunk(norm: Norm, pending: Factor | None, limit: Number) -> tuple[Norm, Factor, Factor]:
+    """A clip of entries whose `norm` was measured before a factor that is pending on them.
+
+    Returns their true norm, the clip's own factor, and the factor that is pending after it.
+    """
+    whole = norm.factor(limit)
+    if pending is None:
+        return norm, whole, whole
+    # Not the product of the two factors, which could underflow.
+    norm = norm.after(pending)
+    own = norm.factor(limit)
+    return norm, own, whole.where(own.clipped, pending)
+
+
+def summary(norm: Norm, factor: Factor, device: torch.device) -> tuple[Tensor, Tensor, Tensor]:
+    """Of some rows: the smallest factor, whether any clips, and whether all are finite."""
+    factors = as_tensor(factor.value, device).detach()
+    smallest = factors.amin(0) if factors.numel() else factors.new_ones(())
+    return smallest, as_flag(factor.clipped, device).any(), as_flag(norm.finite, device).all()
 
 
 def in_range(value: Tensor, p: float) -> TensorNorm:

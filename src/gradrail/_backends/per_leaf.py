@@ -14,7 +14,7 @@ import torch
 from torch import Tensor
 
 from gradrail._backends import blocks
-from gradrail._backends.formula import Formula, Job, Kernel
+from gradrail._backends.formula import Formula, Kernel
 from gradrail._backends.norm import (
     Factor,
     Norm,
@@ -28,13 +28,9 @@ from gradrail._backends.norm import (
 from gradrail._backends.rounding import round_inward
 from gradrail._base.checks import COMMON_DTYPES
 from gradrail._base.numbers import INF, Flag, Number, Value, as_tensor, cast, move, peak, wide_dtype
-from gradrail._base.trees import Tree
 
 Entrywise: TypeAlias = Callable[[Tensor], Tensor]
 Operation: TypeAlias = Literal["add", "sub", "mul", "div", "reciprocal", "sign", "sqrt"]
-# A limit, or a function that gives one. It gets the finite norm, and the `magnitude` and `total` of
-# each present leaf's as float64s. False skips, and any other non-float declines.
-Limit: TypeAlias = float | Callable[[float, bytearray], object]
 # The norm, the factor, whether it clipped and whether all entries were finite.
 Shrunk: TypeAlias = tuple[Number, Number, Flag, Flag]
 
@@ -170,27 +166,6 @@ class PerLeaf:
         """Why the optimizer's kernels would decline a leaf or a formula, for `backend_report`."""
         return cls.refusal(leaf, forced=False)
 
-    @staticmethod
-    def clip_by_norm(tree: Tree, p: float, limit: Limit, fields: Any = None) -> Any:
-        """Clips a finite tree of CPU tensors in place.
-
-        Returns the norm as a 0-d tensor or, given the fields of a clipper's state, the next ones.
-        """
-        return None
-
-    @staticmethod
-    def clip_by_value(tree: Tree, bound: float) -> bool | None:
-        """Clamps a tree of CPU tensors in place, and says whether any entry was outside."""
-        return None
-
-    @staticmethod
-    def optimize(job: Job, p: float = 2.0, limit: Limit | None = None, fields: Any = None) -> Any:
-        """Takes an optimizer's step in place, on unchecked trees of CPU tensors in eager mode.
-
-        Given a `limit`, it clips on the way, and returns what `clip_by_norm` would.
-        """
-        return None
-
     def optimizer(
         self,
         partners: list[list[Any] | None],
@@ -198,7 +173,7 @@ class PerLeaf:
         formula: Formula,
         apply: bool,
     ) -> Kernel | None:
-        """What takes that step with this group as its gradients, where the host may not look.
+        """What takes an optimizer's step with this group as its gradients, on a device.
 
         Args:
             partners: The unchecked parameters, first and second moments, or None where not needed.

@@ -12,6 +12,7 @@ from torch import Tensor
 from gradrail._backends import native
 from gradrail._base.devices import is_host
 from gradrail._base.numbers import as_tensor, move
+from gradrail._base.torch_internals import require
 
 # A rule's own tensors. One whose name starts with `_` keeps its autograd history, and the others
 # are metrics, which do not. No rule writes to them.
@@ -36,16 +37,6 @@ def write_fields(fields: Fields, values: dict[str, Any], on_host: bool) -> Field
     return {**fields, **{key: _field(key, fields.get(key), new) for key, new in values.items()}}
 
 
-def overwrite_fields(olds: list[Any], news: list[Any]) -> bool:
-    """Copies some states' fields into those of others, and says whether that was all it took."""
-    return not native.MISSING and native._kernels.overwrite_fields(olds, news)
-
-
-def below_the_peak(fields: Fields, norm: float) -> Fields | None:
-    """`monitor`'s next fields, unless this step starts a block or tops one."""
-    return None if native.MISSING else native._kernels.below_the_peak(fields, norm)
-
-
 def _field(key: str, old: Tensor | None, value: object) -> Tensor:
     if old is None:
         raise KeyError(f"apply returned {key!r}, which the state lacks; give it a value in init.")
@@ -61,6 +52,12 @@ def _field(key: str, old: Tensor | None, value: object) -> Tensor:
     else:
         new = move(value if key[0] == "_" else value.detach(), old.device)
         new = new if new.dim() and new.dtype == old.dtype else new.to(old.dtype, copy=True)
+    is_a_float = value.is_floating_point() if isinstance(value, Tensor) else type(value) is float
+    if is_a_float and not old.is_floating_point():
+        require(
+            (new == move(value, old.device)).all(),
+            f"apply gave {key!r} a fraction, but init made it a count or a flag; start it as 0.0.",
+        )
     if new.shape != old.shape:
         raise ValueError(
             f"apply returned {key!r} with shape {tuple(new.shape)}, but init gave it "

@@ -15,7 +15,7 @@ from gradrail._base.numbers import move, wide_dtype
 from gradrail._base.trees import State
 from gradrail._core import pairing, salvage
 from gradrail._core.entries import Entries, by_leaf, entries_of, is_within, keys_in, map_entries
-from gradrail._core.metrics import owner_of
+from gradrail._core.metrics import fields_by_leaf, owner_of
 from gradrail._core.torchopt_quirks import forgets, holds_momentum
 from gradrail._tensors import shards
 
@@ -91,7 +91,7 @@ def restore(
         # A record moves with its rule, but the leaves are the same throughout a chain.
         new = records.get(outer) or ("" if strict else next(iter(records.values()), ""))
         if new and new != old:
-            faults += _rearrange(stored, outer, old, new)
+            faults += _rearrange(stored, outer, old, new, fields_by_leaf(fresh))
     if not strict:
         stored, lost = salvage.matched(stored, wanted, partial(_fits, casts=casts))
         if faults or lost:
@@ -106,11 +106,13 @@ def restore(
     return map_entries(lambda path, x: _restored(stored.get(path, x), x), fresh)
 
 
-def _rearrange(stored: dict[str, Any], outer: str, old: str, new: str) -> list[str]:
+def _rearrange(
+    stored: dict[str, Any], outer: str, old: str, new: str, vectors: set[tuple[str, str]]
+) -> list[str]:
     """Puts the entries that go by position in a new order, or says why not and spoils them."""
     places, count = pairing.positions(new, old), pairing.count(old)
     own: Entries = {path: x for path, x in stored.items() if is_within(path, outer)}
-    for path, members in by_leaf(own, [str(index) for index in range(count)]).items():
+    for path, members in by_leaf(own, [str(index) for index in range(count)], vectors).items():
         if places is None:
             stored |= dict.fromkeys(members or [path], salvage.MISFIT)
         elif members is None:

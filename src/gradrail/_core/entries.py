@@ -10,8 +10,8 @@ import optree
 
 from gradrail._base.trees import State
 from gradrail._core import pairing
+from gradrail._core.declaration import DECLARED
 from gradrail._core.metrics import owner_of
-from gradrail._core.rule import is_by_leaf
 
 Entries: TypeAlias = Mapping[str, Any]
 
@@ -26,7 +26,7 @@ def map_entries(
 ) -> Any:
     """Rebuilds a state from `function(path, entry)`. A container without children is an entry.
 
-    `visit` sees each container before its children. A record of keys is no entry, and is kept.
+    `visit` sees each container before its children. A state's records are no entries, and are kept.
     """
     if node is None or optree.tree_is_leaf(node):
         return function(path, node)
@@ -40,11 +40,11 @@ def map_entries(
         names = [f"{type(node).__name__}.{field}" for field in node._fields]
     else:
         names = [escaped(key) for key in keys]
-    record = pairing.KEYS if owner_of(node) else None
+    records = (pairing.KEYS, DECLARED) if owner_of(node) else ()
     return unflatten(
         metadata,
         [
-            child if name == record else map_entries(function, child, below(path, name), visit)
+            child if name in records else map_entries(function, child, below(path, name), visit)
             for child, name in zip(children, names, strict=True)
         ],
     )
@@ -94,16 +94,20 @@ def keys_in(state: State) -> dict[str, str]:
     return found
 
 
-def by_leaf(entries: Entries, names: Sequence[str]) -> dict[str, list[str] | None]:
+def by_leaf(
+    entries: Entries, names: Sequence[str], vectors: set[tuple[str, str]]
+) -> dict[str, list[str] | None]:
     """The path of each list or tree with an entry for each leaf, and the paths of those entries.
 
-    The leaves go by these names or by their indices. A vector for the leaves has None.
+    The leaves go by these names or by their indices. One of the declared `vectors` has None.
     """
     children: dict[str, list[str]] = defaultdict(list)
     found: dict[str, list[str] | None] = {}
     for path, entry in entries.items():
         parent, _, last = path.rpartition("/")
-        if is_by_leaf(last, entry, len(names)):
+        if (parent.rpartition("/")[2], last) in vectors and getattr(entry, "shape", 0) == (
+            len(names),
+        ):
             found[path] = None
         if not (isinstance(entry, str) and entry == EMPTY):
             children[parent].append(last)

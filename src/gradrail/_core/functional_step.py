@@ -10,7 +10,7 @@ from torch import Tensor
 from gradrail._backends import bulk
 from gradrail._backends.formula import Formula
 from gradrail._backends.per_leaf import Shrunk
-from gradrail._backends.scalars import Fields, read_fields
+from gradrail._backends.scalars import Fields, read_fields, write_fields
 from gradrail._base import trees
 from gradrail._base.checks import COMMON_DTYPES
 from gradrail._base.devices import is_host, may_wait_for
@@ -29,7 +29,7 @@ def takes(before: list[Rule]) -> bool:
     return all(
         rule.name in ("skip_nonfinite", "clip_by_global_norm")
         and rule.settings.norm_type == 2
-        and not (rule.may_raise or (rule.recipe and rule.recipe.kwargs.get("detach_scale")))
+        and not (rule.check or (rule.recipe and rule.recipe.kwargs.get("detach_scale")))
         for rule in before
     )
 
@@ -102,8 +102,8 @@ def run(
     arguments: dict[str, Any] = {}
     if "clip_by_global_norm" in names:
         clip, own = before[-1], before[-1].fields_of(states[-1])
-        values = read_fields(own) if on_host and not clip.constants else own
-        arguments = clip.arguments(values, device, on_host, None, None)
+        values = read_fields(own) if on_host and not clip.arguments.constants else own
+        arguments = clip.arguments.at(values["_step"], device, on_host, None, None)
     operands = _operands(lists, fields, formula, arguments.get("max_norm", INF))
     if operands is None:
         return None
@@ -124,7 +124,10 @@ def run(
     following = []
     for rule, state in zip(before, states, strict=True):
         is_guard = rule.name == "skip_nonfinite"
-        new = rule.advance_with(state, _Decided(shrunk), {} if is_guard else arguments, on_host)
+        own = rule.fields_of(state)
+        values = read_fields(own) if on_host else own
+        changed = rule.apply.run(_Decided(shrunk), values, {} if is_guard else arguments)[1]
+        new = {rule.name: write_fields(own, changed, on_host)}
         following.append(new if is_guard else unless_skipped(keep, new, state))
     rebuilt = [lists.rebuilt(2 + slot, new) for slot, new in enumerate(news)]
     return [lists.rebuilt(int(lists.apply), results), *rebuilt], following, keep

@@ -1,23 +1,20 @@
-"""An optimizer's parts as one kernel, which also takes the pending factor and skip."""
+"""A listed optimizer's parts as an accelerator's kernel, or as one autograd node."""
 
 from __future__ import annotations
 
 from collections.abc import Callable
-from typing import Any, Literal, TypeAlias
+from typing import Any
 
 import torch
 
-from gradrail._backends.choice import first_choice
 from gradrail._backends.formula import ADAM, LION, RMS, TRACE, Formula
-from gradrail._backends.norm import UNCHANGED
 from gradrail._backends.scalars import Fields, read_fields
 from gradrail._base import trees
-from gradrail._base.devices import CPU, is_host
+from gradrail._base.devices import is_host
 from gradrail._base.numbers import Flag
 from gradrail._base.torch_internals import allows_custom_backward, is_eager
 from gradrail._base.trees import State, Tree
 from gradrail._core import device_step, functional_step
-from gradrail._core.fused_clip import FusedClip
 from gradrail._core.moments import counted
 from gradrail._core.rule import Rule, Values
 from gradrail._core.stage import plan_each
@@ -25,9 +22,6 @@ from gradrail._tensors import aliasing
 from gradrail._tensors.arithmetic import ByLeaf, Operand, product
 from gradrail._tensors.call import Call, Overrides
 from gradrail._tensors.leaves import Leaves
-
-# What follows the stages: the end of `update`, the end of `step`, or the rest of an outer chain.
-Ending: TypeAlias = Literal["update", "step", "inner"]
 
 # For each part with moments: its `Formula.kind`, and the kernel's names for its hyperparameters
 # and moments.
@@ -45,15 +39,13 @@ class FusedOptimizer:
     Args:
         rules: Those at the end of a chain that match a row of the fusion table.
         before: The guard and the clip that the chain starts with, if it does.
-        clip: What runs those on the host.
         covers_all: Whether that is the whole chain.
     """
 
-    def __init__(
-        self, rules: list[Rule], before: list[Rule], clip: FusedClip | None, covers_all: bool
-    ) -> None:
-        self.rules, self._before, self._clip, self.covers_all = rules, before, clip, covers_all
-        self._backend = first_choice()
+    def __init__(self, rules: list[Rule], before: list[Rule], covers_all: bool) -> None:
+        self.rules = rules
+        self._before = before
+        self.covers_all = covers_all
         is_auto = all(rule.settings.backend == "auto" for rule in rules)
         self._is_one_node = is_auto and functional_step.takes(before)
         self._moments = [
@@ -62,7 +54,7 @@ class FusedOptimizer:
             if rule.name in _PARTS
             for name, slot in _PARTS[rule.name][2].items()
         ]
-        constants = [rule.constants for rule in rules if rule.constants is not None]
+        constants = [x.arguments.constants for x in rules if x.arguments.constants is not None]
         self._constant = self._formula(constants) if len(constants) == len(rules) else None
 
     def on_trees(
@@ -79,44 +71,30 @@ class FusedOptimizer:
         """
         if not is_eager():
             return None
-        own, kernel = states[-len(self.rules) :], self._backend.optimize
-        fields, formula = list(map(Rule.fields_of, self.rules, own)), self._constant
-        on_host = is_host(fields[0]["_step"].device)
-        if formula is None or overrides or not on_host:
-            leaves = None
-            if not on_host or any(rule.differs_by_leaf for rule in self.rules):
-                root = "grads" if apply else "updates"
-                leaves = Leaves(grads, Call(params, True, root=root, overrides=overrides))
-                if not on_host:
-                    return self._all_on_device(leaves, states, apply)
-                leaves._check_leaves()
-            formula = self._formula_at(fields, CPU, leaves, overrides)
-        job = self._trees(grads, params, own), fields, formula, apply, (1.0, 1.0)
-        if not (self._clip(job, states, kernel) if self._clip else kernel(job)):
+        if is_host(self.rules[0].fields_of(states[-len(self.rules)])["_step"].device):
             return None
-        states[-len(own) :] = map(_with_fields, self.rules, own, fields)
-        return True
+        call = Call(params, True, root="grads" if apply else "updates", overrides=overrides)
+        return self._all_on_device(Leaves(grads, call), states, apply)
 
-    def on_leaves(self, leaves: Leaves, states: list[State], ending: Ending) -> list[State] | None:
+    def on_device(self, leaves: Leaves, states: list[State], ending: str) -> list[State] | None:
         """Runs `rules` on leaves that earlier stages have seen, and returns their next states."""
         call, apply = leaves._call, ending == "step"
         if not call.inplace or call.holds or leaves._keep is False or not is_eager():
             return None
         leaves._use(self.rules[0].settings)
         grouping = leaves._grouped()
-        if grouping.differentiable or not (grouping.groups and (apply or leaves._is_writable)):
+        if is_host(grouping.device) or grouping.differentiable:
+            return None
+        if not (grouping.groups and (apply or leaves._is_writable)):
             return None
         # What comes after an inner chain would get the results rounded, and so round them twice.
         if ending == "inner" and any(x.itemsize < 4 for x in leaves._present.values()):
             return None
         if not apply:
             leaves._spare()
-        if is_host(grouping.device):
-            following = self._on_host(leaves, states, apply)
-        else:
-            self._lay_out(leaves, states)
-            run = self._plan_on_device(leaves, states, apply)
-            following = run() if run else None
+        self._lay_out(leaves, states)
+        run = self._plan_on_device(leaves, states, apply)
+        following = run() if run else None
         if following:
             leaves._factor, leaves._must_be_new = None, False
             leaves._swap({} if apply else leaves._present)
@@ -134,7 +112,7 @@ class FusedOptimizer:
         if not lists.indices:
             return None
         leaves = Leaves(grads, Call(params, root="grads" if apply else "updates"))
-        formula = self._formula_at(fields, lists.grads[0].device, leaves, None)
+        formula = self._formula_at(fields, lists.grads[0].device, leaves)
         done = functional_step.run(lists, self._before, states[:first], fields, formula)
         if done is None:
             return None
@@ -148,20 +126,6 @@ class FusedOptimizer:
             own[position]["moments"] = {**own[position]["moments"], name: moments[slot]}
         states[first:] = own
         return (result,)
-
-    def _on_host(self, leaves: Leaves, states: list[State], apply: bool) -> list[State] | None:
-        served = all(type(group[0]) is self._backend for group in leaves._grouped().groups)
-        if not served or leaves._keep is not True:
-            return None
-        self._lay_out(leaves, states)
-        pending, call = leaves._factor or UNCHANGED, leaves._call
-        fields = list(map(Rule.fields_of, self.rules, states))
-        formula = self._formula_at(fields, CPU, leaves, call.overrides)
-        given = self._trees(leaves._as_tree(), call.params, states)
-        job = given, fields, formula, apply, (float(pending.first), float(pending.second))
-        if self._backend.optimize(job) is None:
-            return None
-        return list(map(_with_fields, self.rules, states, fields))
 
     def _all_on_device(self, leaves: Leaves, states: list[State], apply: bool) -> Flag | None:
         """The kernel checks the trees in bulk, so only the rules before it are planned."""
@@ -177,7 +141,7 @@ class FusedOptimizer:
         last = None if leaves._is_edited else self._plan_on_device(leaves, states[first:], apply)
         if last is None:
             return None
-        following = [run(leaves) for run in runs]
+        following = [each.run(leaves) for each in runs]
         if leaves._grouping is not grouping:  # a limit needs its derivative
             return None
         states[:] = *following, *last()
@@ -187,7 +151,7 @@ class FusedOptimizer:
         self, leaves: Leaves, states: list[State], apply: bool
     ) -> Callable[[], list[State]] | None:
         call, fields = leaves._call, list(map(Rule.fields_of, self.rules, states))
-        formula = self._formula_at(fields, leaves._grouped().device, leaves, call.overrides)
+        formula = self._formula_at(fields, leaves._grouped().device, leaves)
         partners = self._trees(None, call.params, states)[1:]
         step = device_step.plan(leaves, partners, fields, formula, apply)
         return step and (lambda: list(map(_with_fields, self.rules, states, step())))
@@ -210,15 +174,13 @@ class FusedOptimizer:
             given[2 + slot] = states[position]["moments"][name]
         return given
 
-    def _formula_at(
-        self, fields: list[Fields], device: torch.device, leaves: Any, overrides: Overrides | None
-    ) -> Formula:
-        if self._constant is not None and not overrides:
+    def _formula_at(self, fields: list[Fields], device: torch.device, leaves: Leaves) -> Formula:
+        if self._constant is not None and not leaves._call.overrides:
             return self._constant
         on_host, arguments = is_host(device) and is_eager(), []
         for rule, own in zip(self.rules, fields, strict=True):
-            values = read_fields(own) if on_host and not rule.constants else own
-            arguments.append(rule.arguments(values, device, on_host, leaves, overrides))
+            values = read_fields(own) if on_host and not rule.arguments.constants else own
+            arguments.append(rule.arguments_at(values, device, on_host, leaves))
         return self._formula(arguments)
 
     def _formula(self, arguments: list[Values]) -> Formula:

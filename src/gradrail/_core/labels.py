@@ -30,7 +30,7 @@ class Labels(Generic[Value]):
         self._argument, self._convert = argument, convert
         # torch.compile cannot ask a container whether it is callable.
         is_function = type(given) not in (dict, list, tuple, OrderedDict) and callable(given)
-        self._function = given if is_function else None
+        self.function = given if is_function else None
         self.prefixes: dict[trees.Path, Value] = {}
         if not is_function:
             for path, label in zip(trees.paths(given), trees.flatten(given), strict=True):
@@ -39,27 +39,31 @@ class Labels(Generic[Value]):
 
     def of(self, leaves: Leaves, known: dict[int, Value] | None = None) -> dict[int, Value]:
         """The value of each leaf that has an update or a parameter. Those `known` are not asked."""
-        judged = leaves._present
-        if leaves._call.params is not None:
-            flat = leaves._flat_params()
-            judged = {index: flat[index] for index in leaves._routed() if flat[index] is not None}
+        judged = self.judged(leaves)
         if known and all(index in known for index in judged):
             return known
         paths = trees.paths(leaves._tree)
-        if self._function is None:
+        if self.function is None:
             return self._by_prefix(paths, judged)
         values = dict(known or {})
         for index in [index for index in judged if index not in values]:
-            label = self._function(paths[index], judged[index])
+            label = self.function(paths[index], judged[index])
             values[index] = self._convert(label, f"{self._argument}({paths[index]}, leaf)")
         return values
+
+    def judged(self, leaves: Leaves) -> dict[int, Any]:
+        """What the function is shown of each leaf: its parameter, or else its update."""
+        if leaves._call.params is None:
+            return leaves._present
+        flat = leaves._flat_params()
+        return {index: flat[index] for index in leaves._routed() if flat[index] is not None}
 
     def warn_of_unused(self, leaves: Leaves, wanted: Mapping[Value, str]) -> dict[int, Value]:
         """`of`, with a warning if a function gives no leaf some value, which `wanted` describes."""
         values = self.of(leaves)
         given = list(values.values())
         for what in [what for value, what in wanted.items() if value not in given]:
-            if self._function and values:
+            if self.function and values:
                 warnings.warn(self._unused(leaves, what, list(values)), stacklevel=2)
         return values
 

@@ -8,22 +8,30 @@ from typing import Any
 from torch import Tensor
 
 from gradrail._base.trees import State
+from gradrail._core.declaration import DECLARED, declared, stored_name
 from gradrail._core.stage import FACTORIES
-
-# Factories whose names are also common as labels, and as keys in other libraries' states.
-_COMMON_WORDS = {"adam", "adamw", "lion", "muon", "rmsprop", "sgd"}
-_COMMON_WORDS |= {"freeze", "monitor", "scale", "trace"}
 
 
 def owner_of(node: Any) -> str | None:
     """The name of the factory whose state `node` is, if it is one of ours."""
-    if isinstance(node, dict):
-        for key, fields in node.items():
-            named = key in FACTORIES and isinstance(fields, dict)
-            named = named and (key not in _COMMON_WORDS or "_step" in fields)
-            if named and all(isinstance(field, Tensor) for field in fields.values()):
-                return str(key)
+    if not isinstance(node, dict):
+        return None
+    if DECLARED in node:
+        return declared(node, "owner")[0]
+    for key, fields in node.items():
+        named = key in FACTORIES and isinstance(fields, dict)
+        # A single word may as well be a label, or a key in another library's state.
+        named = named and ("_" in key or "_step" in fields or "inner" in node)
+        if named and all(isinstance(field, Tensor) for field in fields.values()):
+            return str(key)
     return None
+
+
+def fields_by_leaf(state: State) -> set[tuple[str, str]]:
+    """The factory's name and the key of each field with a value for each leaf."""
+    return {
+        (name, stored_name(x)) for name, own in states_in(state) for x in declared(own, "by_leaf")
+    }
 
 
 def states_in(node: Any) -> Iterator[tuple[str, dict[str, Any]]]:

@@ -11,19 +11,20 @@ from gradrail._backends.scalars import Fields
 from gradrail._base import checks, trees
 from gradrail._base.numbers import Flag, move
 from gradrail._base.torch_internals import is_transformed, needs_grad
-from gradrail._base.trees import Tree
+from gradrail._base.trees import State, Tree
+from gradrail._core.declaration import declared
 from gradrail._core.stage import unless_skipped
 from gradrail._tensors.grouping import Present
 from gradrail._tensors.leaves import Leaves
 from gradrail._tensors.writing import overwrite
 
 
-def check_shapes(leaves: Leaves, partners: list[Any], whose: str) -> None:
+def check_shapes(leaves: Leaves, partners: list[Any], whose: str, any_shape: bool = False) -> None:
     """That each leaf has a partner of its shape. `whose` introduces the partner in an error."""
     checks.leaf_count(len(leaves), len(partners))
     for index, leaf in leaves._present.items():
         shape = getattr(partners[index], "shape", None)
-        if leaf.shape != shape:
+        if shape is None or (leaf.shape != shape and not any_shape):
             raise ValueError(
                 f"{leaves.name(index)} has shape {tuple(leaf.shape)} but {whose} "
                 f"{partners[index] if shape is None else tuple(shape)}; "
@@ -31,21 +32,21 @@ def check_shapes(leaves: Leaves, partners: list[Any], whose: str) -> None:
             )
 
 
-def check_alike(leaves: Leaves, tree: Tree, name: str) -> None:
+def check_alike(leaves: Leaves, tree: Tree, name: str, any_shape: bool = False) -> None:
     """That arithmetic can pair the leaves with those of a tree, which errors call `name`."""
     trees.require_alike(leaves._tree, leaves._call.root, tree, name)
     others = trees.flatten(tree)
     for index, leaf in leaves._present.items():
         other = others[index]
-        if isinstance(other, Tensor) and _kind(other) != _kind(leaf):
+        if not isinstance(other, Tensor):
+            continue
+        if other.device != leaf.device or (
+            other.is_complex() != leaf.is_complex() and not any_shape
+        ):
             raise ValueError(
                 f"{leaves.name(index)} is {leaf.dtype} on {leaf.device}, but {other.dtype} on "
                 f"{other.device} in {name}; move or convert it, or call init again."
             )
-
-
-def _kind(tensor: Tensor) -> tuple[Any, ...]:
-    return tensor.device, tensor.is_complex()
 
 
 def first(value: Leaves) -> Tree:
@@ -58,21 +59,29 @@ def partners(leaves: Leaves, flat: list[Any], indices: Iterable[int], constant: 
     return leaves._like(own, fresh=False)
 
 
-def opened(leaves: Leaves, moments: dict[str, Tree], constant: bool) -> dict[str, Leaves]:
+def opened(leaves: Leaves, state: State, constant: bool) -> dict[str, Leaves]:
     """The moments as a rule sees them: without the leaves that have no gradient."""
-    return {
-        name: partners(leaves, trees.flatten(moment), leaves._present, constant)
-        for name, moment in moments.items()
-    }
+    found = {}
+    for name, moment in state.get("moments", {}).items():
+        found[name] = partners(leaves, trees.flatten(moment), leaves._present, constant)
+        found[name]._is_reshaped = name in declared(state, "any_shape")
+    return found
 
 
-def take_out(changed: dict[str, Any], moments: dict[str, Tree]) -> dict[str, Present]:
+def take_out(
+    changed: dict[str, Any], moments: dict[str, Tree], leaves: Leaves
+) -> dict[str, Present]:
     """Removes the moments from what a rule returned, and gives their new tensors."""
-    names = [name for name in moments if name in changed]
-    for name in names:
-        if not isinstance(changed[name], Leaves):
-            raise TypeError(f"init made {name!r} a moment, so apply must return it as Leaves.")
-    return {name: changed.pop(name)._give_away() for name in names}
+    taken = {name: changed.pop(name)._give_away() for name in moments if name in changed}
+    for name, news in taken.items():
+        olds = trees.flatten(moments[name])
+        for index in [index for index, new in news.items() if new.shape != olds[index].shape]:
+            raise ValueError(
+                f"apply returned {name!r} for {leaves.name(index)} with shape "
+                f"{tuple(news[index].shape)}, but init gave it {tuple(olds[index].shape)}; a state "
+                f"keeps its shapes."
+            )
+    return taken
 
 
 def following(

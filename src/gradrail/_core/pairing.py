@@ -9,7 +9,6 @@ from __future__ import annotations
 
 import functools
 from collections.abc import Sequence
-from typing import Any
 
 import optree
 from torch.compiler import is_compiling
@@ -80,16 +79,8 @@ def _places(stage: Stage, path: Path, outer: Path | None) -> list[tuple[Path, St
 
 def with_record(state: State, paths: list[Path], record: str) -> State:
     for path in paths if record else ():
-        state = _with_entry(state, (*path, KEYS), {record: ()})
+        state = trees.with_entry(state, (*path, KEYS), {record: ()})
     return state
-
-
-def _with_entry(node: Any, path: Path, entry: Any) -> Any:
-    key = path[0]
-    child = _with_entry(node[key], path[1:], entry) if path[1:] else entry
-    return (
-        {**node, key: child} if isinstance(node, dict) else (*node[:key], child, *node[key + 1 :])
-    )
 
 
 def count(record: str) -> int:

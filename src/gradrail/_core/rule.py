@@ -13,30 +13,23 @@ from torch import Tensor
 from gradrail._backends.choice import check_backend
 from gradrail._backends.scalars import Fields, read_fields, write_fields
 from gradrail._base import checks, trees
-from gradrail._base.devices import CPU
 from gradrail._base.numbers import Number, as_tensor, detached, move, wide_dtype
-from gradrail._base.trees import State
-from gradrail._core import moments
-from gradrail._core.hyperparameters import (
-    Hyperparameter,
-    HyperparameterTree,
-    Schedulable,
-    is_tree,
-    where_selected,
-)
-from gradrail._core.labels import SELECTING, Labels, Mask, as_bool
-from gradrail._core.stage import Recipe, Run, Stage, unless_skipped
-from gradrail._tensors.arithmetic import ByLeaf, carries_grad, product
-from gradrail._tensors.call import Call, Overrides, Settings
+from gradrail._base.trees import Path, State
+from gradrail._core import declaration, moments, rule_tracing
+from gradrail._core.applying import Apply, Inner
+from gradrail._core.arguments import Arguments
+from gradrail._core.hyperparameters import Schedulable
+from gradrail._core.labels import SELECTING, Mask
+from gradrail._core.metrics import owner_of
+from gradrail._core.stage import Recipe, Run, Stage, plan_each, unless_skipped
+from gradrail._tensors.arithmetic import ByLeaf, carries_grad
+from gradrail._tensors.call import Call, Settings
 from gradrail._tensors.inspection import norm_dtype
-from gradrail._tensors.leaves import Leaves
+from gradrail._tensors.leaves import Leaves, NoLeavesError
+from gradrail._tracing.traced import Traced
 
 # A rule's state as the rule sees it: each value is a number, a tensor or `Leaves`.
 Values: TypeAlias = dict[str, Any]
-
-# The built-in rules that keep a value for each leaf and no moment. Steps of the others are spared
-# the look for a record of the keys.
-_WITH_VECTORS = "clip_by_leaf_ema", "monitor"
 
 
 class Rule(Stage):
@@ -45,12 +38,17 @@ class Rule(Stage):
     Only its constructor is public.
 
     Args:
-        init: `init(params) -> dict`, the first state. A value is a bool, a number, a tensor, or
-            `Leaves` for a moment. Moments and names that start with `_` are working memory. The
-            rest are metrics, and must be single values. A step without any gradient changes neither
-            the working memory nor the counts.
+        init: `init(params) -> dict`, the first state. A value is a bool, a number, a tensor,
+            `params.full(value)` for one value for each leaf, or `Leaves` for a tensor for each. The
+            last two, and names that start with `_`, are working memory. The rest are metrics, and
+            must be single values. A step without any gradient changes neither the working memory
+            nor the counts.
         apply: `apply(grads, state, **arguments) -> (updates, dict)`, where the dict holds the
             values that changed. `grads` and `updates` are `Leaves`, and may be the same object.
+        fuse: Promises that `apply` is a pure function of its arguments. It is then traced once,
+            with stand-ins whose values it cannot read, and runs in one kernel with its neighbours.
+        inner: A transformation to wrap. `apply` gets a function `inner(grads) -> updates`, which it
+            may call once. The state of `inner` is kept for it, and stays as it was on a skip.
         hyperparameters: By name, each a number, a 0-d tensor or a schedule. `apply` gets their
             values as keyword arguments. Schedules count the steps in `state["_step"]`, which goes
             up by 1 unless `apply` returns it.
@@ -60,13 +58,14 @@ class Rule(Stage):
         needs: The arguments of `update` that `apply` also gets: `"params"`, as `Leaves`, or any new
             name, such as `"loss"`.
         check: `check(grads, state, **hyperparameters)` raises on a mistake. It runs before any rule
-            of the chain, so it should look only at shapes and the like. If `apply` may still raise
-            at this step it returns True, and nothing is overwritten until `apply` has returned.
+            of the chain, so it should look only at shapes and the like. It returns True if `apply`
+            may still raise at this step, which is always taken to be so for a rule of your own.
         norm_type: The p of every norm that `apply` takes.
         process_group: Ranks that hold other leaves, which then count in the norm of the tree.
         backend: `"auto"`, `"native"`, `"foreach"` or `"per_leaf"`.
         python_numbers: Let single values arrive as Python numbers where that is free, which is
             much quicker on a small tree. `apply` must then work with numbers and tensors alike.
+            With `fuse` there is no need for it.
     """
 
     def __init__(
@@ -74,6 +73,8 @@ class Rule(Stage):
         init: Callable[[Leaves], Values],
         apply: Callable[..., tuple[Leaves, Values]],
         *,
+        fuse: bool = False,
+        inner: Any = None,
         hyperparameters: Mapping[str, Schedulable] | None = None,
         ranges: Mapping[str, tuple[float, float]] | None = None,
         per_leaf: Mapping[str, Mask | None] | None = None,
@@ -86,23 +87,15 @@ class Rule(Stage):
     ) -> None:
         if isinstance(needs, str):
             raise TypeError(f"needs must be a list of names, such as [{needs!r}].")
-        given, ranges, per_leaf = hyperparameters or {}, ranges or {}, per_leaf or {}
-        for option, names in [("ranges", list(ranges)), ("per_leaf", list(per_leaf))]:
-            if any(name not in given for name in names):
-                raise ValueError(f"{option} has {names}, but hyperparameters only {list(given)}.")
-        self._init, self.apply, self._check = init, apply, check
-        self.may_raise = check is not None
+        self.arguments = Arguments(hyperparameters or {}, ranges or {}, per_leaf or {})
+        self.hyperparameters = self.arguments.each
+        self.fuses = checks.flag("fuse", fuse)
+        self._init = init
+        self.apply = Apply(apply, is_recorded=self.fuses)
+        self.check = check
         self._needs = tuple(needs)
         self.extras = tuple(name for name in needs if name != "params")
-        self.hyperparameters: dict[str, Hyperparameter | HyperparameterTree] = {}
-        for name, value in given.items():
-            kind = HyperparameterTree if name in per_leaf and is_tree(value) else Hyperparameter
-            self.hyperparameters[name] = kind(name, value, *ranges.get(name, ()))
-        self._masks = {k: Labels(x, "mask", as_bool) for k, x in per_leaf.items() if x is not None}
-        each = self.hyperparameters.values()
-        self.differs_by_leaf = bool(self._masks) or HyperparameterTree in map(type, each)
-        varies = self.differs_by_leaf or any(x.varies for x in each)
-        self.constants = None if varies else {x.name: x.given for x in each}
+        self.wrapped = inner  # which `factory` makes a stage of
         self.settings = Settings(
             check_backend(backend),
             checks.norm_order(norm_type),
@@ -110,28 +103,78 @@ class Rule(Stage):
             python_numbers,
         )
 
-    def init(self, params: Leaves) -> State:
-        values = {**self._init(params), **({"_step": 0} if self.hyperparameters else {})}
-        first = {k: moments.first(v) for k, v in values.items() if isinstance(v, Leaves)}
-        fields = first_fields({k: v for k, v in values.items() if k not in first}, params)
-        for mask in self._masks.values():
-            mask.warn_of_unused(params, SELECTING)
-        notes = params._call.notes
-        # Moments would have the keys.
-        if not first and any(is_by_leaf(key, x, len(params)) for key, x in fields.items()):
-            notes.positional.append(self)
-        if "lr" in self.hyperparameters:
-            notes.rated.update(params._present)
-        elif "step_size" in self.hyperparameters or not self.is_built_in():
-            notes.handled.update(params._present)
-        return {self.name: fields, "moments": first} if first else {self.name: fields}
-
     def label(self, recipe: Recipe) -> None:
         super().label(recipe)
-        self.may_be_positional = self.name in _WITH_VECTORS or not self.is_built_in()
+        if self.is_built_in():
+            # Ours are as quick to call as to play, and quicker where they get Python numbers.
+            self.apply.is_recorded = False
+            return
+        self.may_be_positional = True
+        if self.fuses:
+            self.settings = self.settings._replace(python_numbers=False)
 
     def is_optimizer(self, params: Leaves) -> bool:
         return "moments" in self.init(params)
+
+    def is_a_guard(self) -> bool:
+        return not self.inners and self.apply.may_skip()
+
+    def tensors(self) -> list[Tensor]:
+        return [tensor for own in self.arguments.tensors().values() for tensor in own]
+
+    def needs_at(self, arguments: Values) -> tuple[str, ...]:
+        """What it `needs` at a step with these hyperparameters."""
+        return self._needs
+
+    def trace(self, leaves: Traced, path: Path) -> None:
+        rule_tracing.trace(self, leaves, path)
+
+    # The first state
+
+    def init(self, params: Leaves) -> State:
+        params._call.by_leaf = []
+        values = {**self._init(params), **({"_step": 0} if self.hyperparameters else {})}
+        own = {name: value for name, value in values.items() if isinstance(value, Leaves)}
+        by_leaf = self._fields_by_leaf(values, params)
+        record = declaration.record(self.name, by_leaf, [k for k in own if own[k]._is_reshaped])
+        singles = declaration.as_stored(record, {k: x for k, x in values.items() if k not in own})
+        state: State = {self.name: first_fields(singles, params)}
+        if own:
+            state["moments"] = {name: moments.first(value) for name, value in own.items()}
+        if self.inners:
+            state["inner"] = self.inners[0].init(params)
+        if by_leaf or declaration.declared(record, "any_shape") or not self._is_known_by(state):
+            state |= record
+        for mask in self.arguments.masks.values():
+            mask.warn_of_unused(params, SELECTING)
+        notes = params._call.notes
+        # Without a moment, nothing else records which leaf each value belongs to.
+        if by_leaf and not own:
+            notes.positional.append(self)
+        if "lr" in self.hyperparameters:
+            notes.rated.update(params._present)
+        elif "step_size" in self.hyperparameters or not (self.is_built_in() or self.inners):
+            notes.handled.update(params._present)
+        return state
+
+    def _is_known_by(self, state: State) -> bool:
+        return self.is_built_in() or owner_of(state) == self.name
+
+    def _fields_by_leaf(self, values: Values, params: Leaves) -> list[str]:
+        made = params._call.by_leaf
+        if not all(any(vector is value for value in values.values()) for vector in made):
+            raise ValueError(
+                f"the init of {self.name} must return what params.full made as it is, or it will "
+                f"not be known to have a value for each leaf."
+            )
+        names = [name for name, value in values.items() if any(value is x for x in made)]
+        if self.fuses:
+            return names
+        # Without fuse=True, any working memory that is as long as the leaves is taken to be theirs.
+        shapes = {name: getattr(value, "shape", None) for name, value in values.items()}
+        return [k for k in values if k in names or (k[0] == "_" and shapes[k] == (len(params),))]
+
+    # A step as torch operations
 
     def plan(self, leaves: Leaves, state: State) -> Run:
         fields, call = self.fields_of(state), leaves._call
@@ -139,73 +182,42 @@ class Rule(Stage):
         grouping = leaves._grouped()
         python_numbers = self.settings.python_numbers
         values: Values = read_fields(fields) if grouping.on_host and python_numbers else fields
+        values = declaration.as_known(state, values)
         try:
-            arguments = self.arguments(
-                values, grouping.device, grouping.on_host, leaves, call.overrides
-            )
+            arguments = self.arguments_at(values, grouping.device, grouping.on_host, leaves)
         except LookupError as error:  # a schedule may be a list that ends at the last applied step
             call.holds += 1
             return partial(_raise_unless_skipped, error, state)
         if not python_numbers:
             arguments = {name: _as_tensor(x, grouping.device) for name, x in arguments.items()}
-        if self.constants is None:
+        if self.arguments.constants is None:
             call.differentiates |= any(map(carries_grad, arguments.values()))
         needs = self.needs_at(arguments)
         if needs or "moments" in state:
             self._check_arguments(leaves, state, needs)
-        holds = bool(self._check and self._check(leaves, values, **arguments))
+        may_raise = bool(self.check and self.check(leaves, values, **arguments))
+        wrapping = _Wrapping(self.inners[0], leaves, state["inner"]) if self.inners else None
+        # A skip that comes after `inner` has run must also find its old state unwritten.
+        holds = int(may_raise or wrapping is not None or not self.is_built_in())
         call.holds += holds
 
         def run(leaves: Leaves) -> State:
-            keep, following = leaves._keep, state
-            if keep is not False:
-                leaves._use(self.settings)
-                following = self._run(leaves, state, values, arguments, grouping.on_host)
-            call.holds -= holds
-            return following
+            if leaves._keep is False:
+                call.holds -= holds
+                return state
+            leaves._use(self.settings)
+            return self._run(leaves, state, values, arguments, wrapping, holds, grouping.on_host)
 
         return run
 
-    def advance(self, state: State, grads: Any) -> State:
-        """Both phases at once, on the host, for the fusion table. `grads` is a stand-in."""
-        fields = self.fields_of(state)
-        values, arguments = read_fields(fields), self.constants
-        if arguments is None:
-            arguments = self.arguments(values, CPU, True, grads, None)
-        if self._check:
-            self._check(grads, values, **arguments)
-        return {self.name: write_fields(fields, self.apply(grads, values, **arguments)[1], True)}
-
-    def advance_with(self, state: State, grads: Any, arguments: Values, on_host: bool) -> State:
-        """The same anywhere, for a rule without a `check`, given its hyperparameters."""
-        fields = self.fields_of(state)
-        changed = self.apply(grads, read_fields(fields) if on_host else fields, **arguments)[1]
-        return {self.name: write_fields(fields, changed, on_host)}
-
-    def arguments(
-        self,
-        values: Values,
-        device: torch.device,
-        on_host: bool,
-        leaves: Any,
-        overrides: Overrides | None,
+    def arguments_at(
+        self, values: Values, device: torch.device, on_host: bool, leaves: Leaves
     ) -> Values:
-        """The checked hyperparameters of this step. Only trees and masks look at `leaves`."""
-        found: Values = dict(self.constants or {})
-        for name, each in self.hyperparameters.items() if self.constants is None else ():
-            if isinstance(each, HyperparameterTree):
-                found[name] = each.over(leaves, values["_step"], device, on_host)
-            else:
-                found[name] = each.at(values["_step"], device, on_host)
-        for name, (value, multiplies) in overrides.get(self, {}).items() if overrides else ():
-            found[name] = product(found[name], value) if multiplies else value
-        for name, mask in self._masks.items():
-            found[name] = where_selected(found[name], mask.of(leaves))
-        return found
-
-    def needs_at(self, arguments: Values) -> tuple[str, ...]:
-        """What it `needs` at a step with these hyperparameters."""
-        return self._needs
+        """The checked hyperparameters of this step."""
+        call, step = leaves._call, values.get("_step", 0)
+        overrides = call.overrides.get(self) if call.overrides else None
+        found = self.arguments.at(step, device, on_host, leaves, overrides, call.known)
+        return self.arguments.masked(found, leaves)
 
     def _needed(self, leaves: Leaves, name: str) -> Any:
         return argument_for(leaves, name, treats_as_constants(leaves))
@@ -219,43 +231,90 @@ class Rule(Stage):
             moments.check_shapes(leaves, leaves._flat_params(), "its parameter is")
         elif "params" in needs and leaves._present:
             raise ValueError(f"{self.name} needs params; call update(updates, state, params).")
-        for moment in state.get("moments", {}).values():
+        for name, moment in state.get("moments", {}).items():
             checks.leaf_count(len(leaves), len(flat := trees.flatten(moment)))
-            moments.check_alike(leaves, moment, "what init saw")
-            moments.check_shapes(leaves, flat, "init saw")
+            has_any_shape = name in declaration.declared(state, "any_shape")
+            moments.check_alike(leaves, moment, "what init saw", has_any_shape)
+            moments.check_shapes(leaves, flat, "init saw", has_any_shape)
 
     def _run(
-        self, leaves: Leaves, state: State, values: Values, arguments: Values, on_host: bool
+        self,
+        leaves: Leaves,
+        state: State,
+        values: Values,
+        arguments: Values,
+        wrapping: _Wrapping | None,
+        holds: int,
+        on_host: bool,
     ) -> State:
-        keep, fields, old_moments = leaves._keep, state[self.name], state.get("moments")
-        values = dict(values)
-        if old_moments:
-            # A moment that began as the parameters would otherwise grow a graph for ever.
-            constant = treats_as_constants(leaves) and not leaves._call.differentiates
-            values |= moments.opened(leaves, old_moments, constant)
+        keep, call = leaves._keep, leaves._call
+        fields, old_moments = state[self.name], state.get("moments", {})
+        # A moment that began as the parameters would otherwise grow a graph for ever.
+        constant = bool(old_moments) and treats_as_constants(leaves) and not call.differentiates
+        given = values | moments.opened(leaves, state, constant)
+        call.scopes = {"leaf"} if declaration.declared(state, "by_leaf") else set()
         needed = {name: self._needed(leaves, name) for name in self.needs_at(arguments)}
+        if wrapping:
+            needed["inner"] = Inner(partial(wrapping.run, leaves))
         leaves._must_be_new = True
-        returned = self.apply(leaves, values, **arguments, **needed)
-        if not _is_a_result(returned):
-            raise TypeError(
-                f"the apply of {self.name} must return the updates as Leaves, and a dict of the "
-                f"values of its state that changed."
-            )
-        updates, changed = returned[0], dict(returned[1])
+        try:
+            returned = self.apply.run(leaves, given, arguments | needed)
+        except NoLeavesError:
+            returned = leaves, {}
+        updates, changed = self.result_of(returned, state, values, Leaves)
         # Whatever is read from the old moments is copied before any of them is overwritten.
-        moved = moments.take_out(changed, old_moments) if old_moments else {}
+        moved = moments.take_out(changed, old_moments, leaves)
         if updates is not leaves:
             leaves._become(updates)
-        if self.hyperparameters and "_step" not in changed:
-            changed["_step"] = values["_step"] + 1
         written, is_a_step = write_fields(fields, changed, on_host), leaves._is_a_step()
         if is_a_step is not True:
             learnt = {k: x for k, x in fields.items() if k[0] == "_" or x.dtype == torch.int64}
             written |= unless_skipped(is_a_step, {key: written[key] for key in learnt}, learnt)
-        following = {self.name: unless_skipped(keep, written, fields)}
+        call.holds -= holds
+        following = {**state, self.name: unless_skipped(keep, written, fields)}
         if old_moments:
             following["moments"] = moments.following(leaves, old_moments, moved, keep)
+        if wrapping:
+            following["inner"] = unless_skipped(leaves._keep, wrapping.state, state["inner"])
         return following
+
+    def result_of(
+        self, returned: Any, state: State, values: Values, kind: type
+    ) -> tuple[Any, Values]:
+        """The updates that `apply` returned, and what it changed under the state's own keys."""
+        is_a_pair = isinstance(returned, tuple) and len(returned) == 2
+        if not (is_a_pair and isinstance(returned[0], kind) and isinstance(returned[1], dict)):
+            raise TypeError(
+                f"the apply of {self.name} must return the updates as Leaves, and a dict of the "
+                f"values of its state that changed."
+            )
+        changed = declaration.as_stored(state, returned[1])
+        for name in state.get("moments", {}):
+            if name in changed and not isinstance(changed[name], kind):
+                raise TypeError(f"init made {name!r} a moment, so apply must return it as Leaves.")
+        if self.hyperparameters and "_step" not in changed:
+            changed["_step"] = values["_step"] + 1
+        return returned[0], changed
+
+
+class _Wrapping:
+    """A rule's `inner` during one step. It holds nothing back until it is called."""
+
+    def __init__(self, stage: Stage, leaves: Leaves, state: State) -> None:
+        self._planned = plan_each([stage], leaves._part(leaves._routed()), [state])[0]
+        leaves._call.holds -= self._planned.holds
+        self.state = state
+
+    def run(self, leaves: Leaves, updates: Leaves) -> Leaves:
+        # Its rule may go on using what it passed, so neither may overwrite that.
+        updates._is_fresh = updates._is_writable = False
+        part = updates._part(leaves._routed())
+        part._keep = leaves._keep
+        leaves._call.holds += self._planned.holds
+        self.state = self._planned.run(part)
+        part._end_skip(leaves._keep)
+        part._use(leaves._settings)
+        return part
 
 
 def _raise_unless_skipped(error: Exception, state: State, leaves: Leaves) -> State:
@@ -265,19 +324,8 @@ def _raise_unless_skipped(error: Exception, state: State, leaves: Leaves) -> Sta
     return state
 
 
-def is_by_leaf(name: str, field: Any, count: int) -> bool:
-    """Whether a field is a vector with a value for each leaf, and not a window that is as long."""
-    is_vector = isinstance(field, Tensor) and field.shape == (count,)
-    return is_vector and name.startswith("_") and name != "_norms"
-
-
 def _as_tensor(value: Number | ByLeaf, device: torch.device) -> Tensor | ByLeaf:
     return value if isinstance(value, ByLeaf) else as_tensor(value, device)
-
-
-def _is_a_result(returned: Any) -> bool:
-    pair = isinstance(returned, tuple) and len(returned) == 2
-    return pair and isinstance(returned[0], Leaves) and isinstance(returned[1], dict)
 
 
 def first_fields(values: Values, params: Leaves) -> Fields:
@@ -331,4 +379,5 @@ def argument_for(leaves: Leaves, name: str, constant: bool) -> Any:
     flat = leaves._flat_params() if indices else []
     params = moments.partners(leaves, flat, indices, constant)
     params._call = Call(root="params")
+    params._call.scopes = call.scopes
     return params

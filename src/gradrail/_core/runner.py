@@ -6,25 +6,32 @@ import warnings
 from collections.abc import Callable
 from typing import Any
 
+from gradrail._backends.choice import runs_programs
 from gradrail._base import trees
 from gradrail._base.numbers import Flag
-from gradrail._base.torch_internals import is_transformed
+from gradrail._base.torch_internals import is_eager, is_transformed
 from gradrail._base.trees import ReorderedError, State, Tree
-from gradrail._core import fusion, pairing
-from gradrail._core.fused_optimizer import Ending
-from gradrail._core.series import run_each
+from gradrail._core import pairing
+from gradrail._core.fused import Fused, Mode, Result
 from gradrail._core.stage import FACTORIES, Stage, plan_each
+from gradrail._core.stretches import Stretches
+from gradrail._program.entries import LeafSet
 from gradrail._tensors import shards
 from gradrail._tensors.applying import Target
 from gradrail._tensors.call import Call, Notes, Overrides
 from gradrail._tensors.leaves import Leaves
+from gradrail._tracing.link import Given
+
+_UPDATE, _STEP = Mode("updates"), Mode("params")
 
 
 class Runner:
     """A stage at the top level, whose `init`, `update` and `step` take trees."""
 
     def __init__(self, stage: Stage) -> None:
-        self.stage, self._matcher = stage, fusion.Matcher(stage.flatten())
+        self.stage = stage
+        self._stretches = Stretches(stage.flatten())
+        self._fused: Fused | None = None
         self._records = pairing.Records(stage)
         every = list(stage.walk())
         self.extras = {name for inner in every for name in inner.extras}
@@ -94,43 +101,75 @@ class Runner:
     def _update(
         self, updates: Tree, state: State, params: Tree, inplace: bool, extras: dict[str, Any]
     ) -> tuple[Tree, State]:
+        given = Given(updates, params, state, extras, None, {})
+        done = self._in_one_program(given, _UPDATE) if inplace else None
+        if done:
+            return _without_frozen(updates, done.leaves) if self._reshapes else updates, done.state
         states = self.stage.unpack(state)
-        # Sharded parameters can call for a collective that the updates alone do not show.
-        may_fuse = inplace and not shards.any_in(params)
-        covered, clip, _, whole = self._matcher.matches()
-        if may_fuse and clip and covered == len(states):
-            if clip(updates, states) is not None:
-                return updates, self.stage.pack(states)
-            may_fuse = False
-        if may_fuse and whole and whole.on_trees(updates, params, states, False, None) is not None:
+        if inplace and self._on_a_device(updates, params, states, False, None) is not None:
             return updates, self.stage.pack(states)
         result = self._functionally(updates, params, states, inplace, apply=False)
         if result:
             return result[0], self.stage.pack(states)
 
-        leaves = Leaves(updates, Call(params, inplace, extras))
-        self._run(leaves, states, may_fuse, None)
+        call = Call(params, inplace, extras)
+        call.known = given.known if is_eager() else None
+        leaves = Leaves(updates, call)
+        self._run(leaves, states, None)
         return leaves._finish(), self.stage.pack(states)
 
     def _step(
         self, grads: Tree, state: State, params: Tree, inplace: bool, extras: dict[str, Any]
     ) -> tuple[Tree, State]:
+        given = Given(grads, params, state, extras, None, {})
+        done = self.quick_step(given, overwrites=False) if inplace else None
+        if done:
+            return params, done[0]
         states = self.stage.unpack(state)
-        if inplace and not extras and self.fused_step(params, grads, states, None) is not None:
-            return params, self.stage.pack(states)
         result = None if extras else self._functionally(grads, params, states, inplace, apply=True)
         if result:
             return result[0], self.stage.pack(states)
-        return self.checked_step(grads, states, Call(params, inplace, extras, "grads"))
+        call = Call(params, inplace, extras, "grads")
+        call.known = given.known if is_eager() else None
+        return self.checked_step(grads, states, call)
 
-    def fused_step(
-        self, params: Tree, grads: Tree, states: list[State], overrides: Overrides | None
+    def quick_step(self, given: Given, overwrites: bool) -> tuple[State, Flag] | None:
+        """A whole step in place, on trees that only a kernel checks, if one takes it.
+
+        Returns the next state, and whether the step was applied. With `overwrites`, that state may
+        be the given one, with new values.
+        """
+        if given.extras:
+            self._check_extras(given.extras)
+        done = self._in_one_program(given, _STEP, overwrites)
+        if done:
+            return done.state, bool(done.exports[0] and done.exports[1])
+        states = self.stage.unpack(given.state)
+        kept = self._on_a_device(given.updates, given.params, states, True, given.overrides)
+        return None if kept is None else (self.stage.pack(states), kept)
+
+    def _in_one_program(self, given: Given, mode: Mode, overwrites: bool = False) -> Result | None:
+        # Sharded parameters can call for a collective that the updates alone do not show.
+        if not runs_programs() or shards.any_in(given.params):
+            return None
+        if self.process_group is not None:
+            return None
+        if self._fused is None:  # most chains are built only to become part of another
+            self._fused = Fused(self._stretches.stages, self.stage.paths(), self.stage.unpack)
+        return self._fused.run(given, mode, overwrites)
+
+    def _on_a_device(
+        self,
+        grads: Tree,
+        params: Tree,
+        states: list[State],
+        apply: bool,
+        overrides: Overrides | None,
     ) -> Flag | None:
-        """Offers a kernel the whole step in place, as in `FusedOptimizer.on_trees`."""
-        whole = self._matcher.matches().whole
+        whole = self._stretches.matcher.matches().whole
         if whole is None or shards.any_in(params):
             return None
-        return whole.on_trees(grads, params, states, True, overrides)
+        return whole.on_trees(grads, params, states, apply, overrides)
 
     def checked_step(self, grads: Tree, states: list[State], call: Call) -> tuple[Tree, State]:
         """Any step, from the unpacked states."""
@@ -139,9 +178,7 @@ class Runner:
         target = Target(params, grads, "grads", inplace, call.is_an_optimizers)
         leaves = Leaves(target.updates, call)
         leaves._positions = target.positions()
-        self._run(
-            leaves, states, inplace and not (shards.any_in(params) or call.flat_shards), target
-        )
+        self._run(leaves, states, target)
         call.keeps += [leaves._keep, leaves._is_a_step()]
         if leaves._keep is False and inplace:
             return params, self.stage.pack(states)
@@ -151,21 +188,19 @@ class Runner:
         leaves._settle(narrow=False)
         return target.add(leaves), self.stage.pack(states)
 
-    def plan(self, leaves: Leaves, state: State) -> Callable[[Flag], State]:
+    def plan(self, leaves: Leaves, state: State, watchers: int) -> Callable[[Flag], State]:
         """`update` in two phases, for a caller that takes over what is still pending at the end.
 
-        The second is told whether to keep the step. Monitors at the start see it either way.
+        The second is told whether to keep the step. The first few stages, the `watchers`, see it
+        either way.
         """
-        stages, states = self._matcher.stages, self.stage.unpack(state)
-        runs = plan_each(stages, self._to_plan_on(leaves), states)
-        optimizer, first = self._matcher.matches().optimizer, 0
-        while first < len(stages) and stages[first].name in fusion.MONITOR:
-            first += 1
+        states = self.stage.unpack(state)
+        planned = plan_each(self._stretches.stages, self._to_plan_on(leaves), states)
 
         def run(keep: Flag) -> State:
-            watched = [each(leaves) for each in runs[:first]]
+            watched = [each.run(leaves) for each in planned[:watchers]]
             leaves.keep_if_(keep)
-            rest = run_each(runs[first:], leaves, states[first:], optimizer, "update")
+            rest = self._stretches.run(planned, leaves, states, "update", watchers)
             return self.stage.pack(watched + rest)
 
         return run
@@ -174,29 +209,19 @@ class Runner:
         self, grads: Tree, params: Tree, states: list[State], inplace: bool, apply: bool
     ) -> tuple[Tree] | None:
         """Under `torch.func` nothing is overwritten in either mode."""
-        whole = self._matcher.matches().whole
+        whole = self._stretches.matcher.matches().whole
         if whole is None or (inplace and not is_transformed()):
             return None
         return whole.functionally(grads, params, states, apply)
 
-    def _run(
-        self, leaves: Leaves, states: list[State], may_fuse: bool, target: Target | None
-    ) -> None:
+    def _run(self, leaves: Leaves, states: list[State], target: Target | None) -> None:
         """Plans the stages, runs them, and replaces each state by the next."""
-        # The rest is planned first, because a kernel writes as soon as it has accepted.
-        done, clip, optimizer, _ = self._matcher.matches()
-        stages, planned = self._matcher.stages, self._to_plan_on(leaves)
-        runs = plan_each(stages[done:], planned, states[done:])
+        shown = self._to_plan_on(leaves)
+        planned = plan_each(self._stretches.stages, shown, states)
         if target:
-            planned._grouped()  # which checks them
-            target.check(planned)
-        keep = clip(leaves._tree, states) if clip and may_fuse and not leaves._call.holds else None
-        if keep is None:
-            runs, done = plan_each(stages[:done], leaves, states[:done]) + runs, 0
-        else:
-            leaves._keep, leaves._grouping = keep, None
-        ending: Ending = "update" if target is None else "step"
-        states[done:] = run_each(runs, leaves, states[done:], optimizer, ending)
+            shown._grouped()  # which checks them
+            target.check(shown)
+        states[:] = self._stretches.run(planned, leaves, states, "step" if target else "update")
 
     def _check_extras(self, extras: dict[str, Any]) -> None:
         for name in extras:
@@ -223,6 +248,11 @@ class Runner:
         # A built-in factory goes by its public name, which does not change when files move.
         maker = recipe.factory.__name__ if recipe.is_built_in() else recipe.factory
         return _remake, (maker, recipe.args, recipe.kwargs)
+
+
+def _without_frozen(updates: Tree, thawed: LeafSet) -> Tree:
+    flat = enumerate(trees.flatten(updates))
+    return trees.rebuild(updates, [leaf if thawed >> index & 1 else None for index, leaf in flat])
 
 
 def _remake(maker: str | Callable[..., Any], args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:

@@ -9,43 +9,38 @@ import copy
 import warnings
 
 from gradrail._base.trees import Path, State
-from gradrail._core.fused_optimizer import Ending, FusedOptimizer
-from gradrail._core.fusion import Matcher
 from gradrail._core.rule import Rule
-from gradrail._core.stage import Recipe, Run, Stage, plan_each
+from gradrail._core.stage import Recipe, Run, Stage, plan_each, trace_each
+from gradrail._core.stretches import Stretches
 from gradrail._tensors.leaves import Leaves
+from gradrail._tracing.traced import Traced
 
-
-def run_each(
-    runs: list[Run],
-    leaves: Leaves,
-    states: list[State],
-    optimizer: FusedOptimizer | None,
-    ending: Ending,
-) -> list[State]:
-    """The next states. The last few stages may be an optimizer that a kernel can run."""
-    first = len(runs) - (len(optimizer.rules) if optimizer else 0)
-    following = [run(leaves) for run in runs[:first]]
-    fused = optimizer and optimizer.on_leaves(leaves, states[first:], ending)
-    return following + (fused or [run(leaves) for run in runs[first:]])
+# Each guard holds the rest of its chain, and Python can follow only so many levels of states.
+_MOST_GUARDS = 100
 
 
 class Series(Stage):
     """A skip reaches to its end, and turns into zeros there."""
 
-    _matcher: Matcher
+    _stretches: Stretches
 
     def plan(self, leaves: Leaves, state: State) -> Run:
         olds = self.unpack(state)
-        runs = plan_each(self.flatten(), leaves, olds)
+        planned = plan_each(self.flatten(), leaves, olds)
 
         def run(leaves: Leaves) -> State:
             outer = leaves._keep
-            states = run_each(runs, leaves, olds, self._matcher.matches().optimizer, "inner")
+            states = self._stretches.run(planned, leaves, olds, "inner")
             leaves._end_skip(outer)
             return self.pack(states)
 
         return run
+
+    def trace(self, leaves: Traced, path: Path) -> None:
+        outer = leaves.keep
+        self.unpack(leaves.link.state_at(path))  # which checks it
+        trace_each(self.flatten(), [(*path, *own) for own in self.paths()], leaves)
+        leaves.end_skip(outer)
 
 
 class Guarded(Series):
@@ -66,7 +61,7 @@ class Guarded(Series):
                 process_group=next((group for group in groups if group is not None), None),
                 norm_type=(inner if any_norm else rule).settings.norm_type,
             )
-        self._matcher = Matcher(self.flatten())
+        self._stretches = Stretches(self.flatten())
 
     def label(self, recipe: Recipe) -> None:
         super().label(recipe)
@@ -80,6 +75,9 @@ class Guarded(Series):
 
     def flatten(self) -> list[Stage]:
         return [self.rule, *(self.inner.flatten() if self.inner else ())]
+
+    def paths(self) -> list[Path]:
+        return [(), *(("inner", *path) for path in (self.inner.paths() if self.inner else ()))]
 
     def unpack(self, state: State) -> list[State]:
         self.fields_of(state)
@@ -105,6 +103,10 @@ class Chain(Series):
         members = [
             x for each in given for x in (each.members if isinstance(each, Chain) else [each])
         ]
+        if sum(isinstance(x, Guarded) and x.inner is None for x in members) > _MOST_GUARDS:
+            raise ValueError(
+                f"a chain can hold up to {_MOST_GUARDS} guards; one guards all after it."
+            )
         self.members, self.inners, self._ends_in_bare_guard = members, tuple(members), False
         for index, member in enumerate(members):
             if isinstance(member, Guarded) and member.inner is None:
@@ -114,17 +116,19 @@ class Chain(Series):
                 break
         if members:
             self.settings = self.inners[0].settings
-        self._matcher = Matcher(self.flatten())
+        self._stretches = Stretches(self.flatten())
 
     def label(self, recipe: Recipe) -> None:
         self.recipe = recipe  # whatever it is called, its state is a chain's
 
     def init(self, params: Leaves) -> State:
-        earlier = self.inners[:-1] if self._ends_in_bare_guard else ()
+        guards = [index for index, stage in enumerate(self.inners) if stage.is_a_guard()]
+        guards += [len(self.inners) - 1] * self._ends_in_bare_guard
+        earlier = self.inners[: guards[-1]] if guards else ()
         if any(stage.is_optimizer(params) for inner in earlier for stage in inner.walk()):
             warnings.warn(
-                f"{self.inners[-1].name}() comes after an optimizer, whose state a bad step has "
-                f"spoiled by then; put the guard first in the chain.",
+                f"{self.inners[guards[-1]].name}() comes after an optimizer, whose state a bad "
+                f"step has spoiled by then; put the guard first in the chain.",
                 stacklevel=3,
             )
         states = []
@@ -138,6 +142,10 @@ class Chain(Series):
 
     def flatten(self) -> list[Stage]:
         return [*self.inners[:-1], *self.inners[-1].flatten()] if self.inners else []
+
+    def paths(self) -> list[Path]:
+        paths: list[Path] = [("inner", index) for index in range(len(self.inners))]
+        return [*paths[:-1], *((*paths[-1], *x) for x in self.inners[-1].paths())] if paths else []
 
     def unpack(self, state: State) -> list[State]:
         self.fields_of(state)

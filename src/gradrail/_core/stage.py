@@ -13,8 +13,10 @@ from torch import Tensor
 from gradrail._base import trees
 from gradrail._base.numbers import Flag, move
 from gradrail._base.trees import State
+from gradrail._program.program import UPDATES, UnfitError
 from gradrail._tensors.call import Settings
 from gradrail._tensors.leaves import Leaves
+from gradrail._tracing.traced import Traced
 
 # The second phase: it changes the leaves and returns the next state.
 Run: TypeAlias = Callable[[Leaves], State]
@@ -44,7 +46,7 @@ class Recipe(NamedTuple):
         return bound.arguments
 
     def is_built_in(self) -> bool:
-        return self.factory.__module__.startswith("gradrail.")
+        return (self.factory.__module__ or "").startswith("gradrail.")
 
 
 class Stage(ABC):
@@ -76,6 +78,10 @@ class Stage(ABC):
         The leaves are as the call got them, not as the stages before this one will leave them.
         """
 
+    def trace(self, leaves: Traced, path: trees.Path) -> None:
+        """Both phases, as part of a program that finds this stage's state at `path`."""
+        raise UnfitError("it is not one of gradrail's")
+
     def passed_on(self, params: Leaves) -> Leaves:
         """The parameters that the stages after this one need a state for."""
         return params
@@ -83,6 +89,10 @@ class Stage(ABC):
     def flatten(self) -> list[Stage]:
         """The stages to run one after another, in place of this one, at the end of a chain."""
         return [self]
+
+    def paths(self) -> list[trees.Path]:
+        """Where the state of each stage in `flatten` is, within this one's."""
+        return [()]
 
     def unpack(self, state: State) -> list[State]:
         """The state of each stage in `flatten`."""
@@ -103,6 +113,14 @@ class Stage(ABC):
         return [(("inner",), inner) for inner in self.inners]
 
     def is_optimizer(self, params: Leaves) -> bool:
+        return False
+
+    def tensors(self) -> list[Tensor]:
+        """Those that it was given as hyperparameters."""
+        return []
+
+    def is_a_guard(self) -> bool:
+        """Whether it may skip the stages after it."""
         return False
 
     def is_built_in(self) -> bool:
@@ -134,8 +152,36 @@ class Stage(ABC):
         return f"{factory.__name__}({', '.join(shown)})"
 
 
-def plan_each(stages: Sequence[Stage], leaves: Leaves, states: list[State]) -> list[Run]:
-    return [stage.plan(leaves, state) for stage, state in zip(stages, states, strict=True)]
+class Planned(NamedTuple):
+    """A stage's second phase, and how many of the call's `holds` that will let go."""
+
+    run: Run
+    holds: int
+
+
+def plan_each(stages: Sequence[Stage], leaves: Leaves, states: list[State]) -> list[Planned]:
+    planned = []
+    for stage, state in zip(stages, states, strict=True):
+        before = leaves._call.holds
+        run = stage.plan(leaves, state)
+        planned.append(Planned(run, leaves._call.holds - before))
+    return planned
+
+
+def trace_each(stages: Sequence[Stage], paths: Sequence[trees.Path], leaves: Traced) -> None:
+    link = leaves.link
+    for position, (stage, path) in enumerate(zip(stages, paths, strict=True)):
+        before = leaves.entry
+        try:
+            stage.trace(leaves, path)
+            if leaves.entry is before:
+                link.watchers.add(stage)
+        except UnfitError as error:
+            error.position = position
+            if link.barriers is None:
+                raise
+            link.barriers[stage] = str(error)
+            leaves.become(leaves.like(link.program.load(UPDATES)))
 
 
 def unless_skipped(keep: Flag, new: State, old: State) -> State:

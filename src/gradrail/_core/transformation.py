@@ -10,6 +10,7 @@ from typing import Any, ParamSpec, TypeAlias
 from gradrail._base.trees import State, Tree
 from gradrail._core import torchopt_quirks
 from gradrail._core.foreign import Foreign
+from gradrail._core.rule import Rule
 from gradrail._core.runner import Runner
 from gradrail._core.series import Chain
 from gradrail._core.stage import FACTORIES, Recipe, Stage
@@ -85,6 +86,8 @@ def factory(
                 f"{make.__name__} must return a gradrail.Rule, not {type(stage).__name__}; "
                 f"put any other transformation in a gradrail.chain."
             )
+        if isinstance(stage, Rule) and stage.wrapped is not None:
+            stage.inners = (stage_of(stage.wrapped, "inner"),)
         stage.label(Recipe(made, args, kwargs))
         runner = Runner(stage)
         return GradientTransformation(runner.init, runner.update)

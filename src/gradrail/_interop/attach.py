@@ -137,7 +137,7 @@ class Attachment:
         holder = self._refreshed()
         fresh = holder.fresh(holder.active, holder.keys, holder.names)
         state = checkpoint.restore(fresh, saved, strict, True, self._records())
-        holder.fixed = FixedState(holder.runner.stage, state)
+        holder.fixed = FixedState(state)
 
     def remove(self) -> None:
         """Leaves the optimizer as it was before `attach`."""

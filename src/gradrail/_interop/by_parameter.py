@@ -15,6 +15,7 @@ from torch import Tensor
 from gradrail._base.trees import State
 from gradrail._core import checkpoint
 from gradrail._core.entries import EMPTY, by_leaf, entries_of, map_entries
+from gradrail._core.metrics import fields_by_leaf
 from gradrail._core.torchopt_quirks import forgets
 from gradrail._tensors import shards
 
@@ -30,7 +31,8 @@ def _places(
     """Each entry under the index of its parameter, or None, and its key there."""
     entries = {path: x for path, x in entries_of(state).items() if x is not EMPTY}
     places: dict[tuple[int | None, str], Any] = {}
-    for path, members in by_leaf(entries, names or list(map(str, range(len(params))))).items():
+    keys = names or list(map(str, range(len(params))))
+    for path, members in by_leaf(entries, keys, fields_by_leaf(state)).items():
         own = entries.pop(path).unbind() if members is None else map(entries.pop, members)
         places |= {(index, path): entry for index, entry in enumerate(own)}
     places |= {(None, _SHARED + path): entry for path, entry in entries.items()}
@@ -80,7 +82,9 @@ def fill(
     for position, param in enumerate(active):
         own = given.get(param, {}).items() if param is not None else ()
         stored |= {(position, key): x for key, x in own if key not in common and key != _VERSION}
-    wanted, known = _places(fresh, active, names), {index for index, _ in stored}
+    wanted = _places(fresh, active, names)
+    _deal_out(stored, wanted, len(active))
+    known = {index for index, _ in stored}
     faults, others = [], {}
     for place, entry in {**stored, **wanted}.items():
         index, key = place
@@ -103,6 +107,14 @@ def fill(
             faults.append(f"{what} is {found}, not {expected}")
     checkpoint.refuse(faults if strict else [])
     return map_entries(others.get, fresh)
+
+
+def _deal_out(stored: dict[Any, Any], wanted: dict[Any, Any], count: int) -> None:
+    """A checkpoint may hold a vector for the leaves whole, if its name made it seem a history."""
+    for key in {key for index, key in wanted if index is not None}:
+        if getattr(stored.get((None, _SHARED + key)), "shape", None) == (count,):
+            values = enumerate(stored.pop((None, _SHARED + key)))
+            stored |= {(index, key): x for index, x in values if (index, key) in wanted}
 
 
 def _shapes(entry: Any) -> tuple[Any, Any] | None:

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import functools
 import warnings
 from collections.abc import Iterable, Iterator
 from typing import Any
@@ -9,18 +10,25 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from gradrail._backends.choice import first_choice
+from gradrail._backends.choice import runs_programs
 from gradrail._base import checks
+from gradrail._base.devices import CPU
 from gradrail._base.numbers import Number, as_tensor
 from gradrail._base.torch_internals import has_foreach
+from gradrail._base.trees import Path, State
+from gradrail._core.fused import Fused, Mode, Result
 from gradrail._core.hyperparameters import Hyperparameter
+from gradrail._core.stage import Run, Stage
 from gradrail._tensors import flat_shards, shards
 from gradrail._tensors.call import Call, Settings
 from gradrail._tensors.inspection import norm_dtype
 from gradrail._tensors.leaves import Leaves
+from gradrail._tracing.link import Given
+from gradrail._tracing.traced import Traced
 from gradrail._transforms.global_norm import require_finite
 
 _BACKENDS = {None: "auto", True: "foreach", False: "per_leaf"}
+_IN_PLACE = Mode("updates")
 
 
 def clip_grad_norm_(
@@ -59,9 +67,10 @@ def clip_grad_norm_(
         )
     if foreach is None and not isinstance(max_norm, Tensor):
         max_norm = checks.real("max_norm", max_norm)
-        found = first_choice().clip_by_norm(_bare_gradients(params), p, max_norm)
-        if found is not None:
-            return found
+        found = _in_the_kernel(params, p, max_norm, bool(error_if_nonfinite))
+        if found:
+            dtype = torch.float64 if found.exports[3] else torch.float32
+            return torch.tensor(found.exports[2], dtype=dtype, device=CPU)
     params, grads, leaves = _gather(params, foreach, p)
     limit = _limit(leaves, "max_norm", max_norm)
     if error_if_nonfinite:
@@ -89,7 +98,7 @@ def clip_grad_value_(
     params = _listed(parameters)
     if foreach is None and not isinstance(clip_value, Tensor):
         limit = checks.real("clip_value", clip_value)
-        if first_choice().clip_by_value(_bare_gradients(params), limit) is not None:
+        if _in_the_kernel(params, None, limit, False):
             return
     params, grads, leaves = _gather(params, foreach)
     bound = _limit(leaves, "clip_value", clip_value)
@@ -103,12 +112,51 @@ def gradients_of(params: list[Tensor]) -> list[Any]:
     return [g.detach() if g is not None and g.requires_grad else g for g in grads]
 
 
-def _bare_gradients(params: list[Tensor]) -> list[Tensor | None]:
-    """The gradients unchecked, for a kernel, or else an empty list, which it declines."""
+class _Clip(Stage):
+    """Either function, with no state. It clamps, unless there is a `p`."""
+
+    def __init__(self, p: float | None, must_be_finite: bool) -> None:
+        self._p = p
+        self._must_be_finite = must_be_finite
+
+    def init(self, params: Leaves) -> State:
+        return {}
+
+    def plan(self, leaves: Leaves, state: State) -> Run:
+        raise NotImplementedError("outside the kernel, the functions call Leaves themselves")
+
+    def trace(self, leaves: Traced, path: Path) -> None:
+        program = leaves.link.program
+        (limit,) = leaves.link.feed(lambda given: [given.extras["limit"]])
+        if self._p is None:
+            leaves.clamp_(-limit, limit)
+            return
+        leaves.enter(Settings(norm_type=self._p))
+        if self._must_be_finite:
+            require_finite(leaves)  # type: ignore[arg-type]
+        is_double = (
+            leaves.present()
+            & torch.tensor([x == torch.float64 for x in program.rounded_to], device=CPU)
+        ).any()
+        program.exports += map(program.index_of, (leaves.shrink_to_(limit)[0], is_double))
+
+
+@functools.lru_cache(maxsize=64)
+def _fused(p: float | None, must_be_finite: bool, count: int) -> Fused:
+    return Fused([_Clip(p, must_be_finite)], [()])
+
+
+def _in_the_kernel(
+    params: list[Tensor], p: float | None, limit: float, strict: bool
+) -> Result | None:
+    if not runs_programs() or shards.any_in(params):
+        return None
     try:
-        return [] if shards.any_in(params) else [param.grad for param in params]
+        grads = [param.grad for param in params]
     except AttributeError:
-        return []
+        return None
+    given = Given(grads, None, {}, {"limit": limit}, None, {})
+    return _fused(p, strict, len(grads)).run(given, _IN_PLACE)
 
 
 def put_back(params: list[Tensor], grads: list[Any], results: list[Any]) -> None:

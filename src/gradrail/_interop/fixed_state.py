@@ -7,24 +7,17 @@ from typing import Any
 from torch import Tensor
 from torch.compiler import is_compiling
 
-from gradrail._backends.scalars import overwrite_fields
 from gradrail._base import trees
 from gradrail._base.torch_internals import base_of
 from gradrail._base.trees import State
 from gradrail._core.metrics import states_in
-from gradrail._core.stage import Stage
 from gradrail._tensors.writing import overwrite
 
 
 class FixedState:
-    """Holds a stage's state, and writes each following one into its tensors.
+    """Holds a state, and writes each following one into its tensors."""
 
-    Attributes:
-        parts: The state, unpacked.
-    """
-
-    def __init__(self, stage: Stage, state: State) -> None:
-        self._stage = stage
+    def __init__(self, state: State) -> None:
         # A foreign state may hold anything, even the parameters. What changes in it is copied once.
         own = [x for _, node in states_in(state) for key, x in node.items() if key != "inner"]
         self._hold(state, trees.flatten(own))
@@ -50,17 +43,9 @@ class FixedState:
             kept = [x for i, x in enumerate(entries) if i in own or self._owns(x)]
             self._hold(trees.rebuild(following, entries), kept)
 
-    def become_parts(self, parts: list[State]) -> None:
-        """The same from an unpacked state of built-in rules, which can be much quicker."""
-        if not overwrite_fields(self.parts, parts):
-            self.become(self._stage.pack(parts))
-
     def _hold(self, state: State, owned: list[Any]) -> None:
-        self.state, self.parts, self._entries = (
-            state,
-            self._stage.unpack(state),
-            trees.flatten(state),
-        )
+        self.state = state
+        self._entries = trees.flatten(state)
         self._owned = {entry for entry in owned if isinstance(entry, Tensor)}
         self._is_owned = [self._owns(entry) for entry in self._entries]
 

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import contextlib
+import itertools
 import operator
 import warnings
 from typing import Any
@@ -51,6 +52,7 @@ class Holder:
 
     def __init__(self, stage: Stage) -> None:
         self.runner, self.overflows = Runner(stage), Overflows(stage)
+        self._monitors = len(list(itertools.takewhile(_is_a_monitor, stage.flatten())))
         self.fixed: Any = None
         self.params: list[Tensor] = []
         self._forms: list[Any] = []
@@ -98,10 +100,12 @@ class Holder:
         if given or strict:
             given = given if strict else self._still_valid(given)
             fresh = by_parameter.fill(fresh, given, active, keys, strict)
-        self.fixed = FixedState(stage, fresh)
+        self.fixed = FixedState(fresh)
         self.params, self.active, self._forms = params, active, _forms(params)
         self.keys, self.names, self.tree = keys, names or keys, as_tree(active, keys)
-        exempt = tuple(x.settings for x in stage.walk() if x.name in _RIGHT_ON_ANY_PIECE)
+        exempt = tuple(
+            x.settings for x in stage.walk() if x.is_built_in() and x.name in _RIGHT_ON_ANY_PIECE
+        )
         pieces = flat_shards.find(params, model, exempt)
         self.flat_shards = pieces or (self.share and self.share._replace(exempt=exempt))
         if self.flat_shards and self.flat_shards.is_split:
@@ -140,7 +144,8 @@ class Holder:
 
     def run(self, leaves: Leaves, scaling: Scaling | None, overflowed: Flag) -> _Result:
         """Runs the stage, and leaves on the leaves whatever is still pending."""
-        call, run = leaves._call, self.runner.plan(leaves, self.state)
+        call = leaves._call
+        run = self.runner.plan(leaves, self.state, self._monitors)
         counts = overflowed
         if scaling:
             counts = self.overflows.judge(overflowed, scaling, leaves, self.state)
@@ -152,7 +157,7 @@ class Holder:
     def become(self, result: _Result, leaves: Leaves, keeps_graph: bool = False) -> None:
         state, overflowed, counts = result
         if keeps_graph:
-            self.fixed = FixedState(self.runner.stage, state)
+            self.fixed = FixedState(state)
         else:
             self.fixed.become(state)
         self.overflows.record(overflowed, counts, self.state)
@@ -196,6 +201,10 @@ def has_no_rate(groups: Groups) -> bool:
 
 def are_same(these: list[Any], those: list[Any]) -> bool:
     return len(these) == len(those) and all(map(operator.is_, these, those))
+
+
+def _is_a_monitor(stage: Stage) -> bool:
+    return stage.is_built_in() and stage.name == "monitor"
 
 
 def _refuse_foreign_clips(stage: Stage) -> None:

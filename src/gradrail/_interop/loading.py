@@ -10,8 +10,9 @@ from gradrail._base.checks import known_now
 from gradrail._core import checkpoint
 from gradrail._interop import by_parameter
 from gradrail._interop.groups import Groups, listed
-from gradrail._interop.meanings import Meanings, reconciled
+from gradrail._interop.meanings import reconciled
 from gradrail._interop.names import comparable
+from gradrail._interop.options import Options
 
 # torch would cast each moment to its parameter's dtype, unless it is under another key.
 LOADED = "loaded"
@@ -20,7 +21,7 @@ _NAMES = "param_names"
 
 
 def prepared(
-    meanings: Meanings, optimizer: torch.optim.Optimizer, saved: dict[str, Any]
+    options: Options, optimizer: torch.optim.Optimizer, saved: dict[str, Any]
 ) -> dict[str, Any]:
     """A checkpoint as torch's `load_state_dict` is to see it, which pairs all by position."""
     if "param_groups" not in saved:
@@ -33,7 +34,11 @@ def prepared(
     entries = {param: saved["state"][key] for key, param in pairs if key in saved["state"]}
     # Without names of its own, a group keeps those of the one that it replaces.
     olds = [{key: x for key, x in own.items() if key != _NAMES} for own in olds]
-    olds = reconciled(olds, by_parameter.version_in(entries), groups, meanings)
+    record = by_parameter.version_in(entries)
+    resumed = options.resumed_from(record)
+    if resumed is not options:  # then the present numbers mean something else
+        groups = [{**own, "lr": resumed.defaults["lr"]} for own in groups]
+    olds = reconciled(olds, record, groups, resumed.meanings)
     return {**saved, "param_groups": olds, "state": {LOADED: entries}}
 
 

@@ -50,7 +50,7 @@ def record_of(meanings: Meanings) -> int:
     return 100 * checkpoint.VERSION + 10 * rate + decay
 
 
-def _recorded(record: Any) -> dict[str, str | None]:
+def recorded(record: Any) -> dict[str, str | None]:
     """The kind of each key, or nothing for a checkpoint that holds a bare version."""
     has_digits = isinstance(record, int) and record >= 100
     checkpoint.stored_entries({"version": record // 100 if has_digits else record, "state": {}})
@@ -65,15 +65,15 @@ def reconciled(saved: Groups, record: Any, groups: Groups, meanings: Meanings) -
     Such are a key that is missing, and a multiplier that was left at 1 where there is now a value.
     Any other change of meaning is refused, since a scheduler may hold copies of the number.
     """
-    recorded = _recorded(record)
+    kinds = recorded(record)
     for key, meaning in meanings.items():
         if all(key in group for group in saved):
-            kind = recorded[key] if recorded else _inferred(key, saved, groups, meaning)
+            kind = kinds[key] if kinds else _inferred(key, saved, groups, meaning)
             if kind in (None, meaning.kind) or all(_start(key, x) == 0 for x in saved):
                 continue
             if kind != MULTIPLIER or any(_is_set(key, group) for group in saved):
                 raise _misread(key, kind, meaning)
-            if not recorded:
+            if not kinds:
                 _warn(f"the checkpoint's {key} of 1 seems to be a multiplier, and is not loaded.")
         keys = (key, *SCHEDULER_KEYS) if key == "lr" else (key,)
         saved = [
@@ -85,9 +85,9 @@ def reconciled(saved: Groups, record: Any, groups: Groups, meanings: Meanings) -
 
 def require_same(groups: Groups, record: Any, defaults: Groups, meanings: Meanings) -> None:
     """For groups that a checkpoint has overwritten already."""
-    recorded = _recorded(record)
+    kinds = recorded(record)
     for key, meaning in meanings.items():
-        kind = recorded[key] if recorded else _inferred(key, groups, defaults, meaning)
+        kind = kinds[key] if kinds else _inferred(key, groups, defaults, meaning)
         is_loaded = any(_start(key, group) not in (0, meaning.default) for group in groups)
         if kind not in (None, meaning.kind) and is_loaded:
             raise _misread(key, kind, meaning)

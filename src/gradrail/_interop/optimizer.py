@@ -129,7 +129,7 @@ class Optimizer(torch.optim.Optimizer):
 
         After an error, everything is as it was.
         """
-        prepare = functools.partial(loading.prepared, self._stepper.options.meanings)
+        prepare = functools.partial(loading.prepared, self._stepper.options)
         with self.register_load_state_dict_pre_hook(prepare):
             super().load_state_dict(state_dict)
 
@@ -141,9 +141,9 @@ class Optimizer(torch.optim.Optimizer):
         if "tx" in rest:
             self._stepper = Stepper(rest.pop("tx"))
         given = rest.pop("state")
-        self._stepper.options.accept(rest["param_groups"])
         self._stepper.start(rest["param_groups"], given.get(loading.LOADED, given), strict=True)
         super().__setstate__({**rest, TAKES_SCALER: self._stepper.flat_shards is None})
+        self.defaults["lr"] = self._stepper.options.defaults["lr"]
 
 
 def _share_of(groups: Groups) -> FlatShards | None:

@@ -2,6 +2,8 @@
 
 from __future__ import annotations
 
+import copy
+import functools
 import itertools
 from typing import Any, NamedTuple
 
@@ -10,7 +12,7 @@ from torch import Tensor
 from gradrail._base import checks, trees
 from gradrail._base.checks import LARGEST
 from gradrail._base.devices import is_host
-from gradrail._base.numbers import Number, is_zero
+from gradrail._base.numbers import Number, is_zero, maximum, where
 from gradrail._core.foreign import Foreign
 from gradrail._core.hyperparameters import Hyperparameter
 from gradrail._core.rule import Rule
@@ -25,6 +27,7 @@ from gradrail._interop.meanings import (
     VALUE,
     Meaning,
     MultiplierWatch,
+    recorded,
 )
 from gradrail._tensors.arithmetic import ByLeaf, Operand
 from gradrail._tensors.call import Overrides
@@ -47,11 +50,16 @@ _RATES = {"scale": "step_size", "scale_by_learning_rate": "lr"}
 
 
 class _Option(NamedTuple):
-    """A key of the groups, with the rules and hyperparameters that it drives."""
+    """A key of the groups, with the rules and hyperparameters that it drives.
+
+    Attributes:
+        last_factor: What takes the differences between groups, if the target takes only one value.
+    """
 
     targets: list[tuple[Rule, str]]
     default: Any
     multiplies: bool = False
+    last_factor: tuple[Rule, str] | None = None
 
 
 class Options:
@@ -65,7 +73,8 @@ class Options:
 
     def __init__(self, stage: Stage) -> None:
         self.stage, rate = _with_a_rate(stage)
-        self._options = {"lr": rate}
+        self._rates = {MULTIPLIER if rate.multiplies else VALUE: rate, **_users_rate(stage, rate)}
+        self._options: dict[str, _Option] = {"lr": rate}
         rules = _built_in_rules(stage)
         decays = [(rule, "weight_decay") for rule in rules if rule.name == "add_decayed_weights"]
         # Every optimizer has a decay, so those at 0 count only if all are.
@@ -78,6 +87,17 @@ class Options:
             numbers = tuple(_number(*target) for target in targets)
             if len(owners) == 1 and None not in numbers:
                 self._options[key] = _Option(targets, numbers if key == "betas" else numbers[0])
+        self._seen: list[Any] | None = None
+        self._overrides: Overrides = {}
+        self._use(self._rate_for(None))
+
+    def _rate_for(self, record: Any) -> _Option:
+        """Over a user's rule, `lr` stays a multiplier in a run that began with it as one."""
+        is_a_value = record is None or recorded(record).get("lr", MULTIPLIER) != MULTIPLIER
+        return self._rates.get(VALUE if is_a_value else MULTIPLIER) or self._options["lr"]
+
+    def _use(self, rate: _Option) -> None:
+        self._options["lr"] = rate
         self.defaults = {key: option.default for key, option in self._options.items()}
         own = {key: option for key, option in self._options.items() if key not in _SHARED}
         self.meanings = {key: _meaning(key, option) for key, option in own.items()}
@@ -86,8 +106,16 @@ class Options:
             for key, option in own.items()
             if option.multiplies
         ]
-        self._seen: list[Any] | None = None
-        self._overrides: Overrides = {}
+
+    def resumed_from(self, record: Any) -> Options:
+        """The options for a run that goes on from a checkpoint with this record of its meanings."""
+        if record is None or self._rate_for(record) is self._options["lr"]:
+            return self
+        other = copy.copy(self)
+        other._options = dict(self._options)
+        other._use(self._rate_for(record))
+        other.forget()
+        return other
 
     def overrides(self, groups: Groups, params: list[Tensor]) -> Overrides:
         """How the groups differ from the defaults just now."""
@@ -129,6 +157,9 @@ class Options:
                 values = _agreed(key, given, option)
             else:
                 values = [_by_group(key, given, groups, params)] * len(option.targets)
+            if option.last_factor and isinstance(values[0], ByLeaf):
+                values[0], shares = _as_shares(values[0])
+                found[option.last_factor[0]] = {option.last_factor[1]: (shares, True)}
             defaults = option.default if key == "betas" else [option.default] * len(values)
             for (rule, name), value, default in zip(option.targets, values, defaults, strict=True):
                 if isinstance(value, Tensor) or value != default:
@@ -211,6 +242,25 @@ def _with_a_rate(stage: Stage) -> tuple[Stage, _Option]:
         last = stage.flatten()[-1]
     assert isinstance(last, Rule)
     return stage, _Option([(last, _RATES[last.name])], 1.0, multiplies=True)
+
+
+def _users_rate(stage: Stage, last: _Option) -> dict[str, _Option]:
+    """`lr` as a value, if a number given to a user's rule is the only rate."""
+    rule, *others = [x for x in stage.walk() if _has_a_rate(x)] or [stage]
+    if others or not isinstance(rule, Rule) or rule.is_built_in():
+        return {}
+    if "lr" not in rule.hyperparameters or _number(rule, "lr") is None:
+        return {}
+    last_factor = None if "lr" in rule.arguments.per_leaf else last.targets[0]
+    return {VALUE: _Option([(rule, "lr")], _number(rule, "lr"), last_factor=last_factor)}
+
+
+def _as_shares(rates: ByLeaf) -> tuple[Number, ByLeaf]:
+    """The largest of some rates, and each one's share of that."""
+    largest = functools.reduce(maximum, dict.fromkeys(rates.values.values()))
+    divisor = where(largest > 0, largest, 1.0)
+    shares = {rate: rate / divisor for rate in dict.fromkeys(rates.values.values())}
+    return largest, ByLeaf({index: shares[rate] for index, rate in rates.values.items()})
 
 
 def _has_a_rate(stage: Stage) -> bool:

@@ -7,9 +7,8 @@ from typing import Any
 from gradrail._backends.scalars import Fields
 from gradrail._base.numbers import Flag, as_flag, move
 from gradrail._base.trees import State
-from gradrail._core.fusion import GUARD
 from gradrail._core.metrics import states_in
-from gradrail._core.rule import Rule
+from gradrail._core.series import Guarded
 from gradrail._core.stage import Stage
 from gradrail._interop.amp import Scaling
 from gradrail._tensors.leaves import Leaves
@@ -23,8 +22,9 @@ class Overflows:
     """The first guard with a `max_consecutive` counts them, or else the first guard."""
 
     def __init__(self, stage: Stage) -> None:
-        guards = [x for x in stage.walk() if isinstance(x, Rule) and x.name in GUARD]
+        guards = [x.rule for x in stage.walk() if isinstance(x, Guarded)]
         limits = [x.recipe and x.recipe.kwargs.get("max_consecutive") for x in guards]
+        self._names = {guard.name for guard in guards}
         self._place = next((i for i, most in enumerate(limits) if most is not None), 0)
         self._most: Any = limits[self._place] if guards else None
         self._has_settled, self._excused = False, 0
@@ -56,7 +56,8 @@ class Overflows:
             fields["consecutive"].add_(counted)
 
     def _fields(self, state: State) -> Fields:
-        guards = [node[name] for name, node in states_in(state) if name in GUARD]
+        guards = [node[name] for name, node in states_in(state) if name in self._names]
+        guards = [fields for fields in guards if "consecutive" in fields]
         return guards[self._place] if guards else {}
 
     def _is_backing_off(self, scaling: Scaling, leaves: Leaves) -> bool:

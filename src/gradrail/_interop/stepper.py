@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import contextlib
 import operator
 from typing import Any
 
@@ -10,6 +11,9 @@ from torch import Tensor
 from torch.nn.parameter import is_lazy
 
 from gradrail._base import trees
+from gradrail._base.devices import is_host
+from gradrail._base.interrupts import uninterrupted
+from gradrail._base.torch_internals import is_eager
 from gradrail._core.transformation import Pair, stage_of
 from gradrail._interop import by_parameter, meanings
 from gradrail._interop.amp import Scaling
@@ -19,8 +23,10 @@ from gradrail._interop.groups import Groups, as_tree, listed, parameters_of
 from gradrail._interop.holder import Holder, are_same, has_no_rate
 from gradrail._interop.options import Options
 from gradrail._tensors.leaves import Leaves
+from gradrail._tracing.link import Given
 
 _GRAD = operator.attrgetter("grad")
+_SHAPE = operator.attrgetter("shape")
 
 
 class Stepper(Holder):
@@ -42,7 +48,8 @@ class Stepper(Holder):
         self._is_new = True
 
     def step(self, groups: Groups, extras: dict[str, Any]) -> None:
-        if self.view is not None or not are_same(listed(groups), self._members):
+        is_reshaped = self._unchecked and list(map(_SHAPE, self._unchecked)) != self._shapes
+        if is_reshaped or self.view is not None or not are_same(listed(groups), self._members):
             self.refresh(groups)
         if self._foreign_version is not None:
             self._check_meanings(groups)
@@ -52,24 +59,33 @@ class Stepper(Holder):
         grads = as_tree(list(map(_GRAD, self.params)), self.keys)
         overrides = self.options.overrides(groups, self.params)
         # The kernel checks every leaf anyway, so only if it declines are they looked at here.
-        parts = list(self.fixed.parts)
-        if not (extras or self.flat_shards):
-            kept = self.runner.fused_step(self.tree, grads, parts, overrides)
-            if kept is not None:
-                self.fixed.become_parts(parts)
-                self.keeps = [kept]
-                return
+        given = Given(grads, self.tree, self.state, extras, overrides, {})
+        if not self.flat_shards and self._step_quickly(given):
+            return
         self.refresh(groups)
         grads, call = as_tree(gradients_of(self.params), self.keys), self.call(extras)
         call.overrides = overrides
         call.is_an_optimizers = True
-        with torch.no_grad():
-            moved, state = self.runner.checked_step(grads, list(self.fixed.parts), call)
+        call.known = given.known if is_eager() else None
+        with torch.no_grad(), uninterrupted():
+            moved, state = self.runner.checked_step(
+                grads, self.runner.stage.unpack(self.state), call
+            )
             for param, result in zip(self.params, trees.flatten(moved), strict=True):
                 if result is not None and result is not param:
                     param.copy_(result)
             self.fixed.become(state)
-        self.keeps = call.keeps
+            self.keeps = call.keeps
+
+    def _step_quickly(self, given: Given) -> bool:
+        # One call of the CPU kernel cannot be interrupted. A device's step is several.
+        with contextlib.nullcontext() if self._is_on_host else uninterrupted():
+            done = self.runner.quick_step(given, overwrites=True)
+            if done:
+                if done[0] is not given.state:
+                    self.fixed.become(done[0])
+                self.keeps = [done[1]]
+        return done is not None
 
     def screen(self, groups: Groups, extras: dict[str, Any], scaling: Scaling) -> bool:
         """Does a `GradScaler`'s work, and says whether to go on and step."""
@@ -103,8 +119,11 @@ class Stepper(Holder):
     def start(self, groups: Groups, given: ByParameter, strict: bool) -> None:
         """Starts a state for the groups' parameters, and fills it from another."""
         params, names = parameters_of(groups)
-        self.options.forget()
-        self.options.overrides(groups, params)
+        options = self.options.resumed_from(by_parameter.version_in(given))
+        if strict:
+            options.accept(groups)
+        options.forget()
+        options.overrides(groups, params)
         active = [
             param
             if param.requires_grad
@@ -114,6 +133,10 @@ class Stepper(Holder):
             for param in params
         ]
         self.adopt(params, active, names, given, strict)
+        self.options, self.version = options, meanings.record_of(options.meanings)
+        self._unchecked = _without_moments(self.split())
+        self._shapes = list(map(_SHAPE, self._unchecked))
+        self._is_on_host = all(is_host(param.device) for param in params)
         if strict:
             self._foreign_version = None
         elif by_parameter.version_in(given) not in (None, self.version):
@@ -139,6 +162,20 @@ class Stepper(Holder):
         asleep = [param for param, own in pairs if own is None and not is_lazy(param)]
         woken = any(param.requires_grad or param.grad is not None for param in asleep)
         return not woken and self.is_for(self.params)
+
+
+def _without_moments(view: ByParameter) -> list[Tensor]:
+    """The parameters that have a state in which a kernel would not notice a change of shape."""
+
+    def is_a_moment(entry: Any, param: Tensor) -> bool:
+        return isinstance(entry, Tensor) and entry.dim() > 0 and entry.shape == param.shape
+
+    return [
+        param
+        for param, entries in view.items()
+        if by_parameter.has_own_entries(entries)
+        and not any(is_a_moment(entry, param) for entry in entries.values())
+    ]
 
 
 def _contents(view: ByParameter) -> list[Any]:

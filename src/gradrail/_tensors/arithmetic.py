@@ -9,9 +9,9 @@ import torch
 from torch import Tensor
 
 from gradrail._backends import choice
-from gradrail._backends.per_leaf import Operation, as_reals, from_reals
-from gradrail._base.numbers import Number, is_zero, move
-from gradrail._base.torch_internals import needs_grad
+from gradrail._backends.per_leaf import as_reals, from_reals
+from gradrail._base.numbers import Number, as_tensor, is_zero, move
+from gradrail._base.torch_internals import base_of, needs_grad
 from gradrail._tensors import ranks, shards, sparse
 from gradrail._tensors.grouping import Grouping, Present, repack
 
@@ -24,6 +24,13 @@ class ByLeaf:
 
     def __neg__(self) -> ByLeaf:
         return _by_leaf_product(self, -1.0)
+
+
+class ByUnit:
+    """A vector with a value for each unit, where its length alone would not say so."""
+
+    def __init__(self, vector: Tensor) -> None:
+        self.vector = vector
 
 
 Operand: TypeAlias = Number | ByLeaf
@@ -48,19 +55,15 @@ def carries_grad(operand: object) -> bool:
     return any(needs_grad(value) for value in values)
 
 
-def by_leaf(vector: Tensor, count: int) -> ByLeaf:
-    """A vector with a value for each of `count` leaves."""
-    if vector.shape != (count,):
-        raise ValueError(
-            f"Leaves take only a 0-d tensor or a vector with a value for each of the {count} "
-            f"leaves, not one of shape {tuple(vector.shape)}."
-        )
-    return ByLeaf(dict(enumerate(vector.unbind())))
-
-
 def wide_zeros(leaf: Tensor) -> Tensor:
     dense = leaf if leaf.layout == torch.strided else leaf.to_dense()
     return torch.zeros_like(dense, dtype=working_dtype(leaf))
+
+
+def wide_empty(leaf: Tensor) -> Tensor:
+    if leaf.layout != torch.strided:
+        return torch.empty(leaf.shape, dtype=working_dtype(leaf), device=leaf.device)
+    return torch.empty_like(leaf, dtype=working_dtype(leaf))
 
 
 def working_dtype(leaf: Tensor) -> torch.dtype:
@@ -94,8 +97,25 @@ def narrowed_like(wide: Tensor, original: Tensor) -> Tensor:
     return sparse.in_layout_of(original, dense)
 
 
-def compute(
-    operation: Operation,
+def in_bulk(
+    operation: Any, operands: list[Any], grouping: Grouping, differentiable: bool
+) -> Present:
+    """An operation that the backends have, on the grouping of the first leaves among `operands`."""
+    first = operands[0]
+    second: Any = operands[1] if len(operands) > 1 else None
+    if not isinstance(first, dict):
+        if operation == "div":
+            inverses = _compute("reciprocal", second, grouping, None, differentiable)
+            return _compute("mul", inverses, grouping, first, differentiable)
+        negated = _compute("mul", second, grouping, -1.0, differentiable)
+        return _compute("add", negated, grouping, first, differentiable)
+    if operation == "sub" and not isinstance(second, dict):
+        return _compute("add", first, grouping, -second, differentiable)
+    return _compute(operation, first, grouping, second, differentiable)
+
+
+def _compute(
+    operation: Any,
     leaves: Present,
     grouping: Grouping,
     other: Present | Operand | None,
@@ -142,12 +162,89 @@ def _operand_for(leaf: Tensor, value: Number, sharing: list[Any]) -> Number:
     return own.unsqueeze(-1) if leaf.is_complex() else own
 
 
-def map_whole(leaves: Present, function: Callable[[Tensor], Tensor]) -> Present:
-    """Applies a function to each wide leaf. Every rank of a sharded one does all the work."""
+def compute_each(operation: str, operands: list[Any], broadcasts: bool) -> Present:
+    """Any torch function, leaf by leaf, of wide leaves and operands. A truth value is 1 or 0.
+
+    Args:
+        broadcasts: Whether the leaves may differ in shape.
+    """
+    trees = [x for x in operands if isinstance(x, dict)]
     results = {}
-    for index, leaf in leaves.items():
-        results[index] = shards.spread_like(function(shards.whole(leaf)), leaf)
+    for index in [index for index in trees[0] if all(index in tree for tree in trees)]:
+        model = trees[0][index]
+        # Shards of different shapes do not pair up, so those are left to DTensor's own rules.
+        is_sharded = shards.is_dtensor(model) and not broadcasts
+        sharing = shards.summing_groups(shards.sharding_of(model), "tree") if is_sharded else []
+        tensors = []
+        for operand in operands:
+            if isinstance(operand, dict):
+                leaf = operand[index]
+                tensors.append(_reals(shards.local_like(leaf, model) if is_sharded else leaf))
+            else:
+                value = operand.values[index] if isinstance(operand, ByLeaf) else operand
+                tensors.append(_as_operand(model, value, sharing, broadcasts))
+        reals = _applied(operation, tensors)
+        result = from_reals(reals, model.dtype) if model.is_complex() else reals
+        results[index] = repack(model, result) if is_sharded else result
     return results
+
+
+def _as_operand(leaf: Tensor, value: Number, sharing: list[Any], broadcasts: bool) -> Tensor:
+    if not isinstance(value, Tensor):
+        value = as_tensor(value, leaf.device)
+    if broadcasts and shards.is_dtensor(value):
+        return value
+    return _operand_for(leaf, value, sharing)  # type: ignore[return-value]
+
+
+def _applied(operation: str, tensors: list[Tensor]) -> Tensor:
+    dtype = torch.float64 if any(x.dtype == torch.float64 for x in tensors) else torch.float32
+    if operation == "where":
+        return torch.where(tensors[0] != 0, tensors[1], tensors[2])
+    return (root_of if operation == "sqrt" else getattr(torch, operation))(*tensors).to(dtype)
+
+
+def along(operation: str, leaf: Tensor, axis: int) -> Tensor:
+    """The sum, mean or max of a wide leaf along an axis, which is kept with a length of 1."""
+    if axis < -leaf.dim():
+        return leaf.clone()
+    reals = _reals(leaf)
+    axis %= leaf.dim()
+    if operation == "max" and leaf.shape[axis]:
+        reduced = reals.amax(axis, keepdim=True)
+    else:
+        reduced = reals.sum(axis, keepdim=True)
+    if shards.is_partial(reduced):
+        reduced = reduced.redistribute(placements=shards.whole_placements(reduced))  # type: ignore[attr-defined]
+    if operation == "mean":
+        reduced = reduced / max(leaf.shape[axis], 1)
+    return from_reals(reduced, leaf.dtype) if leaf.is_complex() else reduced
+
+
+def map_whole(function: Callable[..., Any], trees: list[Present]) -> tuple[list[Present], bool]:
+    """Applies a function to the wide leaves of each index. Every rank does all the work.
+
+    Returns leaves for each of its results, and whether it returned several.
+    """
+    results: list[Present] = []
+    are_several = False
+    for index in [index for index in trees[0] if all(index in tree for tree in trees)]:
+        leaves = [tree[index] for tree in trees]
+        wholes = [shards.whole(leaf) for leaf in leaves]
+        returned = function(*wholes)
+        are_several = isinstance(returned, (tuple, list))
+        tensors = list(returned) if are_several else [returned]
+        results = results or [{} for _ in tensors]
+        if len(tensors) != len(results) or not all(isinstance(x, Tensor) for x in tensors):
+            raise TypeError(
+                "the function given to map_whole must return a tensor, or as many tensors for "
+                "one leaf as for another."
+            )
+        for position, (own, tensor) in enumerate(zip(results, tensors, strict=True)):
+            is_held = any(base_of(tensor) is base_of(x) for x in [*wholes, *tensors[:position]])
+            wide = tensor.to(working_dtype(tensor), copy=is_held)
+            own[index] = shards.spread_like(wide, leaves[0])
+    return results, are_several
 
 
 def root_of(tensor: Tensor) -> Tensor:

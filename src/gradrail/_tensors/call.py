@@ -57,6 +57,9 @@ class Call:
             which may be clipped but must not be overwritten with anything else.
         names: What errors call the leaves, in place of their paths.
         keeps: The flags of the skips that have ended. A partition adds a list of its parts' lists.
+        known: In eager mode, the values of the schedules that have been asked at this step.
+        scopes: Each `per` for which the running rule has been given a vector.
+        by_leaf: The vectors that `full` has made for it.
         group_weight: Inside an `accumulate`, the total weight of the group that it is passing on.
         overwritable: The caller's tensors that are to end up holding the result, by index.
     """
@@ -65,6 +68,7 @@ class Call:
     flat_shards: FlatShards | None = None
     names: list[str] | None = None
     is_an_optimizers = False
+    known: dict[Any, Any] | None = None
 
     def __init__(
         self,
@@ -80,6 +84,8 @@ class Call:
         self.has_group = False
         self.group_weight: Any = None
         self.keeps: list[Any] = []
+        self.scopes: set[str] = set()
+        self.by_leaf: list[Tensor] = []
         self.overwritable: dict[int, Tensor] = {}
         self._flat_params: list[Any] | None = None
         self._sharded_params: dict[int, Tensor] | None = None if shards.any_in(params) else {}

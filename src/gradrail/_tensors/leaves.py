@@ -2,49 +2,69 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable, ItemsView, Sequence
-from typing import Any, Literal, TypeAlias
+from collections.abc import Callable, ItemsView, Iterator, Sequence
+from functools import partial
+from numbers import Real
+from typing import Any
 
+import numpy as np
 import torch
 from torch import Tensor
 
-from gradrail._backends.norm import UNCHANGED, Factor, Norm, Per
-from gradrail._backends.per_leaf import Operation, Shrunk
+from gradrail._backends.norm import UNCHANGED, Factor, Norm, Per, shrunk
+from gradrail._backends.per_leaf import Shrunk
 from gradrail._base import trees
-from gradrail._base.checks import leaf_fault, real
+from gradrail._base.checks import integer, leaf_fault, real
 from gradrail._base.devices import CPU, may_wait_for
-from gradrail._base.numbers import Flag, Number, as_flag, as_tensor, constants, detached
+from gradrail._base.numbers import (
+    Flag,
+    Number,
+    as_flag,
+    as_tensor,
+    constants,
+    detached,
+    wide_dtype,
+    widen,
+)
 from gradrail._base.torch_internals import has_history, is_transformed, needs_grad
 from gradrail._base.trees import Tree
 from gradrail._tensors import (
     aliasing,
     arithmetic,
     clip_node,
+    noise,
     norms,
+    operands,
     ranks,
+    reductions,
     sparse,
     step_node,
     writing,
 )
-from gradrail._tensors.arithmetic import Operand
+from gradrail._tensors.arithmetic import ByLeaf, ByUnit, Operand
 from gradrail._tensors.call import Call, Settings
 from gradrail._tensors.grouping import Grouping, Present, as_one_group, group
+from gradrail._tensors.operations import Operations, Scope, checked_flag, checked_scope
 
-Scope: TypeAlias = Literal["tree", "leaf", "unit"]
 _DEFAULTS = Settings()
-_REFLECTED = {"add": "__add__", "sub": "__rsub__", "mul": "__mul__", "div": "__rtruediv__"}
-_REFLECTED |= {"__rsub__": "__sub__", "__rdiv__": "__truediv__"}
+_IN_BULK = "add", "sub", "mul", "div", "sign", "sqrt"  # what the backends have kernels for
+_CONDITIONS = "lt", "le", "gt", "ge", "eq", "ne", "logical_and", "logical_or", "isfinite"
 
 
-class Leaves:
+class NoLeavesError(TypeError):
+    """`map_whole` met no leaf, so it cannot know how many results its function has."""
+
+
+class Leaves(Operations):
     """A tree of tensors as one value, whatever its devices, dtypes and ranks.
 
     A `Rule` gets its gradients, parameters and moments in this form. `len` counts the leaves.
 
-    `+`, `-`, `*` and `/` take a number, a 0-d tensor, a vector with a value for each leaf or other
-    `Leaves`, and return new `Leaves`. They compute in float32 at least, on complex entries as pairs
-    of reals, and on sparse leaves as if dense. A leaf that is `None` in either operand is `None` in
-    the result.
+    `+ - * / **`, the comparisons and `& | ~` return new `Leaves`. So do the entrywise methods,
+    which are also torch's functions of the same names. The other operand is a number, a 0-d tensor,
+    a vector with a value for each leaf or unit, a tree of the same keys, or other `Leaves`. They
+    compute in float32 at least, on complex entries as pairs of reals, and on sparse leaves as if
+    dense. A truth value is 1 or 0. A leaf that is `None` in any operand is `None` in the result.
 
     A method whose name ends in `_` changes this object. Whether that overwrites any tensor is
     decided by `update`'s `inplace`.
@@ -55,6 +75,9 @@ class Leaves:
     """
 
     # Names that start with `_` are for gradrail's own core. docs/architecture.md explains them.
+
+    _is_reshaped = False  # whether some may have other shapes than the gradients
+    _is_a_condition = False
 
     def __init__(
         self, tree: Tree, call: Call, present: Present | None = None, count: int = 0
@@ -84,6 +107,15 @@ class Leaves:
     def __len__(self) -> int:
         return self._count
 
+    def __bool__(self) -> bool:
+        if self._is_a_condition:
+            raise TypeError("a comparison of Leaves holds entry by entry; use torch.where.")
+        return self._count > 0
+
+    def __iter__(self) -> Iterator[Leaves]:
+        error = TypeError if self._present else NoLeavesError
+        raise error("Leaves are one value, and cannot be unpacked; use items().")
+
     @property
     def device(self) -> torch.device:
         """Where norms and the state are kept: the first device that is not the CPU."""
@@ -103,11 +135,13 @@ class Leaves:
 
     def present(self) -> Tensor:
         """A vector that says of each leaf whether it is not `None`."""
+        self._call.scopes.add("leaf")
         return constants([leaf is not None for leaf in self._flat()], self._grouped().device) > 0
 
     def sizes(self) -> Tensor:
         """A vector of each leaf's number of entries, which is 0 for `None`."""
         self._group_for("leaf")  # which refuses flat shards
+        self._call.scopes.add("leaf")
         sizes = [0] * self._count
         for index, leaf in {**self._elsewhere(), **self._present}.items():
             sizes[index] = leaf.numel()
@@ -115,10 +149,12 @@ class Leaves:
 
     def norm(self, per: Scope = "tree", *, detach: bool = False) -> Number:
         """The norm, in the widest float of the device. Nothing overflows on the way to it."""
+        self._call.scopes.add(per)
         return self._shown(self._norm(per, exact=not detach).value)
 
     def is_finite(self, per: Scope = "tree") -> Flag:
         """Whether no entry is NaN or inf. It shares its pass over the entries with `norm`."""
+        self._call.scopes.add(per)
         return self._shown(self._norm(per, exact=False).finite)
 
     # Changing
@@ -154,13 +190,8 @@ class Leaves:
 
         The updates are then zeros, and the rules after this one in the chain keep their states.
         """
-        if not isinstance(condition, Tensor):
-            condition = bool(condition)
-        elif condition.dim() or condition.dtype != torch.bool:
-            raise TypeError(
-                "condition must be a bool or a 0-d tensor of one; use .all() or .any()."
-            )
-        elif self._call.waits or self._branches_on(condition):
+        condition = checked_flag(condition)
+        if isinstance(condition, Tensor) and (self._call.waits or self._branches_on(condition)):
             condition = bool(condition)
         if condition is not True and self._keep is not False:
             alone = self._keep is True or condition is False
@@ -180,7 +211,8 @@ class Leaves:
         """
         self._settle()
         inplace = self._may_overwrite() and not self._must_be_spared()
-        self._take(writing.map_entries(self._grouped(), function, inplace), inplace)
+        checked = partial(_of_the_same_shape, function)
+        self._take(writing.map_entries(self._grouped(), checked, inplace), inplace)
         return self
 
     # Arithmetic
@@ -188,58 +220,41 @@ class Leaves:
     def zeros(self) -> Leaves:
         """Zeros shaped like these leaves, in float32 at least: a first moment, for `init`."""
         leaves = self._present.items()
-        return self._like({i: arithmetic.wide_zeros(x) for i, x in leaves if not leaf_fault(x)})
+        result = self._like({i: arithmetic.wide_zeros(x) for i, x in leaves if not leaf_fault(x)})
+        result._is_reshaped = self._is_reshaped
+        return result
 
-    def lerp(self, other: Leaves, weight: Number) -> Leaves:
-        """`self + weight * (other - self)`, without the difference that could overflow."""
-        return self * (1 - weight) + other * weight
+    def full(self, value: float) -> Tensor:
+        """A vector with `value` for each leaf. As a first state, it follows the leaves.
 
-    def sqrt(self) -> Leaves:
-        """The square root, whose slope at 0 is taken to be 0."""
-        return self._compute("sqrt")
+        `init` must return it as it is. It holds bools, ints or floats, as `value` is.
+        """
+        if not isinstance(value, (int, float)):
+            raise TypeError(f"value must be a number or a bool, not {type(value).__name__}.")
+        dtype = wide_dtype(self.device) if isinstance(value, float) else None
+        vector = torch.full((self._count,), value, dtype=dtype, device=self.device)
+        self._call.scopes.add("leaf")
+        self._call.by_leaf.append(vector)
+        return vector
 
-    def sign(self) -> Leaves:
-        """-1, 0 or 1."""
-        return self._compute("sign")
+    def map_whole(self, function: Callable[..., Any], *others: Leaves) -> Any:
+        """New `Leaves` from a function of a whole leaf, and of that leaf in each of the `others`.
 
-    def map_whole(self, function: Callable[[Tensor], Tensor]) -> Leaves:
-        """New leaves from a function of a whole leaf, which gets it dense and in float32 at least.
-
-        It must return a new tensor of that shape and dtype. A sharded leaf is gathered for it.
+        It gets them dense and in float32 at least, and a sharded leaf is gathered for it. It
+        returns a tensor, or a tuple of them for a tuple of `Leaves`. They may have any shape, but
+        in the end the updates must have the gradients', and a moment the shape that `init` gave it.
         """
         self._group_for("leaf")  # which refuses flat shards
-        return self._like(arithmetic.map_whole(self._wide(), function))
-
-    def __add__(self, other: Leaves | Operand) -> Leaves:
-        return self._compute("add", other)
-
-    def __sub__(self, other: Leaves | Operand) -> Leaves:
-        return self._compute("sub", other) if isinstance(other, Leaves) else self + -other
-
-    def __mul__(self, other: Leaves | Operand) -> Leaves:
-        return self._compute("mul", other)
-
-    def __truediv__(self, other: Leaves | Operand) -> Leaves:
-        return self._compute("div", other)
-
-    def __neg__(self) -> Leaves:
-        return self * -1.0
-
-    def __rsub__(self, other: Number) -> Leaves:
-        return -self + other
-
-    def __rtruediv__(self, other: Number) -> Leaves:
-        return self._compute("reciprocal") * other
-
-    __radd__, __rmul__ = __add__, __mul__
-
-    @classmethod
-    def __torch_function__(cls, function: Any, types: Any, args: Any, kwargs: Any = None) -> Any:
-        # torch.compile sends any operator between a tensor and these here, with the tensor first.
-        method = _REFLECTED.get(function.__name__)
-        if method is None or kwargs or not isinstance(args[0], Tensor):
-            return NotImplemented
-        return getattr(args[1], method)(args[0])
+        if not all(isinstance(other, Leaves) for other in others):
+            raise TypeError("the others given to map_whole must be Leaves; close over the rest.")
+        given = [leaves._wide() for leaves in (self, *others)]
+        results, are_several = arithmetic.map_whole(function, given)
+        mapped = [self._like(result) for result in results or [{}]]
+        for leaves in mapped:
+            leaves._is_reshaped = any(x._is_reshaped for x in (self, *others)) or any(
+                x.shape != given[0][index].shape for index, x in leaves._present.items()
+            )
+        return tuple(mapped) if are_several else mapped[0]
 
     # The tree
 
@@ -379,8 +394,7 @@ class Leaves:
 
     def _norm_in_memory(self, per: Per) -> Norm:
         """The norm before the pending factor, without derivatives."""
-        if per not in ("tree", "leaf", "unit"):
-            raise ValueError(f"per must be 'tree', 'leaf' or 'unit', but is {per!r}.")
+        checked_scope(per)
         if self._originals:
             self._settle()
         if per == "unit":
@@ -409,12 +423,7 @@ class Leaves:
         norm = self._norm_in_memory(per)
         if isinstance(limit, Tensor) and limit.is_cpu and type(norm.magnitude) is float:
             limit = limit.item()
-        own = whole = norm.factor(limit)
-        if self._factor is not None:
-            # Not the product of the two factors, which could underflow.
-            norm = norm.after(self._factor)
-            own = norm.factor(limit)
-            whole = whole.where(own.clipped, self._factor)
+        norm, own, whole = shrunk(norm, self._factor, limit)
         self._factor = None if whole is UNCHANGED else whole
         if per != "tree":
             self._apply_factor(per)
@@ -548,20 +557,69 @@ class Leaves:
         self._settle(narrow=False)
         return self._present
 
-    def _compute(self, operation: Operation, other: Leaves | Operand | None = None) -> Leaves:
-        if isinstance(other, Tensor) and other.dim():
-            other = arithmetic.by_leaf(other, self._count)
-        present, operand = self._wide(), other._wide() if isinstance(other, Leaves) else other
-        both = [self, other] if isinstance(other, Leaves) else [self]
-        differentiable = any(x._grouped().differentiable for x in both)
-        differentiable = differentiable or arithmetic.carries_grad(other)
-        for leaves in both if differentiable else ():
+    def _entrywise(self, operation: str, *given: Any) -> Leaves:
+        if operation in ("add", "mul") and not isinstance(given[0], Leaves):
+            given = given[::-1]
+        sources = [x for x in given if isinstance(x, Leaves)]
+        wide = [x._wide() if isinstance(x, Leaves) else sources[0]._operand(x) for x in given]
+        differentiable = any(x._grouped().differentiable for x in sources)
+        differentiable = differentiable or any(map(arithmetic.carries_grad, wide))
+        for leaves in sources if differentiable else ():
             if not leaves._grouped().differentiable:  # autograd may save them all the same
                 leaves._is_writable = False
                 leaves._call.holds += 1
-        return self._like(
-            arithmetic.compute(operation, present, self._grouped(), operand, differentiable)
-        )
+        broadcasts = any(x._is_reshaped for x in sources)
+        if operation not in _IN_BULK or broadcasts:
+            present = arithmetic.compute_each(operation, wide, broadcasts)
+        else:
+            present = arithmetic.in_bulk(operation, wide, sources[0]._grouped(), differentiable)
+        result = self._like(present)
+        result._is_reshaped = broadcasts
+        result._is_a_condition = operation in _CONDITIONS
+        return result
+
+    def _operand(self, given: Any) -> Operand:
+        if isinstance(given, Tensor) and not given.dim():
+            return given if given.is_floating_point() else widen(given)
+        if type(given) is float or isinstance(given, ByLeaf):
+            return given
+        if isinstance(given, (Real, np.bool_)):
+            return float(given)
+        present = self._wide()
+        if isinstance(given, ByUnit):
+            return operands.of_units(given.vector, present, self._grouped())
+        if isinstance(given, Tensor):
+            return operands.of_vector(given, present, self._grouped(), self._call.scopes)
+        return operands.of_tree(given, self._tree, present, self._call.root)
+
+    def _reduced(self, operation: str, per: Scope) -> Number:
+        self._call.scopes.add(per)
+        self._wide()
+        group = self._group_for(per)
+        value = reductions.reduce(operation, self._grouped(), per, group)
+        return value if group is None else ranks.shared_by(value, [group])
+
+    def _along(self, operation: str, axis: int) -> Leaves:
+        self._group_for("leaf")  # which refuses flat shards
+        for index, leaf in self._present.items():
+            if axis >= leaf.dim():
+                raise ValueError(
+                    f"{self.name(index)} has no axis {axis}; count from the end, as in axis=-1."
+                )
+        leaves = self._wide().items()
+        result = self._like({i: arithmetic.along(operation, x, axis) for i, x in leaves})
+        result._is_reshaped = True
+        return result
+
+    def _random(self, distribution: str, seed: Any, step: Any) -> Leaves:
+        self._group_for("leaf")  # which refuses flat shards
+        for name, value in [("seed", seed), ("step", step)]:
+            if not isinstance(value, Tensor):
+                integer(name, value, 0)
+        leaves = self._wide().items()
+        result = self._like({i: noise.like(distribution, x, seed, step, i) for i, x in leaves})
+        result._is_reshaped = self._is_reshaped
+        return result
 
     def _give_away(self) -> Present:
         """The wide leaves, in tensors that nothing else holds."""
@@ -575,6 +633,13 @@ class Leaves:
         """Takes what a rule returned. It is narrowed like these leaves when it is settled."""
         originals = {**self._present, **self._originals}
         present = {i: leaf for i, leaf in result._give_away().items() if i in originals}
+        for index, leaf in present.items() if result._is_reshaped else ():
+            if leaf.shape != originals[index].shape:
+                raise ValueError(
+                    f"a rule returned an update of shape {tuple(leaf.shape)} for "
+                    f"{self.name(index)}, whose shape is {tuple(originals[index].shape)}; reshape "
+                    f"it, or broadcast it by adding zeros()."
+                )
         self._replace(present)
         self._factor = None
         unlike = [
@@ -582,3 +647,13 @@ class Leaves:
         ]
         self._originals = {index: originals[index] for index in unlike}
         self.keep_if_(result._keep)
+
+
+def _of_the_same_shape(function: Callable[[Tensor], Tensor], tensor: Tensor) -> Tensor:
+    result = function(tensor)
+    if result.shape != tensor.shape:
+        raise ValueError(
+            f"the function given to map_ must work entry by entry, but made a tensor of shape "
+            f"{tuple(result.shape)} from one of shape {tuple(tensor.shape)}; use map_whole."
+        )
+    return result

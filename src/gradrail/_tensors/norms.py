@@ -17,9 +17,10 @@ from gradrail._backends.norm import (
     count_rows,
     in_range,
     joined,
+    summary,
 )
 from gradrail._backends.per_leaf import along_rows, as_reals
-from gradrail._base.numbers import INF, Flag, Number, as_flag, as_tensor, move
+from gradrail._base.numbers import INF, Flag, Number, as_tensor, move
 from gradrail._tensors import ranks
 from gradrail._tensors.grouping import Grouping
 from gradrail._tensors.shards import Sharding, summing_groups
@@ -107,11 +108,8 @@ def largest_anywhere(grouping: Grouping, values: list[Number]) -> list[Number]:
 def summarize(
     grouping: Grouping, per: Per, norm: Norm, factor: Factor
 ) -> tuple[Number, Flag, Flag]:
-    """Of some rows: the smallest factor, whether any clips, and whether all are finite."""
-    factors = as_tensor(factor.value, grouping.device).detach()
-    smallest = factors.amin(0) if factors.numel() else factors.new_ones(())
-    clipped = as_flag(factor.clipped, grouping.device).any()
-    finite = as_flag(norm.finite, grouping.device).all()
+    """`summary`, over all the ranks that hold the rows."""
+    smallest, clipped, finite = summary(norm, factor, grouping.device)
     if per == "unit" and grouping.shardings():  # each rank has seen only its own
         inverse, clips, faults = largest_anywhere(grouping, [1 / smallest, clipped, ~finite])
         return 1 / inverse, clips > 0, faults == 0

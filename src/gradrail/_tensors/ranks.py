@@ -85,19 +85,19 @@ def across_group(
     own: Norm, group: Any, shardings: list[Sharding], attendance: Attendance
 ) -> TensorNorm:
     """Adds the norms of ranks that hold other leaves."""
-    norm = own.on(_device_of(group))
+    norm = own.on(device_of(group))
     if norm.p != INF:
-        norm = TensorNorm(norm.magnitude, norm.total / _count_mesh_peers(group, shardings), norm.p)
+        norm = TensorNorm(norm.magnitude, norm.total / count_mesh_peers(group, shardings), norm.p)
     return _gather(norm, group, attendance).pooled()
 
 
-def _count_mesh_peers(group: Any, shardings: list[Sharding]) -> int:
+def count_mesh_peers(group: Any, shardings: list[Sharding]) -> int:
     """How many ranks of a group report this rank's leaves, because they share a mesh with it."""
     peers = {dist.get_rank()}.union(*(sharding.ranks() for sharding in shardings))
     return len(peers.intersection(dist.get_process_group_ranks(group)))
 
 
-def _device_of(group: Any) -> torch.device:
+def device_of(group: Any) -> torch.device:
     """Where a group communicates. It cannot depend on the leaves, which a rank may lack."""
     if dist.get_backend(group) in ("gloo", "mpi") or not torch.accelerator.is_available():
         return CPU
@@ -108,7 +108,7 @@ def shared_by_stages(factor: Factor, group: Any, shardings: list[Sharding]) -> F
     """A factor that the ranks of a `process_group=` each apply to their own leaves."""
     if group is None or not needs_grad(factor.first):
         return factor
-    if _count_mesh_peers(group, shardings) > 1:
+    if count_mesh_peers(group, shardings) > 1:
         raise RuntimeError(
             "cannot differentiate where process_group overlaps a leaf's device mesh; "
             "pass a group of only the ranks that hold other leaves."
@@ -128,6 +128,13 @@ def shared_by(value: Number, groups: list[Any]) -> Number:
 def slope_of(term: Tensor, groups: list[Any]) -> Tensor:
     """Zero, with the derivative of this rank's `term` of a sum over the groups."""
     return _Term.apply(term, groups, False) if groups else term - term.detach()
+
+
+def stacked(values: Tensor, group: Any) -> Tensor:
+    """Every rank's values along a new first axis, with their derivatives."""
+    rows = [torch.zeros_like(values)] * dist.get_world_size(group)
+    rows[dist.get_rank(group)] = values
+    return _Term.apply(torch.stack(rows), [group], True)
 
 
 class _Shared(torch.autograd.Function):

@@ -73,6 +73,11 @@ def local(leaf: Any) -> Tensor:
     return shard_of(leaf) if direct else leaf.to_local()
 
 
+def placement_of(leaf: Any) -> tuple[Any, ...] | None:
+    """All that two leaves must share for their shards to pair up."""
+    return (leaf.shape, leaf.device_mesh, leaf.placements) if is_dtensor(leaf) else None
+
+
 def is_partial(leaf: Any) -> bool:
     return is_dtensor(leaf) and any(placement.is_partial() for placement in leaf.placements)
 
@@ -96,13 +101,13 @@ def whole(leaf: Any) -> Tensor:
 
 
 def spread_like(tensor: Tensor, leaf: Any) -> Tensor:
-    """The inverse of `whole`, which needs no collective."""
+    """The inverse of `whole`, which needs no collective. Another shape is replicated."""
     if not is_dtensor(leaf):
         return tensor
     mesh = leaf.device_mesh
     replicated = [sys.modules[_MODULE].Replicate()] * mesh.ndim
     copies = type(leaf).from_local(tensor, mesh, replicated, run_check=False)
-    return copies.redistribute(placements=leaf.placements)
+    return copies.redistribute(placements=leaf.placements) if tensor.shape == leaf.shape else copies
 
 
 def empty_shard(param: Any) -> Tensor:

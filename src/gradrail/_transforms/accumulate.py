@@ -11,17 +11,20 @@ from torch import Tensor
 
 from gradrail._backends.choice import check_backend
 from gradrail._backends.scalars import read_fields, write_fields
-from gradrail._base import checks
-from gradrail._base.numbers import Flag, Number, detached, negate, where
-from gradrail._base.trees import State
+from gradrail._base import checks, trees
+from gradrail._base.devices import CPU
+from gradrail._base.numbers import Flag, Number, as_tensor, detached, negate, where
+from gradrail._base.trees import Path, State
+from gradrail._core.declaration import record
 from gradrail._core.hyperparameters import Hyperparameter
 from gradrail._core.moments import check_shapes
 from gradrail._core.rule import Values, first_fields
-from gradrail._core.stage import Run, Stage, unless_skipped
+from gradrail._core.stage import Run, Stage, trace_each, unless_skipped
 from gradrail._core.transformation import Pair, factory, stage_of
 from gradrail._tensors.call import Settings
-from gradrail._tensors.grouping import Grouping
 from gradrail._tensors.leaves import Leaves
+from gradrail._tracing.link import Given
+from gradrail._tracing.traced import Traced
 from gradrail._transforms import running_mean
 
 Every = int | Mapping[int, int] | Callable[[Tensor], "int | Tensor"]
@@ -114,10 +117,9 @@ class Accumulate(Stage):
     def init(self, params: Leaves) -> State:
         values: Values = {"emitted": False, "emitted_steps": 0, "pending": 0}
         if self._buffered:
-            seen = torch.zeros(len(params), dtype=torch.bool, device=params.device)
-            values |= {"_weight": 0.0, "_seen": seen}
+            values |= {"_weight": 0.0, "_seen": params.full(False)}
             params._call.notes.positional.append(self)
-        means = running_mean.start(params) if self._buffered else {}
+        means = running_mean.start(params) | record(self.name, ["_seen"]) if self._buffered else {}
         return {
             self.name: first_fields(values, params),
             "inner": self.inners[0].init(params),
@@ -133,7 +135,7 @@ class Accumulate(Stage):
         if self._buffered:
             check_shapes(leaves, state["means"], "init saw")
         old: Values = read_fields(fields) if grouping.on_host else fields
-        weight, flush = _weight_and_flush(leaves._call.extras, grouping)
+        weight, flush = _weight_and_flush(leaves._call.extras, grouping.device, grouping.on_host)
         size = self._size(old["emitted_steps"], grouping.device, grouping.on_host)
         run_inner = self.inners[0].plan(leaves, state["inner"])
 
@@ -143,9 +145,8 @@ class Accumulate(Stage):
             if outer is not False:
                 leaves._use(self.settings)
                 share = weight if enclosing is None else enclosing
-                call.group_weight = total = old["_weight"] + share if self._buffered else share
-                closing = (old["pending"] + 1 >= size) | flush
-                following = self._add(leaves, own, old, share, total, closing)
+                call.group_weight, closing = self._progress(old, share, size, flush)
+                following = self._add(leaves, own, old, share, call.group_weight, closing)
             inner, call.group_weight = run_inner(leaves), enclosing
             leaves._end_skip(outer)
             return {**state, **unless_skipped(outer, following, own), "inner": inner}
@@ -161,6 +162,26 @@ class Accumulate(Stage):
         emit = closing & (total > 0)
         if on_host or leaves._call.skips_as_none:
             emit, closing = bool(emit), bool(closing)
+        new = self._counted(old, leaves, weight, total, emit, closing)
+        if self._buffered:
+            means = running_mean.add(leaves, own["means"], _part(weight, total))
+            if emit is not False:
+                known = _seen(old, leaves, weight).tolist() if emit is True else None
+                running_mean.hand_over(leaves, means, own["dtypes"], known)
+            own = {**own, "means": running_mean.kept_if(means, negate(closing))}
+        leaves.keep_if_(emit)
+        return {**own, self.name: write_fields(own[self.name], new, on_host)}
+
+    def _progress(
+        self, old: Values, weight: Number, size: Number, flush: Flag
+    ) -> tuple[Number, Flag]:
+        """The weight of the group with this micro-batch, and whether that closes it."""
+        total = old["_weight"] + weight if self._buffered else weight
+        return total, (old["pending"] + 1 >= size) | flush
+
+    def _counted(
+        self, old: Values, leaves: Any, weight: Number, total: Number, emit: Flag, closing: Flag
+    ) -> Values:
         staying = negate(closing)
         new = {
             "emitted": emit,
@@ -168,22 +189,54 @@ class Accumulate(Stage):
             "pending": (old["pending"] + 1) * staying,
         }
         if self._buffered:
-            seen = old["_seen"] | (leaves.present() & (weight > 0))
-            new |= {"_weight": total * staying, "_seen": seen & staying}
-            means = running_mean.add(leaves, own["means"], weight / where(total > 0, total, 1.0))
-            if emit is not False:
-                known = seen.tolist() if emit is True else None
-                running_mean.hand_over(leaves, means, own["dtypes"], known)
-            own = {**own, "means": running_mean.kept_if(means, staying)}
+            new |= {"_weight": total * staying, "_seen": _seen(old, leaves, weight) & staying}
+        return new
+
+    def trace(self, leaves: Traced, path: Path) -> None:
+        link, outer = leaves.link, leaves.keep
+        self.fields_of(link.state_at(path))
+        if self._buffered != ("means" in link.state_at(path)):
+            raise self.wrong_state(link.state_at(path))
+        link.require_backend(self.settings.backend)
+        leaves.enter(self.settings)
+
+        def read(given: Given) -> list[Any]:
+            emitted = trees.at(given.state, path)[self.name]["emitted_steps"].item()
+            return [*_weight_and_flush(given.extras, CPU, True), self._size(emitted, CPU, True)]
+
+        old = link.fields_at((*path, self.name))
+        weight, flush, size = link.feed(read)
+        enclosing = link.group_weight
+        weight = as_tensor(weight if enclosing is None else enclosing, CPU)
+        total, closing = self._progress(old, weight, size, flush)
+        emit = closing & (total > 0)
+        leaves.settle()
+        if self._buffered:
+            running_mean.trace(leaves, (*path, "means"), _part(weight, total), negate(closing))
+        new = self._counted(old, leaves, weight, total, emit, closing)
+        link.write_fields((*path, self.name), old, write_fields(old, new, False), outer)
         leaves.keep_if_(emit)
-        return {**own, self.name: write_fields(own[self.name], new, on_host)}
+        link.group_weight = total
+        trace_each(self.inners, [(*path, "inner")], leaves)
+        link.group_weight = enclosing
+        leaves.end_skip(outer)
 
 
-def _weight_and_flush(extras: dict[str, Any], grouping: Grouping) -> tuple[Number, Flag]:
+def _part(weight: Number, total: Number) -> Number:
+    return weight / where(total > 0, total, 1.0)
+
+
+def _seen(old: Values, leaves: Any, weight: Number) -> Tensor:
+    return old["_seen"] | (leaves.present() & (weight > 0))
+
+
+def _weight_and_flush(
+    extras: dict[str, Any], device: torch.device, on_host: bool
+) -> tuple[Number, Flag]:
     weight, flush = extras.get("weight"), extras.get("flush", False)
     if not (isinstance(flush, Tensor) and flush.dtype == torch.bool):
         flush = checks.flag("flush", flush)
     if weight is None:
         return 1.0, flush
     checked = Hyperparameter("weight", weight, high=checks.LARGEST)
-    return detached(checked.at(0, grouping.device, grouping.on_host)), flush
+    return detached(checked.at(0, device, on_host)), flush

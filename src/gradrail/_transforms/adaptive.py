@@ -9,7 +9,6 @@ from typing import Any
 
 import torch
 
-from gradrail._backends.window import check_length, quantile_of, record
 from gradrail._base import checks
 from gradrail._base.numbers import INF, Number, minimum, negate, root, times, where, widen
 from gradrail._core.hyperparameters import Schedulable
@@ -17,6 +16,7 @@ from gradrail._core.rule import Rule, Values
 from gradrail._core.transformation import factory
 from gradrail._tensors.leaves import Leaves
 from gradrail._transforms.clip_metrics import MEASURING, report
+from gradrail._transforms.window import check_length, quantile_of, record
 
 
 @factory
@@ -56,6 +56,7 @@ def clip_by_quantile(
         check=lambda grads, state: check_length(state["_norms"], window),
         process_group=process_group,
         backend=backend,
+        fuse=True,
         python_numbers=True,
     )
 
@@ -123,6 +124,7 @@ def clip_by_zscore(
         hyperparameters={"threshold": threshold, "max_norm": max_norm},
         process_group=process_group,
         backend=backend,
+        fuse=True,
         python_numbers=True,
     )
 
@@ -164,7 +166,7 @@ def clip_by_leaf_ema(
     patience = None if restart_after is None else checks.integer("restart_after", restart_after, 1)
 
     def init(params: Leaves) -> Values:
-        zeros = torch.zeros(len(params), device=params.device)
+        zeros = params.full(0.0)
         return {**MEASURING, "_averages": zeros, **({"_streaks": zeros} if patience else {})}
 
     def check(grads: Leaves, state: Values, **_: Number) -> None:
@@ -194,12 +196,15 @@ def clip_by_leaf_ema(
             learnt |= {"_averages": where(streaks < patience, averages, 0.0), "_streaks": streaks}
         return grads, {**report(state, shrunk), **learnt}
 
-    return Rule(
+    rule = Rule(
         init,
         apply,
         hyperparameters={"ratio": ratio, "max_norm": max_norm},
         check=check,
         process_group=process_group,
         backend=backend,
+        fuse=True,
         python_numbers=True,
     )
+    rule.may_be_positional = True
+    return rule

@@ -50,6 +50,7 @@ def clip_by_value(
             lambda grads, state, bound: _clamp(grads, state, -bound, bound),
             hyperparameters={"bound": bound},
             backend=backend,
+            fuse=True,
             python_numbers=True,
         )
     bounds = {"min": -INF if min is None else min, "max": INF if max is None else max}
@@ -60,6 +61,7 @@ def clip_by_value(
         ranges=dict.fromkeys(bounds, (-INF, INF)),
         check=_check_bounds,
         backend=backend,
+        fuse=True,
         python_numbers=True,
     )
     low, high = map(checks.known_now, bounds.values())
@@ -103,11 +105,11 @@ def zero_nonfinite(*, backend: str = "auto") -> Rule:
         return grads, {"zeroed": zeroed, "zeroed_steps": state["zeroed_steps"] + zeroed}
 
     first = {"zeroed": False, "zeroed_steps": 0}
-    return Rule(lambda params: first, apply, backend=backend, python_numbers=True)
+    return Rule(lambda params: first, apply, backend=backend, fuse=True, python_numbers=True)
 
 
 def _finite_entries(tensor: Tensor) -> Tensor:
-    if tensor.dtype in checks.COMMON_DTYPES:
+    if not isinstance(tensor, Tensor) or tensor.dtype in checks.COMMON_DTYPES:
         return torch.where(tensor.isfinite(), tensor, 0.0)
     reals = as_reals(tensor, torch.float32)
     finite = reals.isfinite().all(-1, keepdim=True) if tensor.is_complex() else reals.isfinite()

@@ -2,11 +2,13 @@
 
 from __future__ import annotations
 
-from gradrail._base.trees import State
+from gradrail._base.trees import Path, State
 from gradrail._core.labels import SELECTING, Labels, Mask, as_bool
 from gradrail._core.stage import Run, Stage
 from gradrail._core.transformation import factory
+from gradrail._program.entries import leaf_set
 from gradrail._tensors.leaves import Leaves
+from gradrail._tracing.traced import Traced
 
 
 @factory
@@ -41,6 +43,11 @@ class Freeze(Stage):
 
     def passed_on(self, params: Leaves) -> Leaves:
         return params._part(_thawed(params, self._mask.of(params)))
+
+    def trace(self, leaves: Traced, path: Path) -> None:
+        self.fields_of(leaves.link.state_at(path))
+        frozen = leaves.link.labels(self._mask, leaves.leaves)
+        leaves.drop(leaf_set(index for index in frozen if frozen[index]))
 
     def plan(self, leaves: Leaves, state: State) -> Run:
         self.fields_of(state)

@@ -63,6 +63,7 @@ def clip_by_global_norm(
         norm_type=norm_type,
         process_group=process_group,
         backend=backend,
+        fuse=True,
         python_numbers=True,
     )
 

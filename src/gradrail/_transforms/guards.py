@@ -6,7 +6,6 @@ from typing import Any
 
 import torch
 
-from gradrail._backends.window import check_length, mean_and_deviation, record
 from gradrail._base import checks
 from gradrail._base.numbers import INF, Flag, negate, where
 from gradrail._base.torch_internals import require
@@ -16,6 +15,7 @@ from gradrail._core.stage import Stage
 from gradrail._core.transformation import Pair, factory, stage_of
 from gradrail._tensors.inspection import describe_nonfinite
 from gradrail._tensors.leaves import Leaves
+from gradrail._transforms.window import check_length, mean_and_deviation, record
 
 _UNSKIPPED = {"skipped": False, "skipped_steps": 0, "consecutive": 0}
 
@@ -84,6 +84,7 @@ def skip_nonfinite(
         check=None if most is None else may_raise,
         process_group=process_group,
         backend=backend,
+        fuse=True,
         python_numbers=True,
     )
     return Guarded(rule, None if inner is None else stage_of(inner, "inner"), any_norm=True)
@@ -151,6 +152,7 @@ def skip_outliers(
         check=lambda grads, state: check_length(state["_norms"], window),
         process_group=process_group,
         backend=backend,
+        fuse=True,
         python_numbers=True,
     )
     return Guarded(rule, None if inner is None else stage_of(inner, "inner"), any_norm=False)

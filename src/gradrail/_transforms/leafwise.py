@@ -37,6 +37,7 @@ def clip_by_leaf_norm(
         hyperparameters={"max_norm": max_norm},
         norm_type=norm_type,
         backend=backend,
+        fuse=True,
         python_numbers=True,
     )
 
@@ -60,6 +61,7 @@ def clip_by_leaf_rms(max_rms: Schedulable, *, backend: str = "auto") -> Rule:
         ),
         hyperparameters={"max_rms": max_rms},
         backend=backend,
+        fuse=True,
         python_numbers=True,
     )
 
@@ -96,5 +98,6 @@ def clip_by_param_norm(
         hyperparameters={"ratio": ratio},
         needs=["params"],
         backend=backend,
+        fuse=True,
         python_numbers=True,
     )

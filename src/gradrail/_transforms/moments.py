@@ -2,8 +2,6 @@
 
 from __future__ import annotations
 
-import torch
-
 from gradrail._base import checks
 from gradrail._base.checks import BELOW_ONE, LARGEST
 from gradrail._base.numbers import Number, widen
@@ -41,6 +39,7 @@ def trace(decay: Schedulable, nesterov: bool = False, *, backend: str = "auto") 
         hyperparameters={"decay": decay, "nesterov": float(checks.flag("nesterov", nesterov))},
         ranges={"decay": (0, LARGEST)},
         backend=backend,
+        fuse=True,
         python_numbers=True,
     )
 
@@ -65,8 +64,7 @@ def scale_by_adam(
     """
 
     def init(params: Leaves) -> Values:
-        counts = torch.zeros(len(params), dtype=torch.int64, device=params.device)
-        return {"mu": params.zeros(), "nu": params.zeros(), "_counts": counts}
+        return {"mu": params.zeros(), "nu": params.zeros(), "_counts": params.full(0)}
 
     def apply(
         grads: Leaves, state: Values, b1: Number, b2: Number, eps: Number, eps_root: Number
@@ -85,6 +83,7 @@ def scale_by_adam(
         hyperparameters={"b1": b1, "b2": b2, "eps": eps, "eps_root": eps_root},
         ranges={"b1": (0, BELOW_ONE), "b2": (0, BELOW_ONE)},
         backend=backend,
+        fuse=True,
         python_numbers=True,
     )
 
@@ -111,6 +110,7 @@ def scale_by_rms(
         hyperparameters={"decay": decay, "eps": eps},
         ranges={"decay": (0, 1)},
         backend=backend,
+        fuse=True,
         python_numbers=True,
     )
 
@@ -134,5 +134,6 @@ def scale_by_lion(b1: Schedulable = 0.9, b2: Schedulable = 0.99, *, backend: str
         hyperparameters={"b1": b1, "b2": b2},
         ranges={"b1": (0, 1), "b2": (0, 1)},
         backend=backend,
+        fuse=True,
         python_numbers=True,
     )

@@ -4,8 +4,6 @@ from __future__ import annotations
 
 from typing import Any
 
-import torch
-
 from gradrail._base import checks, trees
 from gradrail._base.numbers import INF, where
 from gradrail._base.trees import State, Tree
@@ -42,7 +40,7 @@ def monitor(window: int = 100, *, process_group: Any = None, backend: str = "aut
     window = checks.integer("window", window, 1)
 
     def init(params: Leaves) -> Values:
-        nothing = 0.0, 0, torch.zeros(len(params), device=params.device)
+        nothing = 0.0, 0, params.full(0.0)
         peaks = dict(zip(_SHOWN + _OF_BLOCK, nothing * 2, strict=True))
         return {"norm": 0.0, "peak": 0.0, "_step": 0, "_block_end": window, **peaks}
 
@@ -63,7 +61,11 @@ def monitor(window: int = 100, *, process_group: Any = None, backend: str = "aut
         changed["_block_end"] = where(begins, step + window, end + (size == 0))
         return grads, {**changed, "peak": changed["_peak"]}
 
-    return Rule(init, apply, process_group=process_group, backend=backend, python_numbers=True)
+    rule = Rule(
+        init, apply, process_group=process_group, backend=backend, fuse=True, python_numbers=True
+    )
+    rule.may_be_positional = True
+    return rule
 
 
 def culprits(state: State, params: Tree) -> list[tuple[str, float]]:

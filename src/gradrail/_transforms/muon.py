@@ -80,6 +80,7 @@ def scale_by_muon(
         hyperparameters={"momentum": momentum},
         ranges={"momentum": (0, 1)},
         backend=backend,
+        fuse=True,
         python_numbers=True,
     )
 

@@ -2,15 +2,21 @@
 
 from __future__ import annotations
 
+import functools
 from collections.abc import Callable, Hashable, Mapping
 from typing import Any
 
 from gradrail._base import trees
+from gradrail._base.numbers import Flag
 from gradrail._base.trees import State, Tree
 from gradrail._core.labels import Labels, Mask, as_bool
-from gradrail._core.stage import Run, Stage
+from gradrail._core.stage import Run, Stage, trace_each
 from gradrail._core.transformation import Pair, factory, stage_of
+from gradrail._program.entries import members
+from gradrail._program.program import MOST_PARTS, UnfitError
 from gradrail._tensors.leaves import Leaves
+from gradrail._tracing.link import both
+from gradrail._tracing.traced import Traced
 
 # The key of the stage that each leaf goes to, by index. With None, it passes as it is.
 Keys = dict[int, str | None]
@@ -125,6 +131,37 @@ class Partition(Stage):
             return {self.name: {}, "inner": states}
 
         return run
+
+    def trace(self, leaves: Traced, path: trees.Path) -> None:
+        if len(self._stages) > MOST_PARTS:
+            raise UnfitError(f"it has more than {MOST_PARTS} parts")
+        link = leaves.link
+        state = link.state_at(path)
+        self.fields_of(state)
+        if set(link.state_at((*path, "inner"))) != set(self._stages):
+            raise self.wrong_state(state)
+        keys = link.labels(self._keys, leaves.leaves)
+        routed: dict[str | None, int] = dict.fromkeys([*self._stages, None], 0)
+        for index in members(leaves.leaves):
+            routed[keys.get(index)] |= 1 << index
+        earlier = link.keeps
+        parts = []
+        ways = []
+        for key, own in routed.items():
+            parts.append(leaves.part(own))
+            link.keeps = []
+            if key is not None:
+                trace_each([self._stages[key]], [(*path, "inner", key)], parts[-1])
+            parts[-1].end_skip(leaves.keep)
+            ways.append((own, link.keeps))
+        link.keeps = earlier
+        if any(keeps for _, keeps in ways):
+            # The step goes ahead if any leaf gets through its part, or if none is here.
+            ahead: Flag = ~link.any_present(leaves.leaves)
+            for own, keeps in ways:
+                ahead = ahead | functools.reduce(both, [link.any_present(own), *keeps])
+            link.keeps.append(ahead)
+        leaves.join(parts)
 
     def _split(self, leaves: Leaves, keys: Keys) -> dict[str | None, Leaves]:
         """The leaves that each stage is to see, and under None those that pass."""

@@ -10,13 +10,18 @@ from typing import Any
 import torch
 from torch import Tensor
 
+from gradrail._base import trees
 from gradrail._base.checks import leaf_fault
 from gradrail._base.numbers import Flag, Number, move
+from gradrail._base.torch_internals import require
+from gradrail._base.trees import Path
+from gradrail._program.entries import leaf_set, members
 from gradrail._tensors import shards
 from gradrail._tensors.arithmetic import narrowed_like
 from gradrail._tensors.call import Call
 from gradrail._tensors.grouping import repack
 from gradrail._tensors.leaves import Leaves
+from gradrail._tracing.traced import Traced
 
 Buffers = list[Any]
 
@@ -37,17 +42,37 @@ def add(leaves: Leaves, means: Buffers, share: Number) -> Buffers:
         if mean is None:
             continue
         old, leaf = shards.local(mean), present.get(index)
-        part = move(share, old.device)
-        new = old * (1 - part)
+        term = None
         if leaf is not None:
             term = (dense[index] if leaf.layout == torch.strided else leaf.to_dense()).to(old.dtype)
-            # A micro-batch without weight, such as an empty one, may well be NaN.
-            if isinstance(part, Tensor):
-                new = new + torch.where(part > 0, term, 0.0) * part
-            elif part > 0:
-                new = new.add(term, alpha=part)
+        new = _weighted(old, term, move(share, old.device))
         following[index] = repack(mean, new.to(old.dtype))  # a 0-d one would take the share's
     return following
+
+
+def _weighted(old: Any, term: Any, share: Number) -> Any:
+    new = old * (1 - share)
+    if term is None:
+        return new
+    # A micro-batch without weight, such as an empty one, may well be NaN.
+    if isinstance(share, Tensor):
+        return new + torch.where(share > 0, term, 0.0) * share
+    return new.add(term, alpha=share) if share > 0 else new
+
+
+def trace(leaves: Traced, path: Path, share: Number, staying: Flag) -> None:
+    """`add`, `hand_over` and `kept_if` in a program, for a micro-batch that lacks no leaf."""
+    link, graph = leaves.link, leaves.link.program.graph
+    slot = link.slot_at(path, leaves.leaves)
+    link.flat_slots.add(slot)
+    buffers = trees.at(link.given.state, path)
+    held = leaf_set(index for index in members(leaves.leaves) if buffers[index] is not None)
+    require(link.within(held, link.program.present, True).all(), "a leaf is None")
+    mean = _weighted(leaves.like(link.program.load(slot)), leaves, share)
+    kept = graph.entry("kept", mean.entry, link.program.single(staying))
+    link.write_slot(slot, held, kept, leaves.keep)
+    leaves.become(mean)
+    leaves.settle()
 
 
 def hand_over(leaves: Leaves, means: Buffers, dtypes: Buffers, seen: list[bool] | None) -> None:

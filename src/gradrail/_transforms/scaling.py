@@ -31,6 +31,7 @@ def scale(step_size: Schedulable | Tree, *, backend: str = "auto") -> Rule:
         ranges={"step_size": (-LARGEST, LARGEST)},
         per_leaf={"step_size": None},
         backend=backend,
+        fuse=True,
         python_numbers=True,
     )
 
@@ -56,6 +57,7 @@ def scale_by_learning_rate(lr: Schedulable | Tree, *, backend: str = "auto") -> 
         ranges={"lr": (0, LARGEST)},
         per_leaf={"lr": None},
         backend=backend,
+        fuse=True,
         python_numbers=True,
     )
 
@@ -88,6 +90,7 @@ def add_decayed_weights(
         ranges={"weight_decay": (0, LARGEST)},
         per_leaf={"weight_decay": mask},
         backend=backend,
+        fuse=True,
         python_numbers=True,
     )
 

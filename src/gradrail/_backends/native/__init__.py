@@ -10,19 +10,18 @@ import torch
 from torch import Tensor
 
 from gradrail._backends.foreach import Foreach
-from gradrail._backends.formula import Job
 from gradrail._backends.native import loader
 from gradrail._backends.norm import Factor, Norm, Per, TensorNorm
-from gradrail._backends.per_leaf import Limit, Operation, PerLeaf
+from gradrail._backends.per_leaf import Operation, PerLeaf
 from gradrail._backends.rounding import round_inward
 from gradrail._base.checks import COMMON_DTYPES
 from gradrail._base.devices import CPU, is_host
 from gradrail._base.numbers import Flag, Number, as_flag, as_tensor
 from gradrail._base.torch_internals import PLAIN_TYPES, increment_versions, is_eager
-from gradrail._base.trees import Tree, flatten_alike
 
 # Why the extension cannot be used, or None.
 MISSING = loader.MISSING
+NAME = "native"
 if not MISSING:
     from gradrail._backends.native import _kernels as _kernels
 
@@ -35,7 +34,7 @@ class Native(PerLeaf):
     """A group of dense CPU tensors, of any of the four common dtypes."""
 
     __slots__ = ("_batch", "_flags")
-    name = "native"
+    name = NAME
     description = f"dense CPU tensors in eager mode, with {loader.DESCRIPTION}"
     mixes_dtypes = True
     reads_on_host = True
@@ -122,26 +121,6 @@ class Native(PerLeaf):
             return None
         history, recording = bool(group._flags & _HAS_HISTORY), torch.is_grad_enabled()
         return None if writing and history and not recording else (group, history and recording)
-
-    @staticmethod
-    def clip_by_norm(tree: Tree, p: float, limit: Limit, fields: Any = None) -> Any:
-        return None if MISSING or not is_eager() else _kernels.clip_by_norm(tree, p, limit, fields)
-
-    @staticmethod
-    def clip_by_value(tree: Tree, bound: float) -> bool | None:
-        if MISSING or not is_eager():
-            return None
-        return _kernels.clip_by_value(tree, _bounds_by_dtype(-bound, bound))
-
-    @staticmethod
-    def optimize(job: Job, p: float = 2.0, limit: Limit | None = None, fields: Any = None) -> Any:
-        if MISSING:
-            return None
-        result = _kernels.optimize(*job, p, limit, fields)
-        if result is NotImplemented:
-            flat = flatten_alike(job[0][0], job[0][1:])
-            result = flat and _kernels.optimize(flat, *job[1:], p, limit, fields)
-        return None if result is NotImplemented else result
 
     @staticmethod
     def functional_adam(

@@ -3,7 +3,7 @@
 `outputs` is a list of new tensors laid out like the batch, or None to write in place.
 """
 
-from collections.abc import Callable, Sequence
+from collections.abc import Callable
 from typing import Any, NewType
 
 from torch import Tensor
@@ -57,42 +57,31 @@ def write_fields(
 ) -> dict[str, Tensor]:
     """The fields with some replaced. What is not a number for a CPU field goes to `otherwise`."""
 
-def overwrite_fields(olds: list[Any], news: list[Any], /) -> bool:
-    """Copies each new state's changed fields into the old one's, if all are small tensors."""
+def operations() -> tuple[str, str, int, int, int]:
+    """The names of the operations on values and on tiles; the most slots, registers and singles."""
 
-def below_the_peak(fields: dict[str, Tensor], norm: float, /) -> dict[str, Tensor] | None:
-    """See `below_the_peak` in ../scalars.py."""
-
-def clip_by_norm(
-    tree: Any, p: float, limit: float | Callable[[float, bytearray], object], fields: Any, /
-) -> Any:
-    """Takes dicts, lists and tuples of writable dense CPU tensors and None, if they are finite."""
-
-def clip_by_value(tree: Any, bounds: tuple[float | Tensor, ...], /) -> bool | None:
-    """Takes the same trees, finite or not."""
-
-def optimize(
-    trees: Sequence[Any],
-    fields: list[dict[str, Tensor]],
-    formula: tuple[Any, ...],
-    apply: bool,
-    factor: tuple[float, float],
-    p: float,
-    limit: float | Callable[[float, bytearray], object] | None,
-    clip_fields: Any,
+def run(
+    compiled: tuple[bytes, bytes, tuple[Any, ...], Callable[[int, bytearray], None]],
+    trees: list[Any],
+    state: Any,
+    inputs: list[float | Tensor],
+    overwrites: bool,
     /,
 ) -> Any:
-    """Takes leaves that are dense, apart from each other and laid out like their partners.
+    """Takes a step with what `assembler.py` made, given a tree or None for each slot.
 
-    It returns NotImplemented unless the trees are alike, and of the containers that it knows.
+    With `overwrites`, the state's fields are written in place.
+
+    Returns:
+        The next state and the exports, as a tuple. In any other case nothing has been written:
+
+        - NotImplemented if the trees are not alike, or not of the containers that it knows;
+        - False if the program was made for other dtypes, shapes or states;
+        - the indices of the leaves whose tensors are not dense, real and laid out alike;
+        - None for anything else, such as shared memory, a history, or a requirement that fails.
     """
 
 def functional_adam(
     trees: list[list[Tensor]], numbers: tuple[float, ...], limits: list[float], norms: Any, /
 ) -> list[float] | None:
     """Fills the last three lists. It takes only float32 or float64, and norms of ordinary size."""
-
-def ring_set(ring: Tensor, length: int, slot: int, value: float, /) -> None: ...
-def ring_quantile(ring: Tensor, length: int, filled: int, quantile: float, /) -> float: ...
-def ring_moments(ring: Tensor, length: int, filled: int, /) -> tuple[float, float]:
-    """The mean and sample standard deviation of the first `filled` entries."""

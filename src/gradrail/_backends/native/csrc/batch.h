@@ -27,21 +27,6 @@ typedef struct {
     double magnitude, total;
 } Norm;
 
-/* An optimizer's step, as `Formula` in ../../formula.py describes it. */
-typedef enum { PLAIN = 0, TRACE = 1, RMS = 2, RMS_THEN_TRACE = 3, ADAM = 4, LION = 8 } Kind;
-
-typedef struct {
-    Kind kind;
-    int apply, nesterov;
-    double factor[2], b1, b2;
-} Formula;
-
-/* What goes with one gradient in that step. Adam's bias corrections are in the last three. */
-typedef struct {
-    char *param, *first, *second;
-    double coupled, decoupled, rate, eps, eps_root, gain;
-} Partners;
-
 /* torch's own OpenMP runtime, so that no second pool competes with it for the cores. */
 typedef struct {
     void (*parallel)(void (*work)(void *), void *data, unsigned threads, unsigned flags);
@@ -55,12 +40,17 @@ typedef struct {
 void borrow_pool(Pool pool);
 size_t count_rows(const Batch *batch, Per per);
 
+/* The passes below, on one run of adjacent entries. `clamp_run` says whether any was outside. */
+Norm norm_of_run(Format format, const void *in, size_t n, double p);
+void scale_run(Format format, void *out, const void *in, size_t n, double first, double second);
+int clamp_run(Format format, void *out, const void *in, size_t n, double low, double high);
+Norm join_norms(Norm a, Norm b, double p);
+/* A finished norm, in the form of ../../norm.py. */
+void report_norm(Norm norm, double p, double *magnitude, double *total);
+
 /* Those that return int give -1 when out of memory. `out` may be `in` itself. */
 int batch_overlaps(const Batch *batch);
 int batch_norms(const Batch *in, Per per, double p, double *magnitudes, double *totals, int threads);
-/* The norm of the tree, as from `batch_norms`, and each leaf's from the same pass. */
-int batch_norm_by_leaf(const Batch *in, double p, double *magnitude, double *total, Norm *leaves,
-                       int threads);
 /* A factor of 0 gives zeros even for NaN. */
 int batch_scale(const Batch *out, const Batch *in, Per per, const double *first,
                 const double *second, int threads);
@@ -69,7 +59,5 @@ int batch_clamp(const Batch *out, const Batch *in, const double *bounds, int thr
 /* With u = weight * in: along = u . other, and out = factor * (other - along * u). */
 int batch_project(const Batch *out, const Batch *in, const Batch *other, double weight,
                   double factor, double *along, int threads);
-/* Overwrites the moments, and the parameters or else the gradients. */
-int batch_optimize(const Batch *grads, const Partners *partners, const Formula *formula, int threads);
 
 #endif

@@ -7,6 +7,7 @@
 #define REAL float
 #define WIDEN(x) (x)
 #define NARROW(x) (x)
+#define IS_A_WORKING_FORMAT
 #include "loops.inc"
 
 #define FORMAT f64
@@ -16,6 +17,7 @@
 #define REAL double
 #define WIDEN(x) (x)
 #define NARROW(x) (x)
+#define IS_A_WORKING_FORMAT
 #include "loops.inc"
 
 #define FORMAT bf16
@@ -39,14 +41,14 @@
 #include "bf16_pairs.inc"
 
 /* `hot` names the version of the two loops that nearly all the time goes to. */
-#define ROW(format, hot)                                                                  \
+#define ROW(format, hot, working)                                                         \
     {JOIN(squares, hot, ISA),   JOIN(absolutes, format, ISA), JOIN(peak, format, ISA),   \
      JOIN(powers, format, ISA), JOIN(dot, format, ISA),        JOIN(exceeds, format, ISA), \
      JOIN(clamp, format, ISA),  JOIN(scale, hot, ISA),         JOIN(mix, format, ISA),     \
-     JOIN(optimize, format, ISA), JOIN(adam, format, ISA),     JOIN(adam_backward, format, ISA)}
+     JOIN(tiles, working, ISA), JOIN(adam, format, ISA),     JOIN(adam_backward, format, ISA)}
 
-static Kernels JOIN(kernels, for, ISA)[FORMATS] = {ROW(f32, f32), ROW(f64, f64), ROW(bf16, pairs),
-                                                   ROW(f16, f16)};
+static Kernels JOIN(kernels, for, ISA)[FORMATS] = {ROW(f32, f32, f32), ROW(f64, f64, f64),
+                                                   ROW(bf16, pairs, f32), ROW(f16, f16, f32)};
 
 #undef ROW
 #undef ISA

@@ -31,6 +31,25 @@ static inline void fetch_ahead(const void *block, size_t bytes, size_t n) {
     (void)block, (void)bytes, (void)n;
 }
 
+/* Entries in a tile, and how many tiles ahead of its work the interpreter prefetches. */
+#define TILE 128
+#define TILES_AHEAD 2
+
+static inline void fetch_tile(const char *tile, size_t bytes) {
+#ifdef __GNUC__
+    for (size_t offset = 0; offset < bytes; offset += 64)
+        __builtin_prefetch((const void *)((uintptr_t)tile + TILES_AHEAD * bytes + offset));
+#endif
+    (void)tile, (void)bytes;
+}
+
+/* So that a full tile gets loops of a known length. */
+#ifdef __GNUC__
+#define ALWAYS_INLINE inline __attribute__((always_inline))
+#else
+#define ALWAYS_INLINE inline
+#endif
+
 /* Separate running sums fix the order of additions, whatever the width of the vectors. */
 #define LANES 32
 

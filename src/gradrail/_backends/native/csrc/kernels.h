@@ -4,7 +4,17 @@
 
 #include <stddef.h>
 
-#include "batch.h"
+#include "program.h"
+
+/* What the interpreter needs for one piece of a leaf. `data` has where it starts in each slot. */
+typedef struct {
+    const Instruction *first, *end;
+    char *const *data;
+    const Word *formats;
+    const double *singles;
+    Norm *accumulators;
+    size_t slots, single_count, registers;
+} Tiles;
 
 /* A functional step of Adam, with the bias corrections in the last three. */
 typedef struct {
@@ -21,7 +31,7 @@ typedef struct {
     void (*clamp)(void *out, const void *in, size_t n, double low, double high);
     void (*scale)(void *out, const void *in, size_t n, double first, double second);
     void (*mix)(void *out, const void *in, const void *other, size_t n, const double weights[3]);
-    void (*optimize)(void *grads, const Partners *with, const Formula *formula, size_t start, size_t n);
+    void (*tiles)(const Tiles *job, size_t size);
     void (*adam)(void *const data[], const Adam *adam, double factor, size_t n);
     void (*adam_backward)(void *const data[], const Adam *adam, double factor, size_t n);
 } Kernels;

@@ -20,10 +20,10 @@
     INDEPENDENT                                             \
     for (size_t i = IN_BLOCKS(2 * LANES); i < n; i++) STEP(i)
 
-#define AT(data, i) ((double)WIDEN(((const STORED *)(data))[i]))
-#define SQUARE(i) (AT(in, i) * AT(in, i))
-#define ABSOLUTE(i) fabs(AT(in, i))
-#define PRODUCT(i) (AT(in, i) * weight * AT(other, i))
+#define ENTRY_OF(data, i) ((double)WIDEN(((const STORED *)(data))[i]))
+#define SQUARE(i) (ENTRY_OF(in, i) * ENTRY_OF(in, i))
+#define ABSOLUTE(i) fabs(ENTRY_OF(in, i))
+#define PRODUCT(i) (ENTRY_OF(in, i) * weight * ENTRY_OF(other, i))
 
 TARGET static double NAME(squares)(const void *in, size_t n) { RETURN_SUM(SQUARE); }
 
@@ -90,10 +90,20 @@ TARGET static void NAME(mix)(void *out, const void *in, const void *other, size_
     const double weight = weights[0], along = weights[1], factor = weights[2];
     INDEPENDENT
     for (size_t i = 0; i < n; i++)
-        y[i] = NARROW((REAL)((AT(other, i) - AT(in, i) * weight * along) * factor));
+        y[i] = NARROW((REAL)((ENTRY_OF(other, i) - ENTRY_OF(in, i) * weight * along) * factor));
 }
 
-#include "optimizers.inc"
+#ifdef IS_A_WORKING_FORMAT
+TARGET static double NAME(total)(const void *in, size_t n) {
+#define ENTRY(i) ENTRY_OF(in, i)
+    RETURN_SUM(ENTRY);
+}
+
+#include "tiles.inc"
+#undef IS_A_WORKING_FORMAT
+#endif
+
+#include "functional.inc"
 
 #undef NAME
 #undef FORMAT

@@ -10,7 +10,8 @@ static int to_batch(PyObject *capsule, void *batch) {
     return (*(Batch **)batch = PyCapsule_GetPointer(capsule, CAPSULE)) != NULL;
 }
 
-int to_bounds(PyObject *tuple, void *bounds) {
+/* From a tuple to a (low, high) pair of doubles for each format. */
+static int to_bounds(PyObject *tuple, void *bounds) {
     for (int i = 0; i < 2 * FORMATS; i++) {
         PyObject *item = PyTuple_GetItem(tuple, i);
         if (!item) return 0;
@@ -166,15 +167,9 @@ static PyMethodDef functions[] = {
     FUNCTION(project),
     FUNCTION(read_fields),
     FUNCTION(write_fields),
-    FUNCTION(overwrite_fields),
-    FUNCTION(below_the_peak),
-    FUNCTION(clip_by_norm),
-    FUNCTION(clip_by_value),
-    FUNCTION(optimize),
+    FUNCTION(operations),
+    FUNCTION(run),
     FUNCTION(functional_adam),
-    FUNCTION(ring_set),
-    FUNCTION(ring_quantile),
-    FUNCTION(ring_moments),
     {NULL, NULL, 0, NULL},
 };
 

@@ -22,12 +22,6 @@ static Format format_of(const Job *job, const Piece *piece) {
     return job->in->leaves[piece->leaf].format;
 }
 
-static void copy_piece(const Job *job, const Piece *piece) {
-    if (job->out != job->in)
-        memcpy(data_of(job->out, piece), data_of(job->in, piece),
-               piece->size * format_size(format_of(job, piece)));
-}
-
 /* Filling new memory is mostly page faults, so large outputs ask for huge pages, as NumPy's do. */
 static void expect_writes(const Batch *out) {
 #ifdef MADV_HUGEPAGE
@@ -43,26 +37,25 @@ static void expect_writes(const Batch *out) {
 
 /* Norms */
 
-static void measure_piece(void *data, const Piece *piece) {
-    const Job *job = data;
-    const Kernels *kernel = &kernels[format_of(job, piece)];
-    const char *in = data_of(job->in, piece);
-    const double p = *job->first;
-    Norm *norm = (Norm *)job->results + piece->slot;
+Norm norm_of_run(Format format, const void *in, size_t n, double p) {
+    const Kernels *kernel = &kernels[format];
     if (p == 2 || p == 1) {
-        double total = (p == 2 ? kernel->squares : kernel->absolutes)(in, piece->size);
+        double total = (p == 2 ? kernel->squares : kernel->absolutes)(in, n);
         /* Only float64 entries can leave the range of a float64 sum. */
-        if (total < 1e200 && (total > 1e-200 || format_of(job, piece) != F64)) {
-            *norm = (Norm){total > 0, total};
-            return;
-        }
+        if (total < 1e200 && (total > 1e-200 || format != F64)) return (Norm){total > 0, total};
     }
-    double peak = kernel->peak(in, piece->size);
+    double peak = kernel->peak(in, n);
     int summable = peak > 0 && isfinite(peak) && isfinite(p);
-    *norm = (Norm){peak, summable ? kernel->powers(in, piece->size, peak, p) : 1};
+    return (Norm){peak, summable ? kernel->powers(in, n, peak, p) : 1};
 }
 
-static Norm join(Norm a, Norm b, double p) {
+static void measure_piece(void *data, const Piece *piece) {
+    const Job *job = data;
+    ((Norm *)job->results)[piece->slot] =
+        norm_of_run(format_of(job, piece), data_of(job->in, piece), piece->size, *job->first);
+}
+
+Norm join_norms(Norm a, Norm b, double p) {
     if (a.magnitude == b.magnitude) return isinf(p) ? a : (Norm){a.magnitude, a.total + b.total};
     Norm large = a.magnitude > b.magnitude || isnan(a.magnitude) ? a : b;
     Norm small = a.magnitude > b.magnitude ? b : a;
@@ -71,7 +64,7 @@ static Norm join(Norm a, Norm b, double p) {
     return large;
 }
 
-static void report(Norm norm, double p, double *magnitude, double *total) {
+void report_norm(Norm norm, double p, double *magnitude, double *total) {
     if (norm.magnitude == 1 && (p == 2 || p == 1))
         norm = (Norm){p == 2 ? sqrt(norm.total) : norm.total, 1};
     *magnitude = norm.magnitude;
@@ -85,22 +78,6 @@ static Norm *measure(const Batch *in, Per per, double p, int threads) {
     return pieces;
 }
 
-int batch_norm_by_leaf(const Batch *in, double p, double *magnitude, double *total, Norm *leaves,
-                       int threads) {
-    Norm *pieces = measure(in, PER_TREE, p, threads), *next = pieces, whole = {0, 0};
-    if (!pieces) return -1;
-    for (size_t i = 0; i < in->count; i++) {
-        leaves[i] = (Norm){0, 0};
-        for (size_t k = pieces_per_row(in, &in->leaves[i], PER_TREE); k > 0; k--, next++) {
-            leaves[i] = leaves[i].magnitude == 0 ? *next : join(leaves[i], *next, p);
-            whole = join(whole, *next, p);
-        }
-    }
-    report(whole, p, magnitude, total);
-    free(pieces);
-    return 0;
-}
-
 int batch_norms(const Batch *in, Per per, double p, double *magnitudes, double *totals, int threads) {
     const Norm zero = {0, 0};
     Norm *pieces = measure(in, per, p, threads), *next = pieces, norm = zero;
@@ -108,29 +85,32 @@ int batch_norms(const Batch *in, Per per, double p, double *magnitudes, double *
     for (const Leaf *leaf = in->leaves; leaf < in->leaves + in->count; leaf++) {
         size_t count = pieces_per_row(in, leaf, per);
         for (size_t row = rows_of(leaf, per); row > 0; row--) {
-            for (size_t k = 0; k < count; k++) norm = join(norm, *next++, p);
+            for (size_t k = 0; k < count; k++) norm = join_norms(norm, *next++, p);
             if (per == PER_TREE) continue;
-            report(norm, p, magnitudes++, totals++);
+            report_norm(norm, p, magnitudes++, totals++);
             norm = zero;
         }
     }
-    if (per == PER_TREE) report(norm, p, magnitudes, totals);
+    if (per == PER_TREE) report_norm(norm, p, magnitudes, totals);
     free(pieces);
     return 0;
 }
 
 /* Scaling */
 
+void scale_run(Format format, void *out, const void *in, size_t n, double first, double second) {
+    if (first == 0)
+        memset(out, 0, n * format_size(format));
+    else if (first != 1 || second != 1)
+        kernels[format].scale(out, in, n, first, second);
+    else if (out != in)
+        memcpy(out, in, n * format_size(format));
+}
+
 static void scale_piece(void *data, const Piece *piece) {
     const Job *job = data;
-    double first = job->first[piece->row], second = job->second[piece->row];
-    if (first == 1 && second == 1)
-        copy_piece(job, piece);
-    else if (first == 0)
-        memset(data_of(job->out, piece), 0, piece->size * format_size(format_of(job, piece)));
-    else
-        kernels[format_of(job, piece)].scale(data_of(job->out, piece), data_of(job->in, piece),
-                                             piece->size, first, second);
+    scale_run(format_of(job, piece), data_of(job->out, piece), data_of(job->in, piece), piece->size,
+              job->first[piece->row], job->second[piece->row]);
 }
 
 int batch_scale(const Batch *out, const Batch *in, Per per, const double *first,
@@ -143,20 +123,24 @@ int batch_scale(const Batch *out, const Batch *in, Per per, const double *first,
 
 /* Clamping */
 
+int clamp_run(Format format, void *out, const void *in, size_t n, double low, double high) {
+    /* Where much is out of bounds, the first few entries say so and save a pass. */
+    size_t head = n < 256 ? n : 256;
+    int found = kernels[format].exceeds(in, head, low, high) ||
+                kernels[format].exceeds((const char *)in + head * format_size(format), n - head, low, high);
+    if (found)
+        kernels[format].clamp(out, in, n, low, high);
+    else if (out != in)
+        memcpy(out, in, n * format_size(format));
+    return found;
+}
+
 static void clamp_piece(void *data, const Piece *piece) {
     const Job *job = data;
     const Format format = format_of(job, piece);
-    const double low = job->first[2 * format], high = job->first[2 * format + 1];
-    const char *in = data_of(job->in, piece);
-    /* Where much is out of bounds, the first few entries say so and save a pass. */
-    size_t head = piece->size < 256 ? piece->size : 256;
-    int found = kernels[format].exceeds(in, head, low, high) ||
-                kernels[format].exceeds(in + head * format_size(format), piece->size - head, low, high);
-    if (found)
-        kernels[format].clamp(data_of(job->out, piece), in, piece->size, low, high);
-    else
-        copy_piece(job, piece);
-    ((char *)job->results)[piece->slot] = (char)found;
+    ((char *)job->results)[piece->slot] =
+        (char)clamp_run(format, data_of(job->out, piece), data_of(job->in, piece), piece->size,
+                        job->first[2 * format], job->first[2 * format + 1]);
 }
 
 int batch_clamp(const Batch *out, const Batch *in, const double *bounds, int threads) {
@@ -196,25 +180,5 @@ int batch_project(const Batch *out, const Batch *in, const Batch *other, double 
     sweep(in, PER_TREE, mix_piece, &job, threads);
     *along = weights[1];
     free(dots);
-    return 0;
-}
-
-/* An optimizer's step */
-
-typedef struct {
-    const Batch *grads;
-    const Partners *partners;
-    const Formula *formula;
-} Step;
-
-static void optimize_piece(void *data, const Piece *piece) {
-    const Step *step = data;
-    const Leaf *leaf = &step->grads->leaves[piece->leaf];
-    kernels[leaf->format].optimize(leaf->data, &step->partners[piece->leaf], step->formula,
-                                   piece->offset / format_size(leaf->format), piece->size);
-}
-
-int batch_optimize(const Batch *grads, const Partners *partners, const Formula *formula, int threads) {
-    sweep(grads, PER_TREE, optimize_piece, &(Step){grads, partners, formula}, threads);
     return 0;
 }

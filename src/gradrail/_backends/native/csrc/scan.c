@@ -58,15 +58,15 @@ static int lie_alike(const View *a, const View *b, size_t size) {
     return alike;
 }
 
-int describe_alike(PyObject *const *tensors, Leaf *leaves, size_t count) {
+int describe_alike(PyObject *const *tensors, Leaf *leaves, size_t count, int *flags) {
     View model, view;
     PyObject *model_owner = NULL;
-    int flags = 0, ok = look_at(tensors[0], &model, &model_owner, &leaves[0], &flags);
+    int ok = look_at(tensors[0], &model, &model_owner, &leaves[0], flags);
     for (size_t i = 1; ok && i < count; i++) {
         PyObject *owner = NULL;
         leaves[i] = (Leaf){.data = NULL};
         if (!tensors[i]) continue;
-        ok = look_at(tensors[i], &view, &owner, &leaves[i], &flags) &&
+        ok = look_at(tensors[i], &view, &owner, &leaves[i], flags) &&
              lie_alike(&model, &view, leaves[0].size);
         Py_XDECREF(owner);
     }
@@ -108,14 +108,4 @@ double *doubles_of(PyObject *tensor, size_t size) {
         return size ? (double *)leaf.data : &nothing;
     PyErr_Format(PyExc_ValueError, "expected a dense float64 CPU tensor of %zu entries", size);
     return NULL;
-}
-
-int64_t *integers_of(PyObject *tensor, size_t size) {
-    View view;
-    PyObject *owner = NULL;
-    int ok = is_plain(tensor) && view_of(tensor, &view, &owner) && view.device_type == DL_CPU &&
-             view.code == DL_INT && view.bits == 64 && view.dims == 1 && view.data &&
-             (size_t)view.shape[0] == size && is_dense(&view, size);
-    Py_XDECREF(owner);
-    return ok ? (int64_t *)((char *)view.data + view.byte_offset) : NULL;
 }

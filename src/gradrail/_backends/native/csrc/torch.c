@@ -138,13 +138,12 @@ typedef struct {
 
 static void free_memory(Managed *self) { free(self); }
 
-PyObject *new_tensor(const View *kind, const void *entries, size_t size, void **data) {
+PyObject *new_tensor(const View *kind, size_t size, void **data) {
     Memory *own = calloc(1, sizeof *own + size * sizeof(int64_t));
     if (!own) return PyErr_NoMemory();
-    memcpy(own->entries, entries, size * kind->bits / 8u);
     own->size = (int64_t)size;
     own->stride = 1;
-    if (data) *data = own->entries;
+    *data = own->entries;
     View view = {own->entries, DL_CPU, 0, kind->dims, kind->code, kind->bits, 1,
                  &own->size, &own->stride, 0};
     if (exchange) {
@@ -176,12 +175,4 @@ int increment_version(PyObject *tensor) {
     PyObject *result = PyObject_CallFunction(increment_all, "((O))", tensor);
     Py_XDECREF(result);
     return result ? 0 : -1;
-}
-
-int increment_versions(PyObject *tensors) {
-    for (Py_ssize_t i = 0, length = PyList_Size(tensors); i < length; i++) {
-        fetch_tensors(tensors, i);
-        if (increment_version(PyList_GetItem(tensors, i)) < 0) return -1;
-    }
-    return 0;
 }

@@ -25,13 +25,12 @@ int is_computed(PyObject *tensor); /* whether autograd recorded how it was made 
 int is_negative_view(PyObject *tensor);
 int is_inference(PyObject *tensor);
 
-/* A new CPU tensor with the dtype of `kind`, and its 0 or 1 dimensions, that holds a copy of `size`
- * entries. `*data`, if given, is set to that copy. */
-PyObject *new_tensor(const View *kind, const void *entries, size_t size, void **data);
+/* A new CPU tensor of `size` zeros, which are at `*data`. It has the dtype of `kind`, and its 0 or
+ * 1 dimensions. */
+PyObject *new_tensor(const View *kind, size_t size, void **data);
 
 /* These give -1 with an exception. */
 int torch_threads(void);
 int increment_version(PyObject *tensor);
-int increment_versions(PyObject *tensors);
 
 #endif

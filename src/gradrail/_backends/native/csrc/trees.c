@@ -1,11 +1,11 @@
-#include "fused.h"
+#include "trees.h"
 
 /* Deeper trees, and those that contain themselves, are left to optree. */
 #define DEEPEST 32
 
 typedef struct {
     PyObject *const *lists;
-    int count, keep_none;
+    int count;
 } Walk;
 
 static int is_ordered_dict(PyObject *node) {
@@ -41,11 +41,12 @@ static PyObject *children_of(PyObject *node, PyObject **keys, int is_first) {
 static int walk(const Walk *job, PyObject *const *nodes, int depth) {
     int ok = depth <= DEEPEST;
     if (nodes[0] == Py_None || is_plain(nodes[0])) {
-        for (int k = 0; ok && k < job->count && (job->keep_none || nodes[0] != Py_None); k++)
+        for (int k = 0; ok && k < job->count; k++)
             ok = (nodes[k] == Py_None || is_plain(nodes[k])) && PyList_Append(job->lists[k], nodes[k]) == 0;
         return ok;
     }
-    PyObject *keys = NULL, *children[MOST_TREES] = {NULL}, *next[MOST_TREES];
+    PyObject *keys = NULL, *children[MOST_SLOTS], *next[MOST_SLOTS];
+    for (int k = 0; k < job->count; k++) children[k] = NULL;
     for (int k = 0; ok && k < job->count; k++)
         ok = (children[k] = children_of(nodes[k], &keys, k == 0)) &&
              PySequence_Size(children[k]) == PySequence_Size(children[0]);
@@ -60,8 +61,8 @@ static int walk(const Walk *job, PyObject *const *nodes, int depth) {
     return ok;
 }
 
-int flatten_trees(PyObject *const *trees, PyObject *const *lists, int count, int keep_none) {
-    int ok = walk(&(Walk){lists, count, keep_none}, trees, 0);
+int flatten_trees(PyObject *const *trees, PyObject *const *lists, int count) {
+    int ok = walk(&(Walk){lists, count}, trees, 0);
     PyErr_Clear();
     return ok;
 }

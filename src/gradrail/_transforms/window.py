@@ -1,17 +1,10 @@
-"""The last few norms, in a ring, and statistics of them. `count` is the number recorded so far.
-
-On eager CPU the extension does each of these in place of a dozen tensor operations, which would
-cost as much as the clip itself on a tree the size of LoRA's.
-"""
+"""The last few norms, in a ring, and statistics of them. `count` is the number recorded so far."""
 
 from __future__ import annotations
-
-from typing import TypeGuard
 
 import torch
 from torch import Tensor
 
-from gradrail._backends import native
 from gradrail._base.numbers import INF, Number, as_tensor, where
 
 
@@ -23,37 +16,23 @@ def check_length(ring: Tensor, window: int) -> None:
         )
 
 
-def _is_native(count: Number, ring: Tensor) -> TypeGuard[int]:
-    return type(count) is int and not (native.MISSING or ring.requires_grad)
-
-
 def _slots(ring: Tensor) -> Tensor:
     return torch.arange(ring.numel(), device=ring.device)
 
 
 def record(ring: Tensor, count: Number, norm: Number) -> tuple[Tensor, Number]:
     """The ring and the count after one more norm. One that is 0 or not finite is left out."""
-    usable, length = (norm > 0) & (norm < INF), ring.numel()
-    if not (_is_native(count, ring) and type(norm) is float):
-        ring = torch.where((_slots(ring) == count % length) & usable, norm, ring)
-    elif usable:
-        ring = ring.clone()
-        native._kernels.ring_set(ring, length, count % length, norm)
+    usable = (norm > 0) & (norm < INF)
+    ring = torch.where((_slots(ring) == count % ring.numel()) & usable, norm, ring)
     return ring, count + usable
 
 
 def quantile_of(ring: Tensor, count: Number, quantile: float) -> Number:
     """The linearly interpolated quantile of the recorded norms, or inf if there are none."""
     length = ring.numel()
-    if _is_native(count, ring):
-        return (
-            native._kernels.ring_quantile(ring, length, min(count, length), quantile)
-            if count
-            else INF
-        )
     ordered = torch.where(_slots(ring) < count, ring, INF).sort().values
     place = quantile * (as_tensor(count, ring.device).clamp(1, length) - 1)
-    below, above = ordered.gather(0, torch.stack([place.floor(), place.ceil()]).long()).unbind()
+    below, above = (ordered.gather(0, x.long().view(1))[0] for x in (place.floor(), place.ceil()))
     return where(count > 0, below + (above - below) * (place - place.floor()), INF)
 
 
@@ -64,8 +43,6 @@ def mean_and_deviation(ring: Tensor, count: Number) -> tuple[Number, Number]:
     offset, so that no square overflows.
     """
     length = ring.numel()
-    if _is_native(count, ring):
-        return native._kernels.ring_moments(ring, length, min(max(count, 2), length))
     filled, n = _slots(ring) < count, as_tensor(count, ring.device).clamp(2, length)
     offsets = torch.where(filled, ring - ring[0], 0.0)
     widest = offsets.abs().amax(0)

@@ -1,0 +1,336 @@
+"""Lays a program out as the words of csrc/program.h, and runs it."""
+
+from __future__ import annotations
+
+from array import array
+from collections import defaultdict
+from typing import Any
+
+import torch
+
+from gradrail._backends import native
+from gradrail._backends.native import values
+from gradrail._backends.native.tiles import Code
+from gradrail._base.checks import COMMON_DTYPES
+from gradrail._base.trees import Path, State, Tree
+from gradrail._program.entries import Entry, LeafSet, Single, members, reachable
+from gradrail._program.passes import Pass, schedule
+from gradrail._program.program import PARAMS, UPDATES, Program, UnfitError
+from gradrail._program.tape import Call
+
+_PER = {"tree": 0, "leaf": 1, "unit": 2}
+_IS_WRITTEN, _MAY_REQUIRE_GRAD = 1, 2
+_HEADER_WORDS = 20
+_MOST_SINKS = 63
+
+
+class Kernel:
+    """A program, ready for the extension.
+
+    Attributes:
+        passes: How many times it goes over the entries, at most.
+        written: The slots that it may write.
+    """
+
+    def __init__(self, program: Program, leaves: LeafSet, params_are_constant: bool) -> None:
+        assembler = _Assembler(program, leaves)
+        self.passes = sum(isinstance(step, Pass) for step in assembler.steps)
+        self.written = {store.slot for store in program.stores}
+        roles = [_IS_WRITTEN * (slot in self.written) for slot in range(len(program.dtypes))]
+        roles[PARAMS] |= _MAY_REQUIRE_GRAD * params_are_constant
+        words, constants, keys = assembler.assembled(roles)
+        callbacks = assembler.callbacks
+        self._compiled = words, constants, keys, lambda number, memory: callbacks[number](memory)
+
+    def run(self, trees: list[Tree], state: State, inputs: list[Any], overwrites: bool) -> Any:
+        """As `run` in _kernels.pyi."""
+        return native._kernels.run(self._compiled, trees, state, inputs, overwrites)
+
+
+class _Arena:
+    """Gives each value its place. A vector's is used again once nothing needs it."""
+
+    def __init__(self, examples: list[Any]) -> None:
+        self.size = 0
+        self.places: dict[int, int] = {}
+        self._examples = examples
+        self._free: defaultdict[int, list[int]] = defaultdict(list)
+
+    def take(self, length: int) -> int:
+        if self._free[length]:
+            return self._free[length].pop()
+        self.size += length
+        return self.size - length
+
+    def add(self, index: int) -> int:
+        if self._examples[index].is_complex():
+            raise UnfitError("it computes a complex single value")
+        self.places[index] = self.take(self._examples[index].numel())
+        return self.places[index]
+
+    def release(self, index: int) -> None:
+        self._free[self._examples[index].numel()].append(self.places[index])
+
+    def __getitem__(self, index: int | None) -> int:
+        return -1 if index is None else self.places[index]
+
+
+class _Assembler:
+    def __init__(self, program: Program, leaves: LeafSet) -> None:
+        value_names, tile_names, *self._limits = native._kernels.operations()
+        self._value_codes = {name: code for code, name in enumerate(value_names.split())}
+        self._tile_codes = {name: code for code, name in enumerate(tile_names.split())}
+        self._program = program
+        self._examples = program.tape.examples
+        self._words = array("q", [0] * _HEADER_WORDS)
+        self._arena = _Arena(self._examples)
+        self._unit_tables: dict[LeafSet, int] = {}
+        self._translated: dict[int, list[values.Step] | None] = {}
+        self.callbacks: list[values.InTorch] = []
+        self.steps = schedule(program, self._may_fail)
+        self._classes, self._firsts = self._classify(leaves)
+        self._formats = [self._formats_of(index) for index in self._firsts]
+        # All that may add a constant comes before the arena is laid out.
+        self._codes = {id(x): self._codes_for(x) for x in self.steps if isinstance(x, Pass)}
+        for call in [step for step in self.steps if isinstance(step, Call)]:
+            self._steps_for(call)
+
+    def _steps_for(self, call: Call) -> list[values.Step] | None:
+        if id(call) not in self._translated:
+            self._translated[id(call)] = values.steps_for(call, self._program)
+        return self._translated[id(call)]
+
+    def _may_fail(self, call: Call) -> bool:
+        steps = self._steps_for(call)
+        return steps is None or any(step.operation in ("require", "gather") for step in steps)
+
+    def _put(self, words: list[Any]) -> int:
+        self._words.extend(words)
+        return len(self._words) - len(words)
+
+    # Classes of leaves
+
+    def _sinks(self) -> list[Any]:
+        passes = [step for step in self.steps if isinstance(step, Pass)]
+        return [x for own in passes for x in [*(c.function for c in own.reductions), *own.stores]]
+
+    def _classify(self, leaves: LeafSet) -> tuple[list[int], list[int]]:
+        """Each leaf's class, and each class's first leaf."""
+        program, sinks = self._program, self._sinks()
+        sets = {sink.leaves for sink in sinks}
+        for entry in reachable(sink.entry for sink in sinks):
+            sets.update(entry.detail if entry.operation == "either" else ())
+        ways: list[list[int]] = [[] for _ in range(program.count)]
+        for number, own in enumerate(sets):
+            for index in members(own):
+                ways[index].append(number)
+        dtypes = list(zip(program.rounded_to, *program.dtypes, strict=True))
+        numbers: dict[Any, int] = {}
+        classes = [-1] * program.count
+        firsts: list[int] = []
+        for index in members(leaves):
+            classes[index] = numbers.setdefault((*ways[index], dtypes[index]), len(numbers))
+            firsts += [index] * (classes[index] == len(firsts))
+        return classes, firsts
+
+    def _formats_of(self, index: int) -> list[int]:
+        """The format of each slot that a leaf may need, and -1 for the others."""
+        slots = {UPDATES}
+        waiting: list[Entry] = []
+        for sink in [sink for sink in self._sinks() if sink.leaves >> index & 1]:
+            slots.add(getattr(sink, "slot", UPDATES))
+            waiting.append(sink.entry)
+        seen = set()
+        while waiting:
+            entry = waiting.pop()
+            operands = [x for x in entry.operands if isinstance(x, Entry)]
+            if entry.operation == "either":
+                operands = [
+                    x for x, own in zip(operands, entry.detail, strict=True) if own >> index & 1
+                ]
+            slots.add(entry.detail if entry.operation == "load" else UPDATES)
+            waiting += [x for x in operands if x not in seen]
+            seen.update(operands)
+        dtypes = [own[index] for own in self._program.dtypes]
+        return [COMMON_DTYPES.index(x) if slot in slots else -1 for slot, x in enumerate(dtypes)]
+
+    def _working(self, number: int) -> torch.dtype:
+        is_double = COMMON_DTYPES.index(torch.float64) in self._formats[number]
+        return torch.float64 if is_double else torch.float32
+
+    def _codes_for(self, step: Pass) -> list[Code]:
+        for call in step.reductions:
+            self._program.index_of(call.function.p)
+        firsts = enumerate(self._firsts)
+        return [Code(self._program, step, index, self._working(number)) for number, index in firsts]
+
+    # The whole
+
+    def assembled(self, roles: list[int]) -> tuple[bytes, bytes, tuple[Any, ...]]:
+        """The words, the start of the arena, and the keys of the state."""
+        program, arena = self._program, self._arena
+        if len(roles) > self._limits[0]:
+            raise UnfitError(f"it needs more than {self._limits[0]} tensors for each leaf")
+        constants = array("d")
+        for index in program.constants.values():
+            arena.add(index)
+            constants.extend(self._examples[index].detach().reshape(-1).double().tolist())
+        given = [program.present.index, program.sizes.index, *program.inputs]
+        for index in given + [field.old for field in program.fields.values()]:
+            arena.add(index)
+        steps = self._all_steps()
+        containers, fields, keys = self._state()
+        inputs = [x for i in program.inputs for x in (arena[i], self._examples[i].numel())]
+        rows = program.rows and [-1 if count is None else count for count in program.rows]
+        header = [program.count, len(roles), len(self._firsts), arena.size]
+        header += [arena[program.present.index], arena[program.sizes.index]]
+        header += [self._put(self._classes), self._put([x for own in self._formats for x in own])]
+        header += [self._put(roles), self._put(rows) if rows else -1]
+        header += [len(program.containers), self._put(containers)]
+        header += [len(program.fields), self._put(fields)]
+        header += [len(program.inputs), self._put(inputs)]
+        header += [len(program.exports), self._put([arena[i] for i in program.exports])]
+        header += [len(steps), self._put([word for step in steps for word in step])]
+        self._words[:_HEADER_WORDS] = array("q", header)
+        return self._words.tobytes(), constants.tobytes(), keys
+
+    def _state(self) -> tuple[list[int], list[int], tuple[Any, ...]]:
+        program, arena = self._program, self._arena
+        numbers: dict[Path, int] = {path: i for i, path in enumerate(program.containers)}
+        containers = [x for path, n in program.containers.items() for x in (numbers[path[:-1]], n)]
+        fields = []
+        for field in program.fields.values():
+            example = self._examples[field.old]
+            if example.dtype not in values.TYPES:
+                raise UnfitError(f"the state's {field.path[-1]!r} is {example.dtype}")
+            fields += [numbers[field.path[:-1]], values.TYPES.index(example.dtype), example.dim()]
+            fields += [arena[field.old], example.numel(), arena[field.new], arena[field.condition]]
+        paths = [*program.containers, *program.fields]
+        return containers, fields, tuple(path[-1] if path else None for path in paths)
+
+    # Steps
+
+    def _all_steps(self) -> list[list[int]]:
+        program = self._program
+        last_uses = {i: place for place, step in enumerate(self.steps) for i in _needs(step)}
+        kept = {*self._arena.places, *program.exports}
+        kept.update(
+            i for x in program.fields.values() for i in (x.new, x.condition) if i is not None
+        )
+        words = []
+        for place, step in enumerate(self.steps):
+            words += [self._pass(step)] if isinstance(step, Pass) else self._call(step)
+            for index in _needs(step) - kept:
+                if last_uses[index] == place:
+                    self._arena.release(index)
+        return words
+
+    def _call(self, call: Call) -> list[list[int]]:
+        arena = self._arena
+        results = [arena.add(index) for index in call.results]
+        steps = self._steps_for(call)
+        if steps is None:
+            self.callbacks.append(values.InTorch(call, self._examples, arena.places))
+            return [self._control("call", len(self.callbacks) - 1)]
+        dtype = self._examples[call.results[0]].dtype if results else torch.float64
+        found = []
+        for step in steps:
+            words = [self._value_codes[step.operation], values.TYPES.index(dtype), step.length]
+            words.append(results[0] if results else 0)
+            for index in (*step.operands, None, None)[:3]:
+                words += [
+                    arena[index],
+                    int(index is not None and self._examples[index].numel() > 1),
+                ]
+            words[4] += step.offset
+            if step.operation == "gather":
+                words[7] = self._examples[step.operands[0] or 0].numel()
+            found.append(words)
+        return found
+
+    def _control(self, operation: str, argument: int) -> list[int]:
+        return [self._value_codes[operation], 0, 0, argument, 0, 0, 0, 0, 0, 0]
+
+    # Passes
+
+    def _pass(self, step: Pass) -> list[int]:
+        codes, arena = self._codes[id(step)], self._arena
+        joins = []
+        for number, call in enumerate(step.reductions):
+            reduction = call.function
+            places = [arena.add(index) for index in call.results]
+            length = self._examples[call.results[0]].numel()
+            second = places[1] if len(places) > 1 else arena.take(length)
+            operation = "max" if reduction.operation == "outside" else reduction.operation
+            joins += [
+                self._tile_codes[operation],
+                arena[self._program.index_of(reduction.p)],
+                second,
+            ]
+            joins += self._single(Single(call.results[0], reduction.per, reduction.leaves))
+            joins += [length, self._put([code.accumulators[number] for code in codes])]
+        singles = [x for code in codes for op in code.instructions for x in op.singles]
+        scopes = [x.per for x in [*singles, *(call.function for call in step.reductions)]]
+        words = [int("unit" in scopes), 1 + max([-1, *(x for c in codes for x in c.accumulators)])]
+        words.append(self._put([self._code(code, number) for number, code in enumerate(codes)]))
+        return self._control("pass", self._put([*words, len(step.reductions), self._put(joins)]))
+
+    def _single(self, single: Single) -> list[int]:
+        if single.per == "unit" and single.leaves not in self._unit_tables:
+            firsts, start = [0] * self._program.count, 0
+            for index in members(single.leaves):
+                firsts[index] = start
+                start += (self._program.rows or [])[index] or 0
+            self._unit_tables[single.leaves] = self._put(firsts)
+        table = self._unit_tables[single.leaves] if single.per == "unit" else 0
+        return [self._arena[single.value], _PER[single.per], table]
+
+    def _code(self, code: Code, number: int) -> int:
+        most_slots, most_registers, most_singles = self._limits
+        singles = {self._program.single(1.0): 0}
+        registers: dict[Any, int] = dict(code.homes)
+        free = list(range(most_registers - 1, most_slots - 1, -1))
+        last_uses = {x: place for place, op in enumerate(code.instructions) for x in op.registers}
+        words = []
+        for place, op in enumerate(code.instructions):
+            operands = [registers[x] if isinstance(x, Entry) else x for x in op.registers]
+            ended = {x for x in op.registers if isinstance(x, Entry) and last_uses[x] == place}
+            free += sorted(registers[x] for x in ended if x not in code.homes)
+            result = op.result
+            if isinstance(result, Entry):
+                if not (free or result in registers):
+                    raise UnfitError("a formula has too many values at once")
+                result = (
+                    registers[result]
+                    if result in registers
+                    else registers.setdefault(result, free.pop())
+                )
+            # An operand that is not used must still be safe to read.
+            operands += [operands[0] if operands else result] * (3 - len(operands))
+            own = [singles.setdefault(x, len(singles)) for x in op.singles]
+            words += [
+                self._tile_codes[op.operation],
+                result,
+                *operands,
+                *[*own, 0, 0][:2],
+                op.sinks,
+            ]
+        if len(singles) > most_singles or len(code.sinks) > _MOST_SINKS:
+            raise UnfitError("the formulas are too long for one pass")
+        sinks = []
+        for index, sink in enumerate(code.sinks):
+            is_told = sink.operation == "store" and index not in code.quiet_sinks
+            sinks += [self._arena[sink.condition], sink.target if is_told else -1]
+        header = [
+            int(self._working(number) == torch.float64),
+            len(code.instructions),
+            self._put(words),
+        ]
+        header += [len(singles), self._put([word for x in singles for word in self._single(x)])]
+        return self._put([*header, len(code.sinks), self._put(sinks)])
+
+
+def _needs(step: Call | Pass) -> set[int]:
+    if isinstance(step, Pass):
+        return step.needs()
+    return {*step.inputs(), *([] if step.condition is None else [step.condition])}

@@ -1,0 +1,247 @@
+/* Takes a step with a compiled program, from the trees to the next state, in one call. So Python
+ * costs a small tree little, and Ctrl-C finds the step either whole or not begun. */
+#include <stdlib.h>
+
+#include "scan.h"
+#include "state.h"
+#include "trees.h"
+
+typedef struct {
+    const Program *program;
+    PyObject *lists[MOST_SLOTS]; /* NULL for a slot that was not given */
+    PyObject *callback, *memory, *odd;
+    double *arena;
+    Operands operands;
+} Run;
+
+static Outcome flatten_slots(Run *run, PyObject *trees) {
+    PyObject *given[MOST_SLOTS], *lists[MOST_SLOTS];
+    int count = 0;
+    for (Word slot = 0; slot < run->program->slots; slot++) {
+        if (!(given[count] = PyList_GetItem(trees, slot))) return FAILED;
+        if (given[count] == Py_None) continue;
+        if (!(run->lists[slot] = lists[count++] = PyList_New(0))) return FAILED;
+    }
+    return run->lists[0] && flatten_trees(given, lists, count) ? READY : DECLINED;
+}
+
+/* The leaves */
+
+static int may_serve(PyObject *tensor, Word role) {
+    if (role & MAY_REQUIRE_GRAD ? is_computed(tensor) : requires_grad(tensor)) return 0;
+    return !(role & IS_WRITTEN && is_inference(tensor));
+}
+
+/* Describes a leaf's tensors, in the slots that its class has a use for. */
+static Outcome describe_leaf(Run *run, Word index, Word class, Leaf *leaves) {
+    const Program *program = run->program;
+    const Word *formats = AT(program, Word, program->formats_at) + class * program->slots;
+    PyObject *tensors[MOST_SLOTS];
+    for (Word slot = 0; slot < program->slots; slot++) {
+        tensors[slot] = NULL;
+        if (formats[slot] < 0) continue;
+        if (!run->lists[slot] || (tensors[slot] = PyList_GetItem(run->lists[slot], index)) == Py_None) return STALE;
+        fetch_tensors(run->lists[slot], index);
+        if (!may_serve(tensors[slot], AT(program, Word, program->roles_at)[slot])) return DECLINED;
+    }
+    int flags = 0;
+    if (!describe_alike(tensors, leaves, (size_t)program->slots, &flags) ||
+        (program->rows_at >= 0 && flags & SCATTERED_ROWS)) {
+        PyObject *number = PyLong_FromLongLong(index);
+        int status = number && (run->odd || (run->odd = PyList_New(0))) ? PyList_Append(run->odd, number) : -1;
+        Py_XDECREF(number);
+        memset(leaves, 0, (size_t)program->slots * sizeof *leaves);
+        return status < 0 ? FAILED : READY;
+    }
+    for (Word slot = 0; slot < program->slots; slot++)
+        if (tensors[slot] && (Word)leaves[slot].format != formats[slot]) return STALE;
+    const Word rows = leaves->dims > 1 ? (Word)leaves->axis : 1;
+    return program->rows_at < 0 || AT(program, Word, program->rows_at)[index] == rows ? READY : STALE;
+}
+
+/* A parameter that is listed twice keeps its state at its first place, so it must not be stepped
+ * at a later one while that is idle. These are the idle ones so far. */
+typedef struct {
+    char **data;
+    size_t count;
+} Idle;
+
+static void note_idle(const Run *run, Word index, Idle *idle) {
+    const Word role = AT(run->program, Word, run->program->roles_at)[1];
+    PyObject *param = role & IS_WRITTEN && run->lists[1] ? PyList_GetItem(run->lists[1], index) : NULL;
+    Leaf leaf;
+    int flags = 0;
+    if (param && describe_alike(&param, &leaf, 1, &flags) && leaf.size) idle->data[idle->count++] = leaf.data;
+}
+
+static Outcome gather_into(Run *run, Batch *all, Idle *idle) {
+    const Program *program = run->program;
+    Operands *operands = &run->operands;
+    Batch *batch = operands->batch;
+    for (Word index = 0; index < program->count; index++) {
+        const Word class = AT(program, Word, program->class_at)[index];
+        const int is_present = class >= 0 && PyList_GetItem(run->lists[0], index) != Py_None;
+        run->arena[program->present + index] = is_present;
+        run->arena[program->sizes + index] = 0;
+        if (!is_present) {
+            if (program->rows_at >= 0 && class >= 0 && AT(program, Word, program->rows_at)[index] >= 0) return STALE;
+            note_idle(run, index, idle);
+            continue;
+        }
+        Leaf *leaves = &all->leaves[all->count];
+        Outcome outcome = describe_leaf(run, index, class, leaves);
+        if (outcome != READY) return outcome;
+        for (size_t i = 0; i < idle->count; i++)
+            if (idle->data[i] == leaves[1].data) return DECLINED;
+        for (Word slot = 0; slot < program->slots; slot++) {
+            operands->data[all->count++] = leaves[slot].data;
+            operands->all_bytes += leaves[slot].size * format_size(leaves[slot].format);
+        }
+        run->arena[program->sizes + index] = (double)leaves->size;
+        operands->indices[batch->count] = index;
+        batch->leaves[batch->count++] = *leaves;
+        batch->size += leaves->size;
+        batch->bytes += leaves->size * format_size(leaves->format);
+    }
+    return batch->count && !run->odd && !batch_overlaps(all) ? READY : DECLINED;
+}
+
+static Outcome gather(Run *run) {
+    const size_t count = (size_t)run->program->count, tensors = count * (size_t)run->program->slots;
+    if ((size_t)PyList_Size(run->lists[0]) != count) return STALE;
+    Batch *batch = malloc(sizeof(Batch) + count * (sizeof(Leaf) + sizeof(Word)) + tensors * sizeof(char *));
+    Batch *all = malloc(sizeof(Batch) + tensors * sizeof(Leaf) + count * sizeof(char *));
+    Outcome outcome = FAILED;
+    run->operands.batch = batch;
+    if (batch && all) {
+        *batch = *all = (Batch){0};
+        run->operands.indices = (Word *)(batch->leaves + count);
+        run->operands.data = (char **)(run->operands.indices + count);
+        outcome = gather_into(run, all, &(Idle){(char **)(all->leaves + tensors), 0});
+    } else {
+        PyErr_NoMemory();
+    }
+    free(all);
+    return outcome;
+}
+
+/* The single values */
+
+static Outcome read_inputs(const Run *run, PyObject *inputs) {
+    const Vector *vectors = AT(run->program, Vector, run->program->inputs_at);
+    for (Word i = 0; i < run->program->inputs; i++) {
+        PyObject *given = PyList_GetItem(inputs, i);
+        if (!given) return FAILED;
+        if (PyFloat_Check(given) && vectors[i].length == 1) {
+            run->arena[vectors[i].value] = PyFloat_AsDouble(given);
+            continue;
+        }
+        Outcome outcome = read_tensor(given, vectors[i], run->arena, &(Type){AS_BOOL}, &(Word){0}, &(char *){NULL});
+        if (outcome != READY) return outcome;
+    }
+    return READY;
+}
+
+static PyObject *exports_of(const Run *run) {
+    const Word *values = AT(run->program, Word, run->program->exports_at);
+    PyObject *exports = PyTuple_New(run->program->exports);
+    for (Word i = 0; exports && i < run->program->exports; i++) {
+        PyObject *number = PyFloat_FromDouble(run->arena[values[i]]);
+        if (!number || PyTuple_SetItem(exports, i, number) < 0) Py_CLEAR(exports);
+    }
+    return exports;
+}
+
+/* The steps */
+
+/* Tells autograd of the writes to some slots of each class or, given none, to the first slot. */
+static int mark_written(const Run *run, const uint32_t *slots) {
+    const Word *classes = AT(run->program, Word, run->program->class_at);
+    for (Word slot = 0; slot < run->program->slots; slot++) {
+        for (size_t i = 0; run->lists[slot] && i < run->operands.batch->count; i++) {
+            const Word index = run->operands.indices[i];
+            if (slots ? !(slots[classes[index]] >> slot & 1) : slot > 0) continue;
+            fetch_tensors(run->lists[slot], index);
+            if (increment_version(PyList_GetItem(run->lists[slot], index)) < 0) return -1;
+        }
+    }
+    return 0;
+}
+
+static Outcome take_pass(Run *run, const Pass *pass) {
+    const Program *program = run->program;
+    uint32_t *slots = malloc(((size_t)program->classes + 1) * sizeof *slots), any = 0;
+    if (!slots) return PyErr_NoMemory(), FAILED;
+    for (Word class = 0; class < program->classes; class++)
+        any |= slots[class] = written_by(program, pass, class, run->arena);
+    /* The versions go first, while the tensors' headers are still in the cache. */
+    int status = any ? mark_written(run, slots) : 0;
+    free(slots);
+    Batch *batch = run->operands.batch;
+    if (any) batch->bytes = run->operands.all_bytes; /* which say how many threads are worth waking */
+    if (status == 0) RUN(status, batch, run_pass(program, pass, &run->operands, run->arena, threads));
+    return status < 0 || (status > 0 && mark_written(run, NULL) < 0) ? FAILED : READY;
+}
+
+static Outcome take_steps(Run *run) {
+    const Step *steps = AT(run->program, Step, run->program->steps_at);
+    Outcome outcome = READY;
+    for (const Step *step = steps; outcome == READY && step < steps + run->program->steps; step++) {
+        if (step->operation == VALUE_pass) {
+            outcome = take_pass(run, AT(run->program, Pass, step->result));
+        } else if (step->operation != VALUE_call) {
+            outcome = run_step(step, run->arena) ? READY : DECLINED;
+        } else {
+            PyObject *done = PyObject_CallFunction(run->callback, "LO", (long long)step->result, run->memory);
+            outcome = done ? READY : FAILED;
+            Py_XDECREF(done);
+        }
+    }
+    return outcome;
+}
+
+static Outcome make_arena(Run *run, PyObject *constants) {
+    run->memory = PyByteArray_FromStringAndSize(NULL, run->program->arena * (Py_ssize_t)sizeof(double));
+    if (!run->memory) return FAILED;
+    run->arena = (double *)PyByteArray_AsString(run->memory);
+    memcpy(run->arena, PyBytes_AsString(constants), (size_t)PyBytes_Size(constants));
+    return READY;
+}
+
+DEFINE(run) {
+    Run run = {.program = NULL};
+    State state = {.program = NULL};
+    PyObject *words, *constants, *trees, *root, *inputs, *result = NULL;
+    int overwrites;
+    if (!PyArg_ParseTuple(args, "(SSO!O)O!OO!p", &words, &constants, &PyTuple_Type, &state.keys, &run.callback,
+                          &PyList_Type, &trees, &root, &PyList_Type, &inputs, &overwrites))
+        return NULL;
+    state.program = run.program = (const Program *)PyBytes_AsString(words);
+    Outcome outcome = flatten_slots(&run, trees);
+    if (outcome == DECLINED) result = Py_NewRef(Py_NotImplemented);
+    if (outcome == READY) outcome = make_arena(&run, constants);
+    if (outcome == READY) outcome = read_state(&state, root, run.arena, overwrites);
+    if (outcome == READY) outcome = read_inputs(&run, inputs);
+    if (outcome == READY) outcome = gather(&run);
+    if (outcome == READY) outcome = take_steps(&run);
+    if (outcome == READY) {
+        PyObject *next = write_state(&state, run.arena, overwrites);
+        result = next ? Py_BuildValue("NN", next, exports_of(&run)) : NULL;
+    } else if (outcome != FAILED && !result) {
+        result = Py_NewRef(outcome == STALE ? Py_False : run.odd ? run.odd : Py_None);
+    }
+    release_state(&state);
+    for (int slot = 0; slot < MOST_SLOTS; slot++) Py_XDECREF(run.lists[slot]);
+    Py_XDECREF(run.memory);
+    Py_XDECREF(run.odd);
+    free(run.operands.batch);
+    return result;
+}
+
+#define AS_TEXT(name) #name " "
+
+DEFINE(operations) {
+    (void)args;
+    return Py_BuildValue("ssiii", VALUE_OPERATIONS(AS_TEXT), TILE_OPERATIONS(AS_TEXT), MOST_SLOTS,
+                         MOST_REGISTERS, MOST_SINGLES);
+}

@@ -1,0 +1,32 @@
+/* Reads a program's fields from a nested state, and writes them back. */
+#ifndef GRADRAIL_STATE_H
+#define GRADRAIL_STATE_H
+
+#include "functions.h"
+#include "program.h"
+
+/* Why a step cannot be taken. Nothing has been written in any of these cases. */
+typedef enum { FAILED = -1, READY, DECLINED, STALE } Outcome;
+
+typedef struct {
+    PyObject *tensor;
+    char *data;
+} Held;
+
+typedef struct {
+    const Program *program;
+    PyObject *keys;
+    PyObject **containers, **copies; /* a copy belongs to its parent's, and the first to us */
+    Held *fields;
+} State;
+
+/* Fills a vector of the arena from a small CPU tensor of any Type. */
+Outcome read_tensor(PyObject *tensor, Vector vector, double *arena, Type *type, Word *dims, char **data);
+
+/* `state` must start as zeros but for the first two members, and be released whatever happens. */
+Outcome read_state(State *state, PyObject *root, double *arena, int overwrites);
+/* The next state. Unless it `overwrites`, that has new tensors and containers where it differs. */
+PyObject *write_state(State *state, const double *arena, int overwrites);
+void release_state(State *state);
+
+#endif

@@ -1,0 +1,180 @@
+/* One pass of a program: each piece goes through its class's code, and the results are joined. */
+#include <math.h>
+#include <stdlib.h>
+
+#include "kernels.h"
+#include "sweep.h"
+
+/* The instructions of a Code whose sinks are active. Those on tiles are from `first` to `end`. */
+typedef struct {
+    const Code *code;
+    const Instruction *start, *first, *end, *stop;
+    size_t registers;
+} Active;
+
+typedef struct {
+    const Program *program;
+    const Pass *pass;
+    const Operands *operands;
+    const double *arena;
+    const Active *active;     /* for each class */
+    const size_t *first_rows; /* for each leaf, where pieces go by unit */
+    Norm *accumulators;       /* by piece, then by accumulator */
+    char *wrote;              /* for each piece, whether a `piece_hold` did */
+} Job;
+
+static const Code *code_for(const Program *program, const Pass *pass, Word class) {
+    return AT(program, Code, AT(program, Word, pass->codes_at)[class]);
+}
+
+static Word class_of(const Program *program, const Operands *operands, size_t leaf) {
+    return AT(program, Word, program->class_at)[operands->indices[leaf]];
+}
+
+uint32_t written_by(const Program *program, const Pass *pass, Word class, const double *arena) {
+    const Code *code = code_for(program, pass, class);
+    const Sink *sinks = AT(program, Sink, code->sinks_at);
+    uint32_t slots = 0;
+    for (Word k = 0; k < code->sinks; k++)
+        if (sinks[k].slot >= 0 && holds(arena, sinks[k].condition)) slots |= 1u << sinks[k].slot;
+    return slots;
+}
+
+/* Copies the active instructions to `free`. */
+static Active activate(const Program *program, const Code *code, const double *arena, Instruction *free) {
+    const Instruction *all = AT(program, Instruction, code->instructions_at);
+    Active active = {code, free, free, free, free, 0};
+    Word sinks = 0;
+    for (Word k = 0; k < code->sinks; k++)
+        sinks |= (Word)holds(arena, AT(program, Sink, code->sinks_at)[k].condition) << k;
+    for (const Instruction *op = all; op < all + code->instructions; op++) {
+        if (!(op->sinks & sinks)) continue;
+        *free++ = *op;
+        active.stop = free;
+        if (op->operation <= TILE_piece_norm) active.end = free;
+        if (op->operation == TILE_piece_norm) active.first = free;
+        if (op->operation < TILE_norm && op->result >= MOST_SLOTS + (Word)active.registers)
+            active.registers = (size_t)op->result - MOST_SLOTS + 1;
+    }
+    return active;
+}
+
+static Word position_of(const Program *program, const Single *single, Word index, size_t row) {
+    if (single->per == PER_TREE) return single->value;
+    if (single->per == PER_LEAF) return single->value + index;
+    return single->value + AT(program, Word, single->first_at)[index] + (Word)row;
+}
+
+static void run_on_piece(const Job *job, const Tiles *tiles, const Instruction *op, const Piece *piece) {
+    const Format format = (Format)tiles->formats[op->a];
+    const double s = tiles->singles[op->s], t = tiles->singles[op->t];
+    char *data = tiles->data[op->a];
+    if (op->operation == TILE_piece_norm) {
+        tiles->accumulators[op->result] = norm_of_run(format, data, piece->size, s);
+    } else if (op->operation == TILE_piece_hold) {
+        job->wrote[piece->slot] = (char)clamp_run(format, data, data, piece->size, s, t);
+        if (op->result >= 0) tiles->accumulators[op->result].total = job->wrote[piece->slot];
+    } else {
+        scale_run(format, data, data, piece->size, op->operation == TILE_piece_zero ? 0 : s, t);
+    }
+}
+
+static void visit(void *data, const Piece *piece) {
+    const Job *job = data;
+    const Program *program = job->program;
+    const Word class = class_of(program, job->operands, piece->leaf);
+    const Active *active = &job->active[class];
+    const size_t slots = (size_t)program->slots;
+    Norm *accumulators = job->accumulators + piece->slot * (size_t)job->pass->accumulators;
+    if (active->start == active->stop) return;
+
+    const Word *formats = AT(program, Word, program->formats_at) + (size_t)class * slots;
+    const size_t start = piece->offset / format_size((Format)formats[0]);
+    char *pointers[MOST_SLOTS];
+    for (size_t k = 0; k < slots; k++) {
+        char *whole = job->operands->data[piece->leaf * slots + k];
+        pointers[k] = whole ? whole + start * format_size((Format)formats[k]) : NULL;
+    }
+    const Single *places = AT(program, Single, active->code->singles_at);
+    const size_t row = job->first_rows ? piece->row - job->first_rows[piece->leaf] : 0;
+    double singles[MOST_SINGLES];
+    for (Word k = 0; k < active->code->singles; k++)
+        singles[k] = job->arena[position_of(program, &places[k], job->operands->indices[piece->leaf], row)];
+
+    const Tiles tiles = {active->first, active->end, pointers, formats, singles, accumulators,
+                         slots, (size_t)active->code->singles, active->registers};
+    for (const Instruction *op = active->start; op < active->first; op++) run_on_piece(job, &tiles, op, piece);
+    for (const Instruction *op = active->first; op < active->end; op++)
+        if (op->operation == TILE_max) accumulators[op->result].total = -INFINITY;
+    if (active->first < active->end) kernels[active->code->is_double ? F64 : F32].tiles(&tiles, piece->size);
+    for (const Instruction *op = active->end; op < active->stop; op++) run_on_piece(job, &tiles, op, piece);
+}
+
+/* Until a maximum is finished, its `second` says whether it has met an entry. */
+static void join_piece(const Join *join, Norm piece, double p, double *first, double *second) {
+    if (join->operation == TILE_norm) {
+        Norm both = *first == 0 ? piece : join_norms((Norm){*first, *second}, piece, p);
+        *first = both.magnitude;
+        *second = both.total;
+    } else if (join->operation == TILE_sum) {
+        *first += piece.total;
+    } else {
+        *first = *second != 0 && (isnan(*first) || *first > piece.total) ? *first : piece.total;
+        *second = 1;
+    }
+}
+
+static void join_pieces(const Job *job, const Join *join, Per per, double *arena) {
+    const Program *program = job->program;
+    const Batch *batch = job->operands->batch;
+    const size_t width = (size_t)job->pass->accumulators;
+    const double p = arena[join->p];
+    double *firsts = arena + join->result.value, *seconds = arena + join->second;
+    for (Word i = 0; i < join->length; i++) firsts[i] = seconds[i] = 0;
+    const Norm *next = job->accumulators;
+    for (size_t leaf = 0; leaf < batch->count; leaf++) {
+        const Word own = AT(program, Word, join->accumulators_at)[class_of(program, job->operands, leaf)];
+        const size_t rows = rows_of(&batch->leaves[leaf], per);
+        const size_t pieces = pieces_per_row(batch, &batch->leaves[leaf], per);
+        for (size_t row = 0; own >= 0 && row < rows; row++) {
+            Word i = position_of(program, &join->result, job->operands->indices[leaf], row) - join->result.value;
+            for (size_t k = 0; k < pieces; k++)
+                join_piece(join, next[(row * pieces + k) * width + (size_t)own], p, &firsts[i], &seconds[i]);
+        }
+        next += rows * pieces * width;
+    }
+    for (Word i = 0; join->operation == TILE_norm && i < join->length; i++)
+        report_norm((Norm){firsts[i], seconds[i]}, p, &firsts[i], &seconds[i]);
+}
+
+int run_pass(const Program *program, const Pass *pass, const Operands *operands, double *arena, int threads) {
+    const Batch *batch = operands->batch;
+    const Per per = pass->by_unit ? PER_UNIT : PER_TREE;
+    const size_t pieces = count_pieces(batch, per), classes = (size_t)program->classes;
+    size_t instructions = 0;
+    for (Word class = 0; class < program->classes; class++)
+        instructions += (size_t)code_for(program, pass, class)->instructions;
+    const size_t accumulators = pieces * (size_t)pass->accumulators, rows = pass->by_unit ? batch->count : 0;
+    Norm *memory = calloc(1, accumulators * sizeof(Norm) + instructions * sizeof(Instruction) +
+                                 classes * sizeof(Active) + rows * sizeof(size_t) + pieces + 1);
+    if (!memory) return -1;
+    Instruction *spare = (Instruction *)(memory + accumulators);
+    Active *active = (Active *)(spare + instructions);
+    size_t *first_rows = (size_t *)(active + classes);
+    const Job job = {program, pass, operands, arena, active, rows ? first_rows : NULL, memory,
+                     (char *)(first_rows + rows)};
+
+    int has_work = 0;
+    for (Word class = 0; class < program->classes; class++) {
+        active[class] = activate(program, code_for(program, pass, class), arena, spare);
+        has_work |= active[class].stop != spare;
+        spare += active[class].stop - spare;
+    }
+    for (size_t leaf = 1; leaf < rows; leaf++)
+        first_rows[leaf] = first_rows[leaf - 1] + rows_of(&batch->leaves[leaf - 1], per);
+    if (has_work) sweep(batch, per, visit, (void *)&job, threads);
+    for (Word k = 0; k < pass->joins; k++) join_pieces(&job, AT(program, Join, pass->joins_at) + k, per, arena);
+    int wrote = memchr(job.wrote, 1, pieces) != NULL;
+    free(memory);
+    return wrote;
+}

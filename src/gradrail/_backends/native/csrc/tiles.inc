@@ -1,0 +1,136 @@
+/* The interpreter of instructions on entries, for one working format: REAL is float or double.
+ *
+ * It takes a tile of entries through all the instructions before it starts the next. The tile stays
+ * in the L1 cache, so memory is streamed once, however long the formula is. */
+
+#define MATH(name) _Generic((REAL)0, float: name##f, double: name)
+
+#define EACH(name, expression)                              \
+    case TILE_##name:                                       \
+        INDEPENDENT                                         \
+        for (size_t i = 0; i < n; i++) {                    \
+            const REAL x = a[i], y = b[i], z = c[i];        \
+            (void)x, (void)y, (void)z;                      \
+            out[i] = (REAL)(expression);                    \
+        }                                                   \
+        break
+
+#define CONVERT(format, To, From, expression)                    \
+    case format:                                                 \
+        INDEPENDENT                                              \
+        for (size_t i = 0; i < n; i++) {                         \
+            const From x = ((const From *)(const void *)a)[i];   \
+            ((To *)(void *)out)[i] = (To)(expression);           \
+        }                                                        \
+        break
+
+TARGET static ALWAYS_INLINE void NAME(run_tile)(const Tiles *job, char *const *registers,
+                                                const REAL *singles, size_t n) {
+    for (const Instruction *op = job->first; op < job->end; op++) {
+        REAL *out = (REAL *)registers[op->operation < TILE_norm ? op->result : 0];
+        const REAL *a = (REAL *)registers[op->a], *b = (REAL *)registers[op->b];
+        const REAL *c = (REAL *)registers[op->c], s = singles[op->s], t = singles[op->t];
+        switch ((TileOperation)op->operation) {
+            EACH(copy, x);
+            EACH(fill, s);
+            EACH(add, x + y);
+            EACH(sub, x - y);
+            EACH(mul, x * y);
+            EACH(div, x / y);
+            EACH(pow, MATH(pow)(x, y));
+            EACH(atan2, MATH(atan2)(x, y));
+            EACH(maximum, (x != x) | (x > y) ? x : y);
+            EACH(minimum, (x != x) | (x < y) ? x : y);
+            EACH(lt, x < y);
+            EACH(le, x <= y);
+            EACH(eq, x == y);
+            EACH(ne, x != y);
+            EACH(logical_and, (x != 0) & (y != 0));
+            EACH(logical_or, (x != 0) | (y != 0));
+            EACH(where, x != 0 ? y : z);
+            EACH(abs, MATH(fabs)(x));
+            EACH(sign, (x > 0) - (x < 0));
+            EACH(sqrt, MATH(sqrt)(x));
+            EACH(exp, MATH(exp)(x));
+            EACH(log, MATH(log)(x));
+            EACH(tanh, MATH(tanh)(x));
+            EACH(isfinite, MATH(fabs)(x) < (REAL)INFINITY);
+            EACH(hold, (s > x ? s : x) > t ? t : (s > x ? s : x));
+            EACH(scale, x * s * t);
+            EACH(a_times_s, x * s);
+            EACH(a_plus_s, x + s);
+            EACH(a_over_s, x / s);
+            EACH(as_plus_bt, x * s + y * t);
+            EACH(as_plus_btc, x * s + y * t * z);
+            EACH(a_over_root, x / (MATH(sqrt)(y + s) + t));
+        case TILE_load:
+            switch ((Format)job->formats[op->a]) {
+                CONVERT(F32, REAL, float, x);
+                CONVERT(BF16, REAL, uint16_t, widen_bf16(x));
+                CONVERT(F16, REAL, uint16_t, widen_f16(x));
+            default: break;
+            }
+            break;
+        case TILE_store:
+            switch ((Format)job->formats[op->result]) {
+                CONVERT(F32, float, REAL, x);
+                CONVERT(F64, double, REAL, x);
+                CONVERT(BF16, uint16_t, REAL, narrow_bf16(without_payload((float)x)));
+                CONVERT(F16, uint16_t, REAL, narrow_f16((float)x));
+            default: break;
+            }
+            break;
+        case TILE_narrow: /* to the format in place of `b` */
+            switch ((Format)op->b) {
+                CONVERT(F32, REAL, REAL, (float)x);
+                CONVERT(BF16, REAL, REAL, widen_bf16(narrow_bf16(without_payload((float)x))));
+                CONVERT(F16, REAL, REAL, widen_f16(narrow_f16((float)x)));
+            default: break;
+            }
+            break;
+        case TILE_norm: {
+            const double p = job->singles[op->s];
+            const Norm own = norm_of_run(sizeof(REAL) == 8 ? F64 : F32, a, n, p);
+            job->accumulators[op->result] = join_norms(job->accumulators[op->result], own, p);
+            break;
+        }
+        case TILE_sum: job->accumulators[op->result].total += NAME(total)(a, n); break;
+        case TILE_max: {
+            double *top = &job->accumulators[op->result].total;
+            for (size_t i = 0; i < n; i++) *top = isnan(*top) || *top > a[i] ? *top : a[i];
+            break;
+        }
+        case TILE_outside: {
+            int found = 0;
+            for (size_t i = 0; i < n; i++) found |= (a[i] < s) | (a[i] > t);
+            if (found) job->accumulators[op->result].total = 1;
+            break;
+        }
+        default: break;
+        }
+    }
+}
+
+TARGET static void NAME(tiles)(const Tiles *job, size_t size) {
+    _Alignas(64) REAL scratch[MOST_REGISTERS - MOST_SLOTS][TILE];
+    REAL singles[MOST_SINGLES];
+    char *registers[MOST_REGISTERS];
+    size_t widths[MOST_SLOTS];
+    for (size_t k = 0; k < job->single_count; k++) singles[k] = (REAL)job->singles[k];
+    for (size_t k = 0; k < job->slots; k++) {
+        registers[k] = job->data[k];
+        widths[k] = job->data[k] ? TILE * format_size((Format)job->formats[k]) : 0;
+    }
+    for (size_t k = 0; k < job->registers; k++) registers[MOST_SLOTS + k] = (char *)scratch[k];
+    for (; size >= TILE; size -= TILE) {
+        for (size_t k = 0; k < job->slots; k++) fetch_tile(registers[k], widths[k]);
+        NAME(run_tile)(job, registers, singles, TILE);
+        for (size_t k = 0; k < job->slots; k++)
+            if (widths[k]) registers[k] += widths[k];
+    }
+    if (size) NAME(run_tile)(job, registers, singles, size);
+}
+
+#undef MATH
+#undef EACH
+#undef CONVERT

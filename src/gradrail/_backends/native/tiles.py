@@ -1,0 +1,278 @@
+"""Turns a pass into the extension's instructions on tiles of entries (csrc/tiles.inc).
+
+Leaves that take the same way through the program, in the same dtypes, are a *class* and share code.
+"""
+
+from __future__ import annotations
+
+from collections import Counter
+from typing import Any, NamedTuple
+
+import torch
+
+from gradrail._base.checks import COMMON_DTYPES
+from gradrail._program.entries import Entry, Graph, Single, reachable
+from gradrail._program.passes import Pass
+from gradrail._program.program import UPDATES, Program
+
+_RENAMED = {"clamp_min": "maximum", "clamp_max": "minimum"}
+_REFLECTED = {"gt": "lt", "ge": "le"}
+
+
+class Instruction(NamedTuple):
+    """As in csrc/program.h, but with entries for registers.
+
+    Attributes:
+        result: The entry that it computes, or else a slot or an accumulator.
+    """
+
+    operation: str
+    result: Any
+    registers: tuple[Any, ...] = ()
+    singles: tuple[Single, ...] = ()
+    sinks: int = 0
+
+
+class Sink(NamedTuple):
+    """A store or a reduction. `target` is its slot, or the p of its norm."""
+
+    operation: str
+    entry: Entry
+    condition: int | None
+    target: Any
+
+
+class Code:
+    """What one pass does to the class of the leaf at `index`.
+
+    Attributes:
+        accumulators: For each of the pass's reductions, which accumulator has this class's share.
+        homes: The entries that live in a slot's own memory, and not in scratch.
+    """
+
+    def __init__(self, program: Program, step: Pass, index: int, working: torch.dtype) -> None:
+        self._program = program
+        self._index = index
+        self._working = working
+        self._graph = Graph()
+        self._one = program.single(1.0)
+        self.sinks: list[Sink] = []
+        self.accumulators: list[int] = []
+        self._collect_sinks(step)
+        self.homes: dict[Entry, int] = {}
+        self.quiet_sinks: set[int] = set()  # the stores that say for themselves if they wrote
+        self.instructions = self._instructions()
+
+    # What this class has to compute
+
+    def _collect_sinks(self, step: Pass) -> None:
+        bit = 1 << self._index
+        reductions = [call.function for call in step.reductions]
+        own = self._specialized([x.entry for x in [*reductions, *step.stores] if x.leaves & bit])
+        for call, reduction in zip(step.reductions, reductions, strict=True):
+            if not reduction.leaves & bit:
+                self.accumulators.append(-1)
+                continue
+            sink = Sink(reduction.operation, own[reduction.entry], call.condition, reduction.p)
+            sink = next((x for x in self.sinks if x == sink._replace(condition=None)), sink)
+            if sink not in self.sinks:
+                self.sinks.append(sink)
+            self.accumulators.append(self.sinks.index(sink))
+        for store in [store for store in step.stores if store.leaves & bit]:
+            entry = own[store.entry]
+            if entry.operation == "narrow" and entry.detail == self._dtype(store.slot):
+                entry = entry.operands[0]  # the store rounds it anyway
+            if (entry.operation, entry.detail) != ("load", store.slot):
+                self.sinks.append(Sink("store", entry, store.condition, store.slot))
+
+    def _dtype(self, slot: int) -> torch.dtype:
+        return self._program.dtypes[slot][self._index]
+
+    def _specialized(self, roots: list[Entry]) -> dict[Entry, Entry]:
+        """The entries as they are for this class, without choices by leaf or needless rounding."""
+        own: dict[Entry, Entry] = {}
+        for entry in reachable(roots):
+            operands = [own[x] if isinstance(x, Entry) else x for x in entry.operands]
+            own[entry] = self._simplified(entry.operation, operands, entry.detail)
+        return own
+
+    def _simplified(self, operation: str, operands: list[Any], detail: Any) -> Entry:
+        graph = self._graph
+        if operation == "either":
+            chosen = (x for x, own in zip(operands, detail, strict=True) if own >> self._index & 1)
+            return next(chosen, graph.zero)
+        if operation == "narrow":
+            detail = self._program.rounded_to[self._index]
+            source = operands[0]
+            is_stored = source.operation == "load" and self._dtype(source.detail) == detail
+            if is_stored or detail == self._working or source.operation in ("hold", "narrow"):
+                return source
+        if operation == "mul" and graph.zero in operands:
+            return graph.zero
+        if operation == "add" and graph.zero in operands:
+            other = operands[1] if operands[0] is graph.zero else operands[0]
+            return other if isinstance(other, Entry) else graph.entry("fill", other)
+        if operation == "kept":
+            return graph.entry("where", operands[1], operands[0], graph.zero)
+        if operation in _REFLECTED:
+            return graph.entry(_REFLECTED[operation], *operands[::-1])
+        return graph.entry(_RENAMED.get(operation, operation), *operands, detail=detail)
+
+    # Choosing instructions
+
+    def _instructions(self) -> list[Instruction]:
+        before: list[Instruction] = []
+        after: list[Instruction] = []
+        on_tiles = dict(enumerate(self.sinks))
+        for number, sink in enumerate(self.sinks):
+            whole = self._on_a_whole_piece(number, sink, on_tiles) if number in on_tiles else None
+            if whole:
+                del on_tiles[number]
+                (before if whole.operation == "piece_norm" else after).append(whole)
+        return before + self._on_tiles(on_tiles) + after
+
+    def _on_a_whole_piece(
+        self, number: int, sink: Sink, rest: dict[int, Sink]
+    ) -> Instruction | None:
+        """One instruction on a slot's own memory needs no tiles, and streams faster without."""
+        entry, bit = sink.entry, 1 << number
+        if sink.operation == "norm" and entry.operation == "load":
+            p = self._program.single(sink.target)
+            return Instruction("piece_norm", number, (entry.detail,), (p,), bit)
+        if sink.operation != "store":
+            return None
+        if entry is self._graph.zero:
+            return Instruction("piece_zero", -1, (sink.target,), (), bit)
+        if not entry.operands or entry.operands[0] is not self._graph.entry(
+            "load", detail=sink.target
+        ):
+            return None
+        if entry.operation == "scale":
+            return Instruction("piece_scale", -1, (sink.target,), entry.operands[1:], bit)
+        if entry.operation != "hold" or sink.target != UPDATES:
+            return None
+        report = Sink("outside", entry, sink.condition, 2.0)
+        accumulator = next((key for key, other in rest.items() if other == report), -1)
+        rest.pop(accumulator, None)
+        self.quiet_sinks.add(number)
+        return Instruction("piece_hold", accumulator, (sink.target,), entry.operands[1:], bit)
+
+    def _on_tiles(self, sinks: dict[int, Sink]) -> list[Instruction]:
+        last = [self._for_a_sink(number, sink) for number, sink in sinks.items()]
+        entries = reachable(op.registers[0] for op in last)
+        self._uses = Counter(x for entry in entries for x in entry.operands)
+        self._uses.update(op.registers[0] for op in last)
+        masks: Counter[Entry] = Counter()
+        for op in last:
+            masks[op.registers[0]] |= op.sinks
+        found = []
+        for entry in reversed(entries):
+            if entry.operation == "load" and self._dtype(entry.detail) == self._working:
+                self.homes[entry] = entry.detail
+            elif masks[entry]:
+                found += self._with_fills(self._chosen(entry)._replace(sinks=masks[entry]), masks)
+        return self._with_stores(found[::-1], last)
+
+    def _for_a_sink(self, number: int, sink: Sink) -> Instruction:
+        if sink.operation == "outside":
+            source, *bounds = sink.entry.operands
+            return Instruction("outside", number, (source,), tuple(bounds), 1 << number)
+        if sink.operation == "store":
+            return Instruction("store", sink.target, (sink.entry,), (), 1 << number)
+        p = self._program.single(sink.target)
+        return Instruction(sink.operation, number, (sink.entry,), (p,), 1 << number)
+
+    def _with_fills(self, op: Instruction, masks: Counter[Entry]) -> list[Instruction]:
+        """An instruction and, after it, those that spread its single values over registers."""
+        fills = []
+        registers = []
+        for operand in op.registers:
+            if isinstance(operand, Single):
+                fills.append(
+                    Instruction("fill", Entry("fill", (), None, 0), (), (operand,), op.sinks)
+                )
+                operand = fills[-1].result
+            elif isinstance(operand, Entry):
+                masks[operand] |= op.sinks
+            registers.append(operand)
+        return [op._replace(registers=tuple(registers)), *fills]
+
+    def _chosen(self, entry: Entry) -> Instruction:
+        """The instruction for an entry, which may take in operands that nothing else uses."""
+        operation, operands = entry.operation, entry.operands
+        if operation == "zero":
+            return Instruction("fill", entry, (), (self._program.single(0.0),))
+        if operation == "load":
+            return Instruction("load", entry, (entry.detail,))
+        if operation == "narrow":
+            return Instruction("narrow", entry, (operands[0], COMMON_DTYPES.index(entry.detail)))
+        if operation in ("scale", "hold"):
+            return Instruction(operation, entry, operands[:1], operands[1:])
+        if operation == "fill":
+            return Instruction("fill", entry, (), operands)
+        with_single = {"add": "a_plus_s", "mul": "a_times_s", "div": "a_over_s"}.get(operation)
+        if with_single and isinstance(operands[0], Entry) and isinstance(operands[1], Single):
+            return Instruction(with_single, entry, operands[:1], operands[1:])
+        if operation == "add":
+            return self._sum(entry)
+        if operation == "div":
+            root, outer = self._split(operands[1], "add", 0.0)
+            if self._is_private(root, "sqrt"):
+                square, inner = self._split(root.operands[0], "add", 0.0)
+                return Instruction("a_over_root", entry, (operands[0], square), (inner, outer))
+        return Instruction(operation, entry, operands)
+
+    def _sum(self, entry: Entry) -> Instruction:
+        terms = [self._split(x, "mul", 1.0) for x in entry.operands]
+        for (a, s), (b, t) in (terms, terms[::-1]):
+            if self._is_private(b, "mul") and all(isinstance(x, Entry) for x in b.operands):
+                first, second = b.operands
+                if t == self._one:
+                    first, t = self._split(first, "mul", 1.0)
+                return Instruction("as_plus_btc", entry, (a, first, second), (s, t))
+        (a, s), (b, t) = terms
+        return Instruction("as_plus_bt", entry, (a, b), (s, t))
+
+    def _is_private(self, entry: Any, operation: str) -> bool:
+        return isinstance(entry, Entry) and entry.operation == operation and self._uses[entry] == 1
+
+    def _split(self, entry: Any, operation: str, neutral: float) -> tuple[Any, Single]:
+        """An entry as another one, and a single value that `operation` puts on that."""
+        if self._is_private(entry, operation) and isinstance(entry.operands[1], Single):
+            return entry.operands[0], entry.operands[1]
+        return entry, self._program.single(neutral)
+
+    # Stores
+
+    def _with_stores(self, found: list[Instruction], last: list[Instruction]) -> list[Instruction]:
+        """Lets an instruction write straight to its slot, where nothing needs what was there."""
+        places = {op.result: place for place, op in enumerate(found)}
+        ending = []
+        for op in last:
+            entry, slot = op.registers[0], op.result
+            is_direct = (
+                op.operation == "store"
+                and entry in places
+                and entry not in self.homes
+                and self._dtype(slot) == self._working
+                and len(self._conditions(found[places[entry]].sinks)) == 1
+                and not any(self._reads(x, slot) for x in [*found[places[entry] + 1 :], *last])
+            )
+            if is_direct:
+                self.homes[entry] = slot
+            else:
+                ending.append(op)
+        # A store may need what another is about to overwrite.
+        stored = [op.result for op in ending if op.operation == "store"]
+        for place, op in enumerate(ending):
+            if any(self._reads(op, slot) for slot in stored):
+                copy = Entry("copy", (), None, 0)
+                found.append(Instruction("copy", copy, op.registers, (), op.sinks))
+                ending[place] = op._replace(registers=(copy,))
+        return found + ending
+
+    def _conditions(self, sinks: int) -> set[int | None]:
+        return {x.condition for number, x in enumerate(self.sinks) if sinks >> number & 1}
+
+    def _reads(self, op: Instruction, slot: int) -> bool:
+        return self._graph.entry("load", detail=slot) in op.registers

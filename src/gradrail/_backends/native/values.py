@@ -1,0 +1,156 @@
+"""Turns the calls on a tape into the extension's steps on single values (csrc/values.c)."""
+
+from __future__ import annotations
+
+from typing import Any, NamedTuple
+
+import numpy as np
+import torch
+from torch import Tensor
+
+from gradrail._base.torch_internals import assert_later
+from gradrail._program.program import Program
+from gradrail._program.tape import Call, Ref, mapped, parts_of
+
+# In the order of `Type` in csrc/program.h.
+TYPES = torch.float64, torch.float32, torch.int64, torch.bool
+
+_OF_ONE = "neg abs sign sqrt exp log log2 cos tanh floor ceil trunc isfinite isnan logical_not"
+_OF_TWO = "add sub mul div pow remainder maximum minimum lt le eq ne logical_and logical_or"
+_ARITIES = dict.fromkeys(_OF_ONE.split(), 1) | dict.fromkeys(_OF_TWO.split(), 2) | {"where": 3}
+_REFLECTED = {"gt": "lt", "ge": "le", "rsub": "sub", "rdiv": "div", "rpow": "pow"}
+_SYNONYMS = {"truediv": "div", "rtruediv": "rdiv", "mod": "remainder", "max": "amax", "min": "amin"}
+_ON_FLAGS = {"and": "logical_and", "or": "logical_or", "invert": "logical_not"}
+_COPIES = {"to", "float", "double", "long", "bool", "detach", "clone", "reshape", "view", "squeeze"}
+_FOLDS = {"sum", "mean", "amax", "amin", "any", "all"}
+
+
+class Step(NamedTuple):
+    """An operation whose operands are values on the tape. It writes to its call's result.
+
+    Attributes:
+        length: Over how many entries it runs.
+        offset: Where it starts in its first operand.
+    """
+
+    operation: str
+    length: int
+    operands: tuple[int | None, ...]
+    offset: int = 0
+
+
+def steps_for(call: Call, program: Program) -> list[Step] | None:
+    """The steps that do what a call does, or None if only torch can."""
+    if call.function is assert_later:
+        return [Step("require", 1, (_index(call.args[0], program), call.condition))]
+    examples = program.tape.examples
+    if len(call.results) != 1 or examples[call.results[0]].dtype not in TYPES:
+        return None
+    result = call.results[0]
+    length = examples[result].numel()
+    name = call.function.__name__.strip("_")
+    name = _SYNONYMS.get(name, name)
+    if examples[result].dtype == torch.bool:
+        name = _ON_FLAGS.get(name.removeprefix("bitwise_").replace("not", "invert"), name)
+    args = call.args
+    if call.function is Tensor.where and len(args) == 3:
+        args = args[1], args[0], args[2]
+    if not (args and _is_an_operand(args[0])):
+        return None
+    first = _index(args[0], program)
+    if name in _COPIES and examples[first].numel() == length:
+        is_a_cast_of_bits = name == "view" and examples[first].dtype != examples[result].dtype
+        return None if is_a_cast_of_bits else [Step("copy", length, (first,))]
+    if name == "clamp":
+        return _clamp(call, first, program)
+    if call.kwargs:
+        return None
+    if name in _FOLDS and length == 1 and not any(map(_is_a_tensor, args[1:])):
+        return _fold(name, first, result, program)
+    if examples[first].dim() == 1 and name == "getitem" and type(args[1]) is int:
+        return [Step("copy", 1, (first,), args[1] % examples[first].numel())]
+    if examples[first].dim() == 1 and name == "gather":
+        return [Step("gather", length, (first, _index(args[2], program), call.condition))]
+    if not all(map(_is_an_operand, args)):
+        return None
+    operands = tuple(_index(x, program) for x in args)
+    if name == "square":
+        name, operands = "mul", operands * 2
+    elif name == "reciprocal":
+        name, operands = "div", (program.index_of(1.0), first)
+    elif name in _REFLECTED:
+        name, operands = _REFLECTED[name], operands[::-1]
+    fits = _ARITIES.get(name) == len(operands) and _broadcast(operands, length, program)
+    return [Step(name, length, operands)] if fits else None
+
+
+def _is_a_tensor(given: Any) -> bool:
+    return isinstance(given, (Ref, Tensor))
+
+
+def _is_an_operand(given: Any) -> bool:
+    return _is_a_tensor(given) or isinstance(given, (int, float))
+
+
+def _index(given: Any, program: Program) -> int:
+    return given.index if isinstance(given, Ref) else program.index_of(given)
+
+
+def _broadcast(operands: tuple[int, ...], length: int, program: Program) -> bool:
+    return all(program.tape.examples[index].numel() in (1, length) for index in operands)
+
+
+def _fold(name: str, first: int, result: int, program: Program) -> list[Step]:
+    count = program.tape.examples[first].numel()
+    if name != "mean":
+        return [Step(name, count, (first,))]
+    return [Step("sum", count, (first,)), Step("div", 1, (result, program.index_of(count)))]
+
+
+def _clamp(call: Call, first: int, program: Program) -> list[Step] | None:
+    bounds = dict(zip(("min", "max"), call.args[1:], strict=False)) | call.kwargs
+    result = call.results[0]
+    length = program.tape.examples[result].numel()
+    steps = []
+    for key, operation in [("min", "maximum"), ("max", "minimum")]:
+        if bounds.get(key) is not None:
+            operands = first, _index(bounds[key], program)
+            if not _broadcast(operands, length, program):
+                return None
+            steps.append(Step(operation, length, operands))
+            first = result
+    return steps
+
+
+class InTorch:
+    """A call that the extension has no step for, and hands back between its passes.
+
+    Args:
+        places: Where each value that it reads or writes is in the arena.
+    """
+
+    def __init__(self, call: Call, examples: list[Tensor], places: dict[int, int]) -> None:
+        self._call = call
+        self._condition = None if call.condition is None else places[call.condition]
+        self._forms = {
+            index: (slice(places[index], places[index] + examples[index].numel()), examples[index])
+            for index in [*call.inputs(), *call.results]
+        }
+
+    def __call__(self, memory: bytearray) -> None:
+        arena = np.frombuffer(memory)
+        if self._condition is not None and not arena[self._condition]:
+            return
+
+        def read(given: Any) -> Any:
+            if not isinstance(given, Ref):
+                return given
+            span, example = self._forms[given.index]
+            return torch.from_numpy(arena[span]).view(example.shape).to(example.dtype)
+
+        args, kwargs = mapped(read, (self._call.args, self._call.kwargs))
+        results = [
+            x for x in parts_of(self._call.function(*args, **kwargs)) if isinstance(x, Tensor)
+        ]
+        for index, result in zip(self._call.results, results, strict=True):
+            arena[self._forms[index][0]] = result.reshape(-1).double().numpy()

@@ -1,0 +1,88 @@
+"""A rule's hyperparameters, and the values that they have at a step."""
+
+from __future__ import annotations
+
+from collections.abc import Mapping
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from gradrail._base import trees
+from gradrail._base.numbers import Number
+from gradrail._core.hyperparameters import (
+    Hyperparameter,
+    HyperparameterTree,
+    Schedulable,
+    is_tree,
+    where_selected,
+)
+from gradrail._core.labels import Labels, Mask, as_bool
+from gradrail._tensors.arithmetic import product
+
+
+class Arguments:
+    """What `Rule` makes of its `hyperparameters`, `ranges` and `per_leaf`.
+
+    Attributes:
+        constants: The values, if all are numbers and none is masked.
+        per_leaf: The names of those that may differ by leaf.
+    """
+
+    def __init__(
+        self,
+        given: Mapping[str, Schedulable],
+        ranges: Mapping[str, tuple[float, float]],
+        per_leaf: Mapping[str, Mask | None],
+    ) -> None:
+        for option, names in [("ranges", list(ranges)), ("per_leaf", list(per_leaf))]:
+            if any(name not in given for name in names):
+                raise ValueError(f"{option} has {names}, but hyperparameters only {list(given)}.")
+        self.each: dict[str, Hyperparameter | HyperparameterTree] = {}
+        for name, value in given.items():
+            kind = HyperparameterTree if name in per_leaf and is_tree(value) else Hyperparameter
+            self.each[name] = kind(name, value, *ranges.get(name, ()))
+        self.per_leaf = list(per_leaf)
+        self.masks = {k: Labels(x, "mask", as_bool) for k, x in per_leaf.items() if x is not None}
+        self.has_trees = HyperparameterTree in map(type, self.each.values())
+        self.varying = [name for name, own in self.each.items() if own.varies]
+        self.numbers = {name: own.given for name, own in self.each.items() if not own.varies}
+        self.constants = None if self.varying or self.masks else self.numbers
+
+    def tensors(self) -> dict[str, list[Tensor]]:
+        """The tensors that each was given as."""
+        flat = {name: trees.flatten(self.each[name].given) for name in self.varying}
+        return {name: [x for x in own if isinstance(x, Tensor)] for name, own in flat.items()}
+
+    def at(
+        self,
+        step: Number,
+        device: torch.device,
+        on_host: bool,
+        leaves: Any,
+        overrides: Mapping[str, tuple[Any, bool]] | None,
+        known: dict[Any, Any] | None = None,
+    ) -> dict[str, Any]:
+        """The checked values after `step` steps, before any mask. Only trees look at `leaves`.
+
+        Args:
+            known: Remembers the values, so that a second route does not ask a schedule again.
+        """
+        found = dict(self.numbers)
+        for name in self.varying:
+            own = self.each[name]
+            if isinstance(own, HyperparameterTree):
+                found[name] = own.over(leaves, step, device, on_host)
+            elif known is None or not on_host:
+                found[name] = own.at(step, device, on_host)
+            else:
+                key = own, int(step)
+                found[name] = known[key] = (
+                    known[key] if key in known else own.at(step, device, True)
+                )
+        for name, (value, multiplies) in overrides.items() if overrides else ():
+            found[name] = product(found[name], value) if multiplies else value
+        return found
+
+    def masked(self, values: dict[str, Any], leaves: Any) -> dict[str, Any]:
+        return values | {k: where_selected(values[k], x.of(leaves)) for k, x in self.masks.items()}

@@ -1,0 +1,310 @@
+"""Some stages as programs for the CPU kernel: one for each form of step that they have met."""
+
+from __future__ import annotations
+
+from collections.abc import Callable, Sequence
+from typing import Any, Literal, NamedTuple, TypeAlias
+
+import torch
+
+from gradrail._backends.native.assembler import Kernel
+from gradrail._backends.native.staging import Staging
+from gradrail._backends.norm import Factor
+from gradrail._base import trees
+from gradrail._base.interrupts import uninterrupted
+from gradrail._base.numbers import Flag
+from gradrail._base.torch_internals import increment_versions, needs_grad
+from gradrail._base.trees import Path, State
+from gradrail._core.stage import Stage, trace_each
+from gradrail._program.entries import LeafSet, members
+from gradrail._program.program import PARAMS, UPDATES, UnfitError
+from gradrail._tensors import aliasing, shards
+from gradrail._tensors.arithmetic import wide_empty
+from gradrail._tensors.grouping import Present
+from gradrail._tracing.link import DeclinedError, Given, Link, both
+from gradrail._tracing.traced import Traced
+
+# Where the updates go: into the parameters, over the gradients, or into new wide tensors.
+Output: TypeAlias = Literal["params", "updates", "new"]
+
+_MOST_VARIANTS = 16
+_STALE = object()
+
+
+class Mode(NamedTuple):
+    """What a program is for, as far as the caller knows it.
+
+    Attributes:
+        is_whole: Whether the stages are a whole call, whose trees nobody has checked.
+        overwrites: Whether the moments may be overwritten.
+        are_constant: Whether parameters that require grad count as constants.
+        leaves: Those that are routed to the stages, or None for all.
+        rounded_to: For leaves that are wider than their gradients, those gradients' dtypes.
+        has_factor: Whether a factor is pending.
+        ends_skips: Whether a skip whose reach ends among the stages may turn into zeros.
+    """
+
+    output: Output
+    is_whole: bool = True
+    overwrites: bool = True
+    are_constant: bool = True
+    leaves: LeafSet | None = None
+    rounded_to: tuple[tuple[int, torch.dtype], ...] = ()
+    has_factor: bool = False
+    across_ranks: bool = False
+    ends_skips: bool = True
+
+
+class Result(NamedTuple):
+    """A step that has been taken.
+
+    Attributes:
+        exports: Whether no skip is pending, whether no skip has ended, and any that a stage added.
+        leaves: Those that are not frozen.
+        news: The updates, if they are in new tensors.
+    """
+
+    state: State
+    exports: tuple[float, ...]
+    leaves: LeafSet
+    news: Present | None = None
+
+
+def traced(stages: Sequence[Stage], paths: Sequence[Path], link: Link, mode: Mode) -> Traced:
+    """Traces stages and the writing of their updates. It returns those as they are at the end."""
+    program = link.program
+    everything = (1 << program.count) - 1
+    leaves = Traced(link, everything if mode.leaves is None else mode.leaves, program.load(UPDATES))
+    leaves.are_updates = True
+    if mode.rounded_to:
+        dtypes = dict(mode.rounded_to)
+        program.rounded_to = [dtypes.get(index, x) for index, x in enumerate(program.rounded_to)]
+        leaves.is_wide = True
+    if mode.has_factor:
+        first, second = link.feed(lambda given: list(given.factor))
+        leaves.factor = Factor(first, second, True)
+    trace_each(stages, paths, leaves)
+    if link.keeps and not mode.ends_skips:
+        raise UnfitError("a skip within it must leave gradients as None")
+    if mode.is_whole and mode.output == "updates":
+        leaves.end_skip(True)
+    program.tape.condition = None
+    _write_updates(leaves, mode.output)
+    went_ahead: Flag = True
+    for keep in link.keeps:
+        went_ahead = both(went_ahead, keep)
+    program.exports[:0] = map(program.index_of, (leaves.keep, went_ahead))
+    return leaves
+
+
+def _write_updates(leaves: Traced, output: Output) -> None:
+    link, program = leaves.link, leaves.link.program
+    params = link.params(leaves.leaves) if output == "params" else None
+    slot = link.renew(UPDATES) if output == "new" else UPDATES
+    for own, condition, entry in link.cases(leaves.wide(), leaves.leaves, leaves.keep):
+        if params and entry is not program.graph.zero:
+            link.store(PARAMS, own, program.graph.entry("add", entry, params), condition)
+        elif slot != UPDATES:
+            link.store(slot, own, entry, condition)
+        elif not params and entry is not program.load(UPDATES):
+            is_scaled = entry.operands[:1] == (program.load(UPDATES),)
+            changes = link.changes.get(entry, True) if is_scaled else True
+            link.store(UPDATES, own, entry, both(condition, changes))
+
+
+class _Variant:
+    """One program, with what must hold for it to serve a step."""
+
+    def __init__(
+        self, stages: Sequence[Stage], paths: Sequence[Path], given: Given, mode: Mode
+    ) -> None:
+        link = Link(given, mode.overwrites, mode.across_ranks)
+        if not mode.across_ranks and any(map(shards.is_dtensor, link.flat)):
+            raise DeclinedError
+        if mode.is_whole:  # a backend that is asked for by name must refuse what it cannot serve
+            link.backends = ["auto"]
+        self._leaves = traced(stages, paths, link, mode).leaves
+        program = self._program = link.program
+        # A lone clip or guard makes as few passes rule by rule, and keeps its factor pending.
+        self.is_worthwhile = mode.is_whole or link.has_arithmetic
+        self._feeds = link.feeds
+        self._checks = link.checks
+        self._slots = link.slots
+        self._flat_slots = link.flat_slots
+        self._renewed = link.renewed
+        self._is_sharded = mode.across_ranks
+        self._stores = [(x, len(program.exports) + i) for i, x in enumerate(program.stores)]
+        if link.renewed:
+            program.exports += [
+                program.index_of(True) if x.condition is None else x.condition
+                for x in program.stores
+            ]
+        routed = (1 << program.count) - 1 if mode.leaves is None else mode.leaves
+        if self.is_worthwhile:
+            self._kernel = Kernel(program, routed, mode.are_constant)
+
+    def run(self, given: Given, overwrites: bool) -> Any:
+        """A `Result`, `_STALE` if the step is of another form, or None."""
+        inputs: list[Any] = []
+        try:
+            for feed in self._feeds:
+                forms, own = feed.now(given)
+                if forms != feed.forms:
+                    return _STALE
+                inputs += own
+            for check in self._checks:
+                if not check.holds(given):
+                    return _STALE
+            slots = [given.updates, given.params]
+            for path in self._slots:
+                slots.append(path and trees.at(given.state, path))
+        except (DeclinedError, LookupError, TypeError):
+            return None
+        if not (self._renewed or self._is_sharded):
+            done = self._kernel.run(slots, given.state, inputs, overwrites)
+            if type(done) is tuple:
+                return Result(done[0], done[1], self._leaves)
+            if done is None or done is False:
+                return None if done is None else _STALE
+        return self._run_on_lists(slots, given.state, inputs, overwrites)
+
+    def _run_on_lists(
+        self, slots: list[Any], state: State, inputs: list[Any], overwrites: bool
+    ) -> Any:
+        """For any kind of tree, for new results, for shards, and for leaves that need a copy."""
+        alike = [None if slot in self._flat_slots else x for slot, x in enumerate(slots)]
+        lists = trees.flatten_alike(alike[0], alike[1:])
+        if lists is None or any(len(slots[slot]) != len(lists[0]) for slot in self._flat_slots):
+            return None
+        if len(lists[0]) != self._program.count:
+            return _STALE
+        lists = [slots[slot] if slot in self._flat_slots else x for slot, x in enumerate(lists)]
+        for old, new in self._renewed.items():
+            lists[new] = self._new_tensors(lists[UPDATES], lists[old], new)
+        local = _local(lists) if self._is_sharded else lists
+        done = local and self._kernel.run(local, state, inputs, overwrites)
+        if local and type(done) is list:
+            if _share_memory(local, done):
+                return None
+            staging = Staging(local, done, self._program, self._kernel.written)
+            if not staging.is_possible:
+                return None
+            with uninterrupted():
+                done = self._kernel.run(staging.lists, state, inputs, overwrites)
+                if type(done) is tuple:
+                    staging.copy_back()
+        if type(done) is not tuple:
+            return _STALE if done is False else None
+        if self._is_sharded:
+            increment_versions(
+                [x for i in self._kernel.written for x in lists[i] if shards.is_dtensor(x)]
+            )
+        return self._with_new_tensors(done[0], done[1], lists, slots)
+
+    def _new_tensors(self, grads: list[Any], olds: list[Any], slot: int) -> list[Any]:
+        news: list[Any] = [None] * len(grads)
+        leaves = 0
+        for store in self._program.stores:
+            leaves |= store.leaves if store.slot == slot else 0
+        for index in members(leaves):
+            if grads[index] is not None and isinstance(olds[index], torch.Tensor):
+                news[index] = wide_empty(olds[index])
+        return news
+
+    def _with_new_tensors(
+        self, state: State, exports: Any, lists: list[Any], slots: list[Any]
+    ) -> Result:
+        updates = None
+        for old, new in self._renewed.items():
+            written = [x.leaves for x, place in self._stores if x.slot == new and exports[place]]
+            news = {
+                i: lists[new][i]
+                for own in written
+                for i in members(own)
+                if lists[new][i] is not None
+            }
+            if old == UPDATES:
+                updates = dict(sorted(news.items()))
+            elif news:
+                tensors = [news.get(index, x) for index, x in enumerate(lists[old])]
+                path = self._slots[old - 2] or ()
+                state = trees.with_entry(state, path, trees.rebuild(slots[old], tensors))
+        return Result(state, exports, self._leaves, updates)
+
+
+def _share_memory(lists: list[Any], odd: list[int]) -> bool:
+    """Whether some leaves overlap any or themselves, which the kernel cannot see in copies."""
+    copied = set(odd)
+    own = [tensors[index] for tensors in lists if tensors for index in odd]
+    rest = [
+        x for slot in (UPDATES, PARAMS) for i, x in enumerate(lists[slot] or ()) if i not in copied
+    ]
+    return bool(aliasing.overlapping_any(own, rest))
+
+
+def _local(lists: list[Any]) -> list[Any] | None:
+    """The shards that this rank holds, if those of each leaf pair up."""
+    given = [own for own in lists if own]
+    for index, gradient in enumerate(lists[UPDATES]):
+        if gradient is not None:
+            forms = {shards.placement_of(own[index]) for own in given if own[index] is not None}
+            if len(forms) > 1 or shards.is_partial(gradient):
+                return None
+    with torch.no_grad():
+        return [own and list(map(shards.local, own)) for own in lists]
+
+
+class Fused:
+    """Runs some stages in the kernel, and traces them whenever no program so far will do.
+
+    Args:
+        paths: Where each stage's state is in the one that it is given.
+        check: Raises if a state is not theirs.
+
+    Attributes:
+        unfit: For each mode in which they cannot be one program, the reason.
+    """
+
+    def __init__(
+        self, stages: Sequence[Stage], paths: Sequence[Path], check: Callable[[State], Any] = len
+    ) -> None:
+        self._check = check
+        self._stages = stages
+        self._paths = paths
+        self._variants: dict[Any, list[_Variant]] = {}
+        self.unfit: dict[Mode, UnfitError | None] = {}
+        self._tensors = [x for stage in stages for inner in stage.walk() for x in inner.tensors()]
+
+    def run(self, given: Given, mode: Mode, overwrites: bool = False) -> Result | None:
+        """Takes the step or, with nothing written, returns None.
+
+        Args:
+            overwrites: Whether to write the next state's fields into this one's.
+        """
+        overridden = given.overrides and [(x, *own) for x, own in given.overrides.items()]
+        key = (mode, *overridden) if overridden else mode
+        variants = self._variants.get(key, [])
+        for variant in variants:
+            result = variant.run(given, overwrites)
+            if result is not _STALE:
+                if variant is not variants[0]:
+                    self._variants[key] = [variant, *(x for x in variants if x is not variant)]
+                return result
+        if mode in self.unfit or any(map(needs_grad, self._tensors)):
+            return None
+        self._check(given.state)
+        try:
+            variant = _Variant(self._stages, self._paths, given, mode)
+        except (DeclinedError, LookupError):
+            return None
+        except UnfitError as error:
+            self.unfit[mode] = error.with_traceback(None)
+            return None
+        if not variant.is_worthwhile:
+            self.unfit[mode] = None
+            return None
+        if len(self._variants) >= _MOST_VARIANTS:
+            self._variants.clear()
+        self._variants[key] = [variant, *variants][:_MOST_VARIANTS]
+        result = variant.run(given, overwrites)
+        return None if result is _STALE else result

@@ -1,0 +1,154 @@
+"""Runs stages one after another: each stretch between two barriers in the kernel, if it can be."""
+
+from __future__ import annotations
+
+from typing import Any, Literal, TypeAlias
+
+import torch
+from torch import Tensor
+
+from gradrail._backends.choice import runs_programs
+from gradrail._base.torch_internals import is_computed
+from gradrail._base.trees import State
+from gradrail._core.fused import Fused, Mode, Output, Result
+from gradrail._core.fusion import Matcher
+from gradrail._core.stage import Planned, Stage
+from gradrail._program.entries import leaf_set, members
+from gradrail._program.program import MOST_PARTS
+from gradrail._tensors import shards
+from gradrail._tensors.leaves import Leaves
+from gradrail._tracing.link import Given
+
+# What follows the stages: the end of `update`, the end of `step`, or the rest of an outer chain.
+Ending: TypeAlias = Literal["update", "step", "inner"]
+
+
+class Stretches:
+    """A row of stages."""
+
+    def __init__(self, stages: list[Stage]) -> None:
+        self.stages = stages
+        self.matcher = Matcher(stages)
+        self._fused: dict[tuple[int, int], Fused] = {}
+
+    def run(
+        self,
+        planned: list[Planned],
+        leaves: Leaves,
+        states: list[State],
+        ending: Ending,
+        start: int = 0,
+    ) -> list[State]:
+        """The next states of the stages from `start` on."""
+        following: list[State] = []
+        listed = self.matcher.matches().optimizer
+        worth_trying_from = start
+        while (position := start + len(following)) < len(planned):
+            done = None
+            if position >= worth_trying_from and _may_fuse(leaves):
+                done, worth_trying_from = self._fuse(position, planned, leaves, states, ending)
+            if listed and not done and position == len(planned) - len(listed.rules):
+                done = listed.on_device(leaves, states[position:], ending)
+            following += done or [planned[position].run(leaves)]
+        return following
+
+    def _fuse(
+        self,
+        start: int,
+        planned: list[Planned],
+        leaves: Leaves,
+        states: list[State],
+        ending: Ending,
+    ) -> tuple[list[State] | None, int]:
+        """The next states of the longest stretch from `start`, and where another could begin."""
+        call, stop = leaves._call, len(planned)
+        while stop > start:
+            if (start, stop) not in self._fused:
+                paths = [(index,) for index in range(stop - start)]
+                self._fused[start, stop] = Fused(self.stages[start:stop], paths)
+            fused = self._fused[start, stop]
+            # A kernel writes only once nothing in it can fail, so its own holds do not count.
+            own_holds = sum(each.holds for each in planned[start:stop])
+            call.holds -= own_holds
+            mode = _mode(leaves, ending if stop == len(planned) else "inner")
+            result = fused.run(_given(leaves, states[start:stop]), mode)
+            if result:
+                _take(result, leaves, mode.output)
+                return result.state, stop
+            call.holds += own_holds
+            if mode not in fused.unfit:
+                return None, start + 1
+            error = fused.unfit[mode]
+            if error is None:
+                return None, stop
+            stop = (start + stop) // 2 if error.position is None else start + error.position
+        return None, start + 1
+
+
+def _may_fuse(leaves: Leaves) -> bool:
+    if not runs_programs(leaves._settings.backend) or not leaves._present:
+        return False
+    if leaves._keep is not True or leaves._call.differentiates:
+        return False
+    if len(leaves._routed()) * MOST_PARTS < len(leaves):
+        return False
+    grouping = leaves._grouped()
+    return grouping.on_host and not grouping.differentiable
+
+
+def _mode(leaves: Leaves, ending: Ending) -> Mode:
+    call, present = leaves._call, leaves._present
+    overwrites = call.inplace and not call.holds
+    output: Output = "new"
+    if (
+        ending == "step"
+        and overwrites
+        and not any(is_computed(leaves._flat_params()[i]) for i in present)
+    ):
+        output = "params"
+    elif leaves._may_overwrite() and not (leaves._must_be_spared() or leaves._grouped().copied):
+        # What comes after an inner stretch would get the results rounded, and so round them twice.
+        is_exact = ending == "update" or all(leaf.itemsize >= 4 for leaf in present.values())
+        output = "updates" if is_exact else "new"
+    is_sharded = call.flat_shards is not None or any(map(shards.is_dtensor, present.values()))
+    return Mode(
+        output,
+        is_whole=False,
+        overwrites=overwrites,
+        are_constant=call.inplace or not torch.is_grad_enabled(),
+        leaves=None if leaves._positions is None else leaf_set(leaves._positions),
+        rounded_to=tuple((index, x.dtype.to_real()) for index, x in leaves._originals.items()),
+        has_factor=leaves._factor is not None,
+        across_ranks=is_sharded or call.spans_ranks(len(leaves)),
+        ends_skips=not call.skips_as_none,
+    )
+
+
+def _given(leaves: Leaves, states: list[State]) -> Given:
+    call, factor = leaves._call, leaves._factor
+    halves: list[Any] = [] if factor is None else [factor.first, factor.second]
+    halves = [x.item() if isinstance(x, Tensor) else x for x in halves]
+    known = {} if call.known is None else call.known
+    extras = (
+        call.extras if call.group_weight is None else {**call.extras, "weight": call.group_weight}
+    )
+    return Given(
+        leaves._as_tree(), call.params, states, extras, call.overrides, known, call.inplace, halves
+    )
+
+
+def _take(result: Result, leaves: Leaves, output: Output) -> None:
+    """Makes the leaves what the kernel has left."""
+    keep, went_ahead = map(bool, result.exports[:2])
+    leaves._call.keeps.append(went_ahead)
+    leaves._factor = None
+    leaves._must_be_new = False
+    thawed = members(result.leaves)
+    if len(thawed) < len(leaves._routed()):
+        leaves._positions = thawed
+    leaves._swap({index: leaves._present[index] for index in thawed if index in leaves._present})
+    if output == "params":
+        leaves._swap({})
+    elif result.news is not None and keep:
+        leaves._become(leaves._like(result.news))
+    leaves.keep_if_(keep)

@@ -1,0 +1,1 @@
+"""Stand-ins for the leaves, with which rules are traced into programs."""

@@ -1,0 +1,341 @@
+"""A program while it is being traced from one step's arguments, and what it assumes of them."""
+
+from __future__ import annotations
+
+import itertools
+import operator
+from collections.abc import Callable, Sequence
+from typing import Any, NamedTuple
+
+import torch
+from torch import Tensor
+
+from gradrail._backends import native
+from gradrail._backends.native.staging import dtype_in_kernel
+from gradrail._base import trees
+from gradrail._base.devices import CPU
+from gradrail._base.numbers import Flag, where
+from gradrail._base.torch_internals import needs_grad
+from gradrail._base.trees import Path, State, Tree
+from gradrail._program.entries import Entry, LeafSet, leaf_set, members
+from gradrail._program.program import PARAMS, Field, Program, Store, UnfitError
+from gradrail._program.tape import Value
+from gradrail._tensors import shards
+from gradrail._tensors.arithmetic import ByLeaf
+from gradrail._tensors.call import Call, Overrides
+from gradrail._tensors.leaves import Leaves
+
+
+class DeclinedError(Exception):
+    """This step is not one for a program, although the next may be."""
+
+
+class Given(NamedTuple):
+    """The arguments of one step.
+
+    Attributes:
+        known: The values of the schedules that have been asked, so that none is asked twice.
+        factor: The two halves of a factor that is pending on the updates.
+    """
+
+    updates: Tree
+    params: Tree
+    state: State
+    extras: dict[str, Any]
+    overrides: Overrides | None
+    known: dict[Any, Any]
+    inplace: bool = True
+    factor: Sequence[Any] = ()
+
+    def leaves(self, routed: LeafSet | None = None) -> Leaves:
+        """The updates, for what is said of them in Python."""
+        whole = Leaves(self.updates, Call(self.params, extras=self.extras))
+        return whole if routed is None else whole._part(members(routed))
+
+
+class LeafValues:
+    """Stands in for a hyperparameter that differs by leaf. It is exactly 0 for the `zeros`."""
+
+    def __init__(self, vector: Any, zeros: LeafSet) -> None:
+        self.vector = vector
+        self.zeros = zeros
+
+    def __neg__(self) -> LeafValues:
+        return LeafValues(-self.vector, self.zeros)
+
+
+class Feed:
+    """Reads some of a program's inputs at each step.
+
+    A program holds for the forms that they had when it was traced. Whether a number is 0 is part
+    of its form, so that a term with no weight costs nothing, and cannot meet an inf.
+
+    Args:
+        is_steady: Whether the values change only with the `overrides`.
+    """
+
+    def __init__(self, read: Callable[[Given], list[Any]], count: int, is_steady: bool) -> None:
+        self._read = read
+        self._count = count
+        self._is_steady = is_steady
+        self._last: tuple[Any, list[Any], list[Any]] | None = None
+        self.forms: list[Any] = []
+
+    def now(self, given: Given) -> tuple[list[Any], list[Any]]:
+        """The form of each value, and the inputs."""
+        last = self._last
+        if last is None or last[0] is not given.overrides:
+            pairs = [self._encoded(value) for value in self._read(given)]
+            last = given.overrides, [x for x, _ in pairs], [x for _, x in pairs]
+            self._last = last if self._is_steady else None
+        return last[1], last[2]
+
+    def _encoded(self, value: Any) -> tuple[Any, Any]:
+        if type(value) is float:
+            return ("number" if value else "zero"), value
+        if isinstance(value, (bool, int)):
+            return ("flag" if type(value) is bool else "number"), float(value)
+        if isinstance(value, ByLeaf):
+            numbers = [value.values.get(index, 0.0) for index in range(self._count)]
+            if set(map(type, numbers)) != {float}:
+                raise DeclinedError
+            zeros = (
+                leaf_set(index for index, x in enumerate(numbers) if not x) if 0 in numbers else 0
+            )
+            return zeros, torch.tensor(numbers, dtype=torch.float64, device=CPU)
+        if not (isinstance(value, Tensor) and value.is_cpu) or needs_grad(value):
+            raise DeclinedError
+        if value.is_complex() or value.layout != torch.strided:
+            raise DeclinedError
+        own = value.detach().to(torch.float64, memory_format=torch.contiguous_format)
+        return (value.shape, value.dtype), own
+
+
+class LabelCheck:
+    """Whether a mask or a partition would route the leaves as it did."""
+
+    def __init__(self, function: Any, given: Given, indices: list[int]) -> None:
+        self._function = function
+        self._structure = trees.structure(given.updates)
+        paths = trees.paths(given.updates)
+        self._paths = [paths[index] for index in indices]
+        self._indices = indices
+        self._answers = self._asked(given)
+
+    def _asked(self, given: Given) -> Any:
+        if self._function is None:
+            return None
+        flat = trees.flatten(given.updates if given.params is None else given.params)
+        absent = list(map(operator.is_, flat, itertools.repeat(None)))
+        if absent != getattr(self, "_answers", [absent])[0]:
+            return absent, None
+        return absent, list(map(self._function, self._paths, map(flat.__getitem__, self._indices)))
+
+    def holds(self, given: Given) -> bool:
+        return (
+            trees.structure(given.updates) == self._structure
+            and self._asked(given) == self._answers
+        )
+
+
+class Link:
+    """What the stages of a chain share while they are traced.
+
+    Attributes:
+        slots: For each slot after the first two, the path in the state that its tree is read from,
+            or None for one of new tensors.
+        flat_slots: Those whose tree is a list of the leaves, whatever the tree of the updates is.
+        changes: For an entry that has been scaled, whether that changes any.
+        renewed: The slot that takes the new tensors of each slot that is not overwritten.
+        keeps: As in `Call`, the flags of the skips that have ended.
+        has_arithmetic: Whether any rule does more than measure, clip and skip.
+        watchers: The stages that have left the entries as they were, but for a pending factor.
+        barriers: For a report, the stages that cannot be traced, and why. Otherwise they raise.
+        across_ranks: Whether a norm would need a collective.
+    """
+
+    def __init__(self, given: Given, overwrites: bool, across_ranks: bool) -> None:
+        self.given = given
+        self.overwrites = overwrites
+        self.across_ranks = across_ranks
+        self.backends = ["auto", native.NAME]
+        self.flat = trees.flatten(given.updates)
+        params = [None] * len(self.flat) if given.params is None else trees.flatten(given.params)
+        if len(params) != len(self.flat):
+            raise DeclinedError
+        # A leaf that has no gradient yet will most likely get one of its parameter's dtype.
+        present = [x for x in self.flat if x is not None]
+        guesses = [y if x is None else x for x, y in zip(self.flat, params, strict=True)]
+        if not present or any(_dtype(x) is None or x.requires_grad for x in present):
+            raise DeclinedError
+        self.program = Program([_dtype(x) or _dtype(present[0]) for x in guesses])
+        self.program.new_slot(self._dtypes_of(params))
+        self.slots: list[Path | None] = []
+        self.flat_slots: set[int] = set()
+        self.changes: dict[Entry, Flag] = {}
+        self.renewed: dict[int, int] = {}
+        self.feeds: list[Feed] = []
+        self.checks: list[LabelCheck] = []
+        self.keeps: list[Flag] = []
+        self.group_weight: Any = None
+        self.has_arithmetic = False
+        self.watchers: set[Any] = set()
+        self.barriers: dict[Any, str] | None = None
+        self.state_at(())
+
+    def _dtypes_of(self, flat: list[Any], least: torch.dtype = torch.float16) -> list[Any]:
+        usual = (x if x.itemsize >= least.itemsize else least for x in self.program.dtypes[0])
+        return [_dtype(x) or guess for x, guess in zip(flat, usual, strict=True)]
+
+    def require_backend(self, backend: str) -> None:
+        if backend not in self.backends:
+            raise UnfitError(f"backend={backend!r}")
+
+    # Reading
+
+    def state_at(self, path: Path) -> Any:
+        """A container of the state, which later states must then have too."""
+        node = self.state_at(path[:-1])[path[-1]] if path else self.given.state
+        if type(node) not in (dict, list, tuple):
+            raise DeclinedError
+        self.program.containers.setdefault(path, len(node))
+        return node
+
+    def fields_at(self, path: Path) -> dict[str, Any]:
+        values = {}
+        for name, tensor in self.state_at(path).items():
+            if type(tensor) is not Tensor or not tensor.is_cpu or tensor.requires_grad:
+                raise DeclinedError
+            values[name] = self.program.tape.new_value(tensor.clone())
+            self.program.fields[(*path, name)] = Field((*path, name), values[name].index)
+        return values
+
+    def slot_at(self, path: Path, leaves: LeafSet) -> int:
+        """The slot for a tree of the state, which must have a tensor for each gradient."""
+        flat = trees.flatten(self.state_at(path[:-1])[path[-1]])
+        self._require_partners(flat, leaves)
+        self.slots.append(path)
+        return self.program.new_slot(self._dtypes_of(flat, torch.float32))
+
+    def params(self, leaves: LeafSet) -> Entry:
+        self._require_partners(trees.flatten(self.given.params), leaves)
+        return self.program.load(PARAMS)
+
+    def _require_partners(self, flat: list[Any], leaves: LeafSet) -> None:
+        if len(flat) != len(self.flat):
+            raise DeclinedError
+        if any(self.flat[i] is not None and _dtype(flat[i]) is None for i in members(leaves)):
+            raise DeclinedError
+
+    def feed(self, read: Callable[[Given], list[Any]], is_steady: bool = False) -> list[Any]:
+        """Stand-ins for the numbers, flags, tensors and `ByLeaf`s that `read` gives each step."""
+        feed = Feed(read, self.program.count, is_steady)
+        feed.forms, inputs = feed.now(self.given)
+        self.feeds.append(feed)
+        return list(map(self._input, feed.forms, inputs))
+
+    def _input(self, form: Any, given: Any) -> Any:
+        if isinstance(form, tuple):
+            return self.program.new_input(given.to(form[1], copy=True))
+        if isinstance(form, int):
+            return LeafValues(self.program.new_input(given), form)
+        dtype = torch.bool if form == "flag" else torch.float64
+        value = self.program.new_input(
+            torch.tensor(given, device=CPU, dtype=torch.float64).to(dtype)
+        )
+        return 0.0 if form == "zero" else value
+
+    def outside(self, tensor: Tensor) -> Any:
+        """A stand-in for a tensor that a rule has closed over, and that its owner may change."""
+        return self.feed(lambda given: [tensor])[0]
+
+    def labels(self, labels: Any, routed: LeafSet) -> dict[int, Any]:
+        """The label of each of some leaves, which later steps must give them too."""
+        leaves = self.given.leaves(routed)
+        found = labels.of(leaves)
+        self.checks.append(LabelCheck(labels.function, self.given, list(labels.judged(leaves))))
+        return found
+
+    def with_units(self) -> None:
+        """Makes the program one for these leaves' units, and for just these leaves being None."""
+        self.program.rows = [x if x is None else len(x) if x.dim() > 1 else 1 for x in self.flat]
+
+    def any_present(self, leaves: LeafSet) -> Value:
+        return self.present(leaves).any()
+
+    def present(self, leaves: LeafSet) -> Any:
+        return self.within(leaves, self.program.present, False)
+
+    def within(self, leaves: LeafSet, vector: Any, otherwise: Any) -> Any:
+        """A value for each leaf: those of `vector` for some, and `otherwise` for the rest."""
+        if leaves == (1 << self.program.count) - 1:
+            return vector
+        chosen = torch.zeros(self.program.count, dtype=torch.bool, device=CPU)
+        chosen[members(leaves)] = True
+        return where(chosen, vector, otherwise)
+
+    # Writing
+
+    def write_fields(
+        self, path: Path, olds: dict[str, Any], news: dict[str, Any], keep: Flag
+    ) -> None:
+        program = self.program
+        for name in [name for name, new in news.items() if new is not olds[name]]:
+            new, condition = program.index_of(news[name]), program.condition_of(keep)
+            field = program.fields[(*path, name)]
+            program.fields[field.path] = field._replace(new=new, condition=condition)
+
+    def written_so_far(self) -> tuple[int, set[Path]]:
+        return len(self.program.stores), {x.path for x in self.program.fields.values() if x.new}
+
+    def only_if(self, keep: Flag, since: tuple[int, set[Path]]) -> None:
+        """Makes what has been written since then depend on one more flag."""
+        program = self.program
+
+        def narrowed(write: Any) -> Any:
+            own = True if write.condition is None else program.tape.value_at(write.condition)
+            return write._replace(condition=program.condition_of(both(own, keep)))
+
+        program.stores[since[0] :] = map(narrowed, program.stores[since[0] :])
+        for path in self.written_so_far()[1] - since[1]:
+            program.fields[path] = narrowed(program.fields[path])
+
+    def write_slot(self, slot: int, leaves: LeafSet, entry: Entry, keep: Flag) -> None:
+        """Writes a tree of the state: in place, or else to new tensors."""
+        slot = slot if self.overwrites else self.renew(slot)
+        for own, condition, case in self.cases(entry, leaves, keep):
+            self.store(slot, own, case, condition)
+
+    def renew(self, slot: int) -> int:
+        """A slot for new wide tensors, which are to take the place of those in another."""
+        dtypes = [torch.promote_types(x, torch.float32) for x in self.program.dtypes[slot]]
+        self.slots.append(None)
+        self.renewed[slot] = self.program.new_slot(dtypes)
+        return self.renewed[slot]
+
+    def store(self, slot: int, leaves: LeafSet, entry: Entry, condition: Flag) -> None:
+        self.program.stores.append(Store(slot, leaves, entry, self.program.condition_of(condition)))
+
+    def cases(self, entry: Entry, leaves: LeafSet, keep: Flag) -> list[tuple[LeafSet, Flag, Entry]]:
+        """An entry split by leaf and by skip, so that what is not kept is not computed either."""
+        graph = self.program.graph
+        if not leaves or keep is False:
+            return []
+        if entry.operation == "either":
+            pairs = zip(entry.operands, entry.detail, strict=True)
+            return [case for x, own in pairs for case in self.cases(x, own & leaves, keep)]
+        if entry.operation == "kept":
+            flag = self.program.tape.value_at(entry.operands[1].value)
+            kept = self.cases(entry.operands[0], leaves, both(keep, flag))
+            return [*kept, (leaves, both(keep, ~flag), graph.zero)]
+        return [(leaves, keep, entry)]
+
+
+def both(first: Flag, second: Flag) -> Flag:
+    if first is True or first is second:
+        return second
+    return first if second is True else first & second
+
+
+def _dtype(leaf: Any) -> Any:
+    return dtype_in_kernel(shards.local(leaf))

@@ -1,0 +1,213 @@
+"""One call of a rule's `apply` on stand-ins, which can be played again on anything.
+
+Played on `Leaves`, it is the rule as torch operations. Played on `Traced` leaves, it becomes part
+of a chain's program. So a user's `apply` runs once, however many programs its chain needs.
+"""
+
+from __future__ import annotations
+
+from collections.abc import Callable
+from typing import Any, NoReturn
+
+import torch
+from torch import Tensor
+from torch.overrides import TorchFunctionMode
+
+from gradrail._base.numbers import wide_dtype
+from gradrail._base.torch_internals import without_overrides
+from gradrail._program.program import UnfitError
+from gradrail._program.tape import READS_A_VALUE, Ref, Tape, Value, mapped, parts_of
+from gradrail._tensors.arithmetic import ByLeaf, ByUnit
+from gradrail._tensors.operations import Operations, Scope, checked_scope
+from gradrail._tracing.link import LeafValues
+
+# An example of a vector for the units is longer than one for the leaves by this, and so known.
+_MORE_UNITS = 101
+
+
+class Recording:
+    """What a function did with its keyword arguments.
+
+    Among those, tensors, `Leaves` and functions of `Leaves` are replaced by stand-ins, also in a
+    dict. It raises `UnfitError` if the function needs real tensors.
+    """
+
+    def __init__(
+        self, function: Callable[..., Any], given: dict[str, Any], count: int, device: torch.device
+    ) -> None:
+        self.tape = Tape()
+        self.count = count
+        self.device = device
+        stand_ins = mapped(self._stand_in, given)
+        self._inputs = [x.index for x in parts_of(stand_ins)]
+        with _Recorder(self.tape):
+            result = function(**stand_ins)
+        self._result = self.tape.encoded(result)
+
+    def _stand_in(self, given: Any) -> Any:
+        if isinstance(given, Tensor):
+            example = given.tape.examples[given.index] if isinstance(given, Value) else given
+            return self.tape.new_value(example.detach().clone())
+        if isinstance(given, (ByLeaf, LeafValues)):
+            return self.example("tree")
+        return _Function(self) if callable(given) else _StandIn(self)
+
+    def example(self, per: str, dtype: torch.dtype | None = None) -> Any:
+        """A new value for the tree, for each leaf or for each unit."""
+        shape = {"tree": (), "leaf": (self.count,), "unit": (self.count + _MORE_UNITS,)}[per]
+        with without_overrides():
+            ones = torch.ones(shape, dtype=dtype or wide_dtype(self.device), device=self.device)
+        return self.tape.new_value(ones)
+
+    def play(self, given: dict[str, Any], outside: Callable[[Tensor], Tensor] | None = None) -> Any:
+        """What the function would return for other arguments of the same forms.
+
+        Args:
+            outside: What to use in place of a tensor that the function has closed over.
+        """
+        known = dict(zip(self._inputs, parts_of(given), strict=True))
+
+        def resolved(part: Any) -> Any:
+            if isinstance(part, Ref):
+                return known[part.index]
+            return outside(part) if outside and isinstance(part, Tensor) else part
+
+        for call in self.tape.calls:
+            args, kwargs = mapped(resolved, (call.args, call.kwargs))
+            results = parts_of(call.function(*args, **kwargs))
+            kept = [
+                x for x in results if isinstance(x, (Tensor, Operations)) or len(call.results) == 1
+            ]
+            known.update(zip(call.results, kept, strict=False))
+        return mapped(resolved, self._result)
+
+
+class _Recorder(TorchFunctionMode):
+    """Also records the operations that involve no stand-in, or their results would go stale."""
+
+    def __init__(self, tape: Tape) -> None:
+        super().__init__()
+        self._tape = tape
+
+    def __torch_function__(
+        self, function: Any, types: Any, args: Any = (), kwargs: Any = None
+    ) -> Any:
+        if any(issubclass(kind, Operations) for kind in types):
+            return Operations.__torch_function__(function, types, args, kwargs)
+        if "rand" in function.__name__ or function.__name__.strip("_") in _RANDOM:
+            raise TypeError(
+                "a rule with fuse=True must be pure, so it cannot draw from torch's generator; use "
+                "uniform(seed, step) or normal(seed, step) of Leaves, or drop fuse=True."
+            )
+        return self._tape.call(function, args, kwargs or {})
+
+
+_RANDOM = "bernoulli", "dropout", "multinomial", "normal", "poisson", "uniform"
+
+
+def _method(leaves: Any, name: str, *args: Any, **kwargs: Any) -> Any:
+    return getattr(leaves, name)(*args, **kwargs)
+
+
+def _entrywise(leaves: Any, operation: str, by_unit: list[bool], *operands: Any) -> Any:
+    pairs = zip(operands, by_unit, strict=True)
+    return leaves._entrywise(operation, *(ByUnit(x) if is_marked else x for x, is_marked in pairs))
+
+
+class _Function:
+    """Stands in for the function that runs a rule's `inner`."""
+
+    def __init__(self, recording: Recording) -> None:
+        self._recording = recording
+        self.tape = recording.tape
+        self.index = self.tape.new_index()
+
+    def __call__(self, leaves: _StandIn) -> _StandIn:
+        result = _StandIn(self._recording)
+        self.tape.record(_method, (self, "__call__", leaves), {}, [result])
+        return result
+
+
+class _StandIn(Operations):
+    """Has the methods of `Leaves`, and only notes that they were called."""
+
+    def __init__(self, recording: Recording) -> None:
+        self._recording = recording
+        self.tape = recording.tape
+        self.index = self.tape.new_index()
+        self.device = recording.device
+
+    def __len__(self) -> int:
+        return self._recording.count
+
+    def __bool__(self) -> bool:
+        raise TypeError(READS_A_VALUE.format("an if"))
+
+    def _called(self, result: Any, name: str, *args: Any, **kwargs: Any) -> Any:
+        results = [] if result is None else list(parts_of(result))
+        self.tape.record(_method, (self, name, *args), kwargs, results)
+        return result
+
+    def _another(self, name: str, *args: Any) -> Any:
+        return self._called(_StandIn(self._recording), name, *args)
+
+    def _flag(self, per: str = "tree") -> Any:
+        return self._recording.example(per, torch.bool)
+
+    def _entrywise(self, operation: str, *operands: Any) -> _StandIn:
+        units = (len(self) + _MORE_UNITS,)
+        by_unit = [isinstance(x, Tensor) and x.shape == units for x in operands]
+        result = _StandIn(self._recording)
+        self.tape.record(_entrywise, (self, operation, by_unit, *operands), {}, [result])
+        return result
+
+    def _reduced(self, operation: str, per: Scope) -> Any:
+        return self._called(self._recording.example(per), "_reduced", operation, per)
+
+    def _along(self, operation: str, axis: int) -> _StandIn:
+        return self._another("_along", operation, axis)
+
+    def _random(self, distribution: str, seed: Any, step: Any) -> _StandIn:
+        return self._another("_random", distribution, seed, step)
+
+    def zeros(self) -> Any:
+        return self._another("zeros")
+
+    def full(self, value: float) -> Any:
+        dtype = {bool: torch.bool, int: torch.int64}.get(type(value))
+        return self._called(self._recording.example("leaf", dtype), "full", value)
+
+    def present(self) -> Any:
+        return self._called(self._flag("leaf"), "present")
+
+    def sizes(self) -> Any:
+        return self._called(self._recording.example("leaf"), "sizes")
+
+    def norm(self, per: Scope = "tree", *, detach: bool = False) -> Any:
+        return self._called(self._recording.example(checked_scope(per)), "norm", per, detach=detach)
+
+    def is_finite(self, per: Scope = "tree") -> Any:
+        return self._called(self._flag(checked_scope(per)), "is_finite", per)
+
+    def shrink_to_(self, limit: Any, per: Scope = "tree", *, detach: bool = False) -> Any:
+        example = self._recording.example
+        result = example(checked_scope(per)), example("tree"), self._flag(), self._flag()
+        return self._called(result, "shrink_to_", limit, per, detach=detach)
+
+    def keep_if_(self, condition: Any) -> None:
+        self._called(None, "keep_if_", condition)
+
+    def clamp_(self, low: Any, high: Any) -> Any:
+        return self._called(self._flag(), "clamp_", low, high)
+
+    def map_whole(self, *args: Any) -> NoReturn:
+        raise UnfitError("it uses map_whole")
+
+    def map_(self, *args: Any) -> NoReturn:
+        raise UnfitError("it uses map_")
+
+    def items(self) -> NoReturn:
+        raise UnfitError("it uses items")
+
+    def name(self, index: int) -> NoReturn:
+        raise UnfitError("it uses name")
