@@ -30,24 +30,30 @@ def steady_the_allocator() -> None:
         ctypes.CDLL(None).mallopt(mmap_max, 0)
 
 
-def race(contenders: dict[str, Contender], rounds: int = ROUNDS) -> dict[str, float]:
+def race(
+    contenders: dict[str, Contender], rounds: int = ROUNDS, in_lockstep: bool = False
+) -> dict[str, float]:
     """The median seconds of a call of each contender.
 
     They take turns in short bursts, in random order, so that a slow spell of the machine hits
     them all. A first burst, in which they compile and warm up, is thrown away.
+
+    Args:
+        in_lockstep: Whether other processes must make the same calls in the same order.
     """
     medians: dict[str, list[float]] = {name: [] for name in contenders}
+    order = random.Random(0 if in_lockstep else None)
     gc.collect()
     for _ in range(rounds + 1):
-        for name in random.sample(list(contenders), len(contenders)):
-            medians[name].append(_burst(contenders[name]))
+        for name in order.sample(list(contenders), len(contenders)):
+            medians[name].append(_burst(contenders[name], 0 if in_lockstep else BURST_SECONDS))
     return {name: statistics.median(times[1:]) for name, times in medians.items()}
 
 
-def _burst(contender: Contender) -> float:
+def _burst(contender: Contender, seconds: float) -> float:
     call, reset = contender
     times: list[float] = []
-    deadline = time.perf_counter() + BURST_SECONDS
+    deadline = time.perf_counter() + seconds
     while not times or time.perf_counter() < deadline:
         reset()
         start = time.perf_counter()

@@ -35,7 +35,10 @@ def functional(grads: Gradients, limit: float) -> Contender:
 
 
 def optimizer(grads: Gradients, limit: float) -> Contender:
-    tx = guarded_clip(limit).chain(gradrail.adamw(RATE))
+    return with_chain(grads, guarded_clip(limit).chain(gradrail.adamw(RATE)))
+
+
+def with_chain(grads: Gradients, tx: Any) -> Contender:
     return grads.contender(gradrail.Optimizer(_own_parameters(grads), tx).step)
 
 

@@ -11,7 +11,7 @@ import torchopt
 from torch.nn.utils import clip_grad_norm_, clip_grad_value_
 
 import gradrail
-from benchmarks import contenders, counts, inner_loops, long_loops, steps
+from benchmarks import chains, contenders, counts, inner_loops, long_loops, steps
 from benchmarks.contenders import LIMITS, Gradients, guarded_clip
 from benchmarks.measure import Contender, peak_extra_bytes, race
 from benchmarks.workloads import WORKLOADS
@@ -29,6 +29,7 @@ STEP_SPEEDUPS = {
     "resnet50": 1.3,
     "gpt2": 1.3,
 }
+CHAIN_SPEEDUPS = {"maml-mlp": 4, "many-small": 6, "lora": 2.5, "resnet50": 1.2, "gpt2": 1.2}
 
 
 def at_least(ratio: float, target: float = 0) -> str:
@@ -99,6 +100,32 @@ def _beside_the_step(name: str, grads: Gradients, limit: float, wide: bool) -> s
         peer = steps.of_torch(grads, limit, compiled=True)[name]
     times = race({"ours": steps.functional(grads, limit), name: peer})
     return at_least(times[name] / times["ours"], 1)
+
+
+def any_chain(workloads: list[str]) -> Iterator[Row]:
+    """`Optimizer.step`: how many times longer torch's clip and fused AdamW take."""
+    for row, grads, limit in cases(workloads):
+        if row.pop("regime") == "calm":
+            continue
+        workload, peers, most = row["workload"], steps.of_torch(grads, limit), 0
+        for name, make in chains.CHAINS.items():
+            ours = steps.with_chain(grads, make(len(grads.grads)))
+            times = best_of({"ours": ours, **peers})
+            target = (STEP_SPEEDUPS if name == "adamw" else CHAIN_SPEEDUPS).get(workload, 0)
+            target = target if row["dtype"] == "float32" else name == "partition"
+            row[name] = at_least(times["torch"] / times["ours"], target)
+            most = max(most, peak_extra_bytes(ours) or 0)
+        share = most / sum(grad.numel() for grad in grads.grads)
+        shown = f"{share:.2f}{' !' if share > 0.5 else ''}" if workload in LARGE else ""
+        yield row | {"extra bytes for each entry": shown}
+
+
+def sharded(workloads: list[str]) -> Iterator[Row]:
+    """Guard, clip and AdamW on two FSDP2 ranks: how many times longer torch takes."""
+    for workload in workloads:
+        times = chains.on_two_ranks(WORKLOADS[workload])
+        ratio = at_least(times["torch"] / times["ours"], 1)
+        yield {"workload": workload, "Optimizer": duration(times["ours"]), "torch": ratio}
 
 
 def clip(workloads: list[str]) -> Iterator[Row]:
@@ -448,6 +475,8 @@ def gpu_counts(workloads: list[str]) -> Iterator[Row]:
 
 TABLES = [
     step,
+    any_chain,
+    sharded,
     clip,
     others,
     fallback,
