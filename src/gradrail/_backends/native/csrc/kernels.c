@@ -33,7 +33,7 @@ static inline void fetch_ahead(const void *block, size_t bytes, size_t n) {
 
 /* Entries in a tile, and how many tiles ahead of its work the interpreter prefetches. */
 #define TILE 128
-#define TILES_AHEAD 2
+#define TILES_AHEAD 4
 
 static inline void fetch_tile(const char *tile, size_t bytes) {
 #ifdef __GNUC__

@@ -10,6 +10,7 @@ typedef struct {
     const Code *code;
     const Instruction *start, *first, *end, *stop;
     size_t registers;
+    uint64_t touched; /* a bit for each register that they may use, so that no other is prefetched */
 } Active;
 
 typedef struct {
@@ -43,7 +44,7 @@ uint32_t written_by(const Program *program, const Pass *pass, Word class, const 
 /* Copies the active instructions to `free`. */
 static Active activate(const Program *program, const Code *code, const double *arena, Instruction *free) {
     const Instruction *all = AT(program, Instruction, code->instructions_at);
-    Active active = {code, free, free, free, free, 0};
+    Active active = {code, free, free, free, free, 0, 0};
     Word sinks = 0;
     for (Word k = 0; k < code->sinks; k++)
         sinks |= (Word)holds(arena, AT(program, Sink, code->sinks_at)[k].condition) << k;
@@ -51,6 +52,8 @@ static Active activate(const Program *program, const Code *code, const double *a
         if (!(op->sinks & sinks)) continue;
         *free++ = *op;
         active.stop = free;
+        active.touched |= 1ull << op->a | 1ull << op->b | 1ull << op->c;
+        if (op->operation < TILE_norm) active.touched |= 1ull << op->result;
         if (op->operation <= TILE_piece_norm) active.end = free;
         if (op->operation == TILE_piece_norm) active.first = free;
         if (op->operation < TILE_norm && op->result >= MOST_SLOTS + (Word)active.registers)
@@ -92,7 +95,7 @@ static void visit(void *data, const Piece *piece) {
     const size_t start = piece->offset / format_size((Format)formats[0]);
     char *pointers[MOST_SLOTS];
     for (size_t k = 0; k < slots; k++) {
-        char *whole = job->operands->data[piece->leaf * slots + k];
+        char *whole = active->touched >> k & 1 ? job->operands->data[piece->leaf * slots + k] : NULL;
         pointers[k] = whole ? whole + start * format_size((Format)formats[k]) : NULL;
     }
     const Single *places = AT(program, Single, active->code->singles_at);

@@ -25,8 +25,15 @@
         break
 
 TARGET static ALWAYS_INLINE void NAME(run_tile)(const Tiles *job, char *const *registers,
-                                                const REAL *singles, size_t n) {
+                                                const size_t *widths, const REAL *singles, size_t n) {
+    size_t fetched = 0;
     for (const Instruction *op = job->first; op < job->end; op++) {
+        /* One slot before each instruction. All at once would wait for each other, and not overlap
+         * with the arithmetic. */
+        if (fetched < job->slots) {
+            fetch_tile(registers[fetched], widths[fetched]);
+            fetched++;
+        }
         REAL *out = (REAL *)registers[op->operation < TILE_norm ? op->result : 0];
         const REAL *a = (REAL *)registers[op->a], *b = (REAL *)registers[op->b];
         const REAL *c = (REAL *)registers[op->c], s = singles[op->s], t = singles[op->t];
@@ -109,6 +116,7 @@ TARGET static ALWAYS_INLINE void NAME(run_tile)(const Tiles *job, char *const *r
         default: break;
         }
     }
+    for (; fetched < job->slots; fetched++) fetch_tile(registers[fetched], widths[fetched]);
 }
 
 TARGET static void NAME(tiles)(const Tiles *job, size_t size) {
@@ -123,12 +131,11 @@ TARGET static void NAME(tiles)(const Tiles *job, size_t size) {
     }
     for (size_t k = 0; k < job->registers; k++) registers[MOST_SLOTS + k] = (char *)scratch[k];
     for (; size >= TILE; size -= TILE) {
-        for (size_t k = 0; k < job->slots; k++) fetch_tile(registers[k], widths[k]);
-        NAME(run_tile)(job, registers, singles, TILE);
+        NAME(run_tile)(job, registers, widths, singles, TILE);
         for (size_t k = 0; k < job->slots; k++)
             if (widths[k]) registers[k] += widths[k];
     }
-    if (size) NAME(run_tile)(job, registers, singles, size);
+    if (size) NAME(run_tile)(job, registers, widths, singles, size);
 }
 
 #undef MATH
