@@ -78,7 +78,8 @@ def _rank(rank: int, shapes: Shapes, store: str, results: Any) -> None:
         "ours": Contender(optimizer.step, dist.barrier),
         "torch": Contender(lambda: (clip_grad_norm_(theirs, _LIMIT), fused.step()), dist.barrier),
     }
-    times = race(entries, in_lockstep=True)
+    # Each round is one call, and the time of an all-reduce varies severalfold.
+    times = race(entries, rounds=60, in_lockstep=True)
     if rank == 0:
         results.put(times)
     dist.destroy_process_group()
