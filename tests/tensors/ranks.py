@@ -1,8 +1,11 @@
 """What each of four gloo processes checks. `test_distributed.py` starts them."""
 
+import contextlib
+import itertools
 import sys
 
 import optree
+import pytest
 import torch
 import torch.distributed as dist
 import torch.distributed.checkpoint as dcp
@@ -21,6 +24,7 @@ from torch.distributed.tensor.debug import CommDebugMode
 from torch.distributed.tensor.parallel import ColwiseParallel, RowwiseParallel, parallelize_module
 
 import gradrail
+from gradrail._backends.native.assembler import Kernel
 from tests.accelerator import pretending
 from tests.conformance import subjects
 from tests.processes import serve
@@ -37,6 +41,7 @@ from tests.support import (
     once,
     reference_clip,
     reference_norm,
+    rule_by_rule,
     run,
     train,
 )
@@ -156,6 +161,63 @@ def local_shards_use_the_native_backend():
     with Operations() as seen:
         once(guarded(), grads)
     assert not {"mul_", "_foreach_mul_", "_foreach_norm", "linalg_vector_norm"} & set(seen.names)
+
+
+@check
+def a_step_makes_one_collective_whichever_route_each_rank_takes():
+    tx = gradrail.chain(guarded(), gradrail.adamw(0.1))
+    layout, start, steps = layouts()["sharded"], gradients(), [gradients() for _ in range(3)]
+    expected = copy(start)
+    peer = torch.optim.AdamW(expected, 0.1)
+    for grads in steps:
+        for param, grad in zip(expected, reference_clip(grads, 1.0), strict=True):
+            param.grad = grad.float()
+        peer.step()
+    routes = [contextlib.nullcontext, rule_by_rule, declining, contextlib.nullcontext]
+    params = spread(start, layout)
+    state = tx.init(params)
+    for grads in [spread(grads, layout) for grads in steps]:
+        with routes[dist.get_rank()](), CommDebugMode() as comms:
+            _, state = tx.step(params, grads, state)
+        assert comms.get_total_counts() == 1
+    assert_close(whole(params), expected)
+
+
+@contextlib.contextmanager
+def declining():
+    """The kernel turns the step down after the ranks have measured, as for overlapping leaves."""
+    with pytest.MonkeyPatch.context() as patch:
+        patch.setattr(Kernel, "run", lambda *args: None)
+        yield
+
+
+@check
+def a_sharded_parameter_with_a_history_is_not_overwritten():
+    start = [x.requires_grad_() for x in spread(gradients(), layouts()["sharded"])]
+    params, tx = [2 * x for x in start], gradrail.sgd(1.0)
+    grads = [x.detach().clone() for x in start]
+    moved, _ = tx.step(params, grads, tx.init(params))
+    assert_same(whole([params, moved]), whole([[2 * x for x in start], start]))
+
+
+@check
+def reductions_are_those_of_the_whole_leaf():
+    formulas = [
+        (lambda x: x - x.mean("leaf"), lambda x, _: x - x.mean()),
+        (lambda x: x * x.max("leaf"), lambda x, _: x * x.max()),
+        (lambda x: x * (x * x).sum(), lambda x, all_: x * sum((y * y).sum() for y in all_)),
+        (lambda x: x - x.mean(axis=-1), lambda x, _: x - x.mean(-1, keepdim=True)),
+        (lambda x: x - x.sum(axis=0), lambda x, _: x - x.sum(0, keepdim=True)),
+    ]
+
+    @gradrail.factory
+    def rule(formula):
+        return gradrail.Rule(lambda params: {}, lambda x, state: (formula(x), {}), fuse=True)
+
+    for layout, (ours, theirs) in itertools.product(layouts().values(), formulas):
+        grads = gradients(torch.float64)
+        result, _ = once(rule(ours), spread(grads, layout))
+        assert_close(whole(result), [theirs(x, grads) for x in grads])
 
 
 @check

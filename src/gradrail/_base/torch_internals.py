@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import inspect
+import operator
 from collections.abc import Callable, Sequence
 from typing import Any
 
@@ -280,6 +281,10 @@ def count_stored(sparse: Tensor) -> int:
 def shard_of(dtensor: Any) -> Tensor:
     """A DTensor's own local tensor. `to_local` makes a new view of it at each call."""
     return dtensor._local_tensor
+
+
+# A DTensor's shape, mesh and placements. Its own properties take a Python call each.
+layout_of = operator.attrgetter("shape", "_spec.mesh", "_spec.placements")
 
 
 # Looking at values

@@ -7,6 +7,7 @@ from typing import Any, Literal, NamedTuple, TypeAlias
 
 import torch
 
+from gradrail._backends import bulk
 from gradrail._backends.native.assembler import Kernel
 from gradrail._backends.native.staging import Staging
 from gradrail._backends.norm import Factor
@@ -123,6 +124,7 @@ class _Variant:
             raise DeclinedError
         if mode.is_whole:  # a backend that is asked for by name must refuse what it cannot serve
             link.backends = ["auto"]
+            link.may_ask_ranks = mode.across_ranks
         self._leaves = traced(stages, paths, link, mode).leaves
         program = self._program = link.program
         # A lone clip or guard makes as few passes rule by rule, and keeps its factor pending.
@@ -133,6 +135,7 @@ class _Variant:
         self._flat_slots = link.flat_slots
         self._renewed = link.renewed
         self._is_sharded = mode.across_ranks
+        self._are_constant = mode.are_constant
         self._stores = [(x, len(program.exports) + i) for i, x in enumerate(program.stores)]
         if link.renewed:
             program.exports += [
@@ -147,14 +150,15 @@ class _Variant:
         """A `Result`, `_STALE` if the step is of another form, or None."""
         inputs: list[Any] = []
         try:
+            # These go first, since a feed may make a collective that only this form of step has.
+            for check in self._checks:
+                if not check.holds(given):
+                    return _STALE
             for feed in self._feeds:
                 forms, own = feed.now(given)
                 if forms != feed.forms:
                     return _STALE
                 inputs += own
-            for check in self._checks:
-                if not check.holds(given):
-                    return _STALE
             slots = [given.updates, given.params]
             for path in self._slots:
                 slots.append(path and trees.at(given.state, path))
@@ -181,7 +185,9 @@ class _Variant:
         lists = [slots[slot] if slot in self._flat_slots else x for slot, x in enumerate(lists)]
         for old, new in self._renewed.items():
             lists[new] = self._new_tensors(lists[UPDATES], lists[old], new)
-        local = _local(lists) if self._is_sharded else lists
+        if self._is_sharded and _have_history(lists, self._are_constant):
+            return None
+        local = shards.paired(lists) if self._is_sharded else lists
         done = local and self._kernel.run(local, state, inputs, overwrites)
         if local and type(done) is list:
             if _share_memory(local, done):
@@ -242,16 +248,13 @@ def _share_memory(lists: list[Any], odd: list[int]) -> bool:
     return bool(aliasing.overlapping_any(own, rest))
 
 
-def _local(lists: list[Any]) -> list[Any] | None:
-    """The shards that this rank holds, if those of each leaf pair up."""
-    given = [own for own in lists if own]
-    for index, gradient in enumerate(lists[UPDATES]):
-        if gradient is not None:
-            forms = {shards.placement_of(own[index]) for own in given if own[index] is not None}
-            if len(forms) > 1 or shards.is_partial(gradient):
-                return None
-    with torch.no_grad():
-        return [own and list(map(shards.local, own)) for own in lists]
+def _have_history(lists: list[Any], params_are_constant: bool) -> bool:
+    """Whether autograd follows any leaf, which the kernel cannot tell from a DTensor's shard."""
+    for slot, leaves in enumerate(lists):
+        followed = [x for x in leaves or () if getattr(x, "requires_grad", False)]
+        if followed and not (slot == PARAMS and params_are_constant and bulk.are_leaves(followed)):
+            return True
+    return False
 
 
 class Fused:

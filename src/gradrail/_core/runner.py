@@ -149,11 +149,11 @@ class Runner:
         return None if kept is None else (self.stage.pack(states), kept)
 
     def _in_one_program(self, given: Given, mode: Mode, overwrites: bool = False) -> Result | None:
+        if not runs_programs() or self.process_group is not None:
+            return None
         # Sharded parameters can call for a collective that the updates alone do not show.
-        if not runs_programs() or shards.any_in(given.params):
-            return None
-        if self.process_group is not None:
-            return None
+        if shards.any_in(given.params):
+            mode = mode._replace(across_ranks=True)
         if self._fused is None:  # most chains are built only to become part of another
             self._fused = Fused(self._stretches.stages, self.stage.paths(), self.stage.unpack)
         return self._fused.run(given, mode, overwrites)

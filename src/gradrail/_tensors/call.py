@@ -11,6 +11,8 @@ from gradrail._base.trees import Tree
 from gradrail._tensors import shards
 from gradrail._tensors.flat_shards import FlatShards
 
+FIRST_NORM = "first norm"
+
 
 class Settings(NamedTuple):
     """The arguments of a `Rule` that say how its leaves are measured and written."""
@@ -57,7 +59,8 @@ class Call:
             which may be clipped but must not be overwritten with anything else.
         names: What errors call the leaves, in place of their paths.
         keeps: The flags of the skips that have ended. A partition adds a list of its parts' lists.
-        known: In eager mode, the values of the schedules that have been asked at this step.
+        known: In eager mode, what must not be asked twice at one step: the schedules' values and,
+            under `(FIRST_NORM, p)`, a norm of the updates for which the ranks have already met.
         scopes: Each `per` for which the running rule has been given a vector.
         by_leaf: The vectors that `full` has made for it.
         group_weight: Inside an `accumulate`, the total weight of the group that it is passing on.

@@ -182,6 +182,8 @@ def group(
 
 
 def _reduce_partials(leaves: Present, name: Callable[[int], str]) -> Present:
+    if not shards.any_partial(list(leaves.values())):
+        return {}
     partials = {index: leaf for index, leaf in leaves.items() if shards.is_partial(leaf)}
     for index, leaf in partials.items():
         if needs_grad(leaf):
@@ -189,7 +191,7 @@ def _reduce_partials(leaves: Present, name: Callable[[int], str]) -> Present:
                 f"{name(index)} is a partial DTensor that requires grad; "
                 f"redistribute it to Replicate or Shard first."
             )
-    return shards.reduce_partials(partials) if partials else {}
+    return shards.reduce_partials(partials)
 
 
 def repack(leaf: Tensor, dense: Tensor) -> Tensor:

@@ -42,7 +42,7 @@ from gradrail._tensors import (
     writing,
 )
 from gradrail._tensors.arithmetic import ByLeaf, ByUnit, Operand
-from gradrail._tensors.call import Call, Settings
+from gradrail._tensors.call import FIRST_NORM, Call, Settings
 from gradrail._tensors.grouping import Grouping, Present, as_one_group, group
 from gradrail._tensors.operations import Operations, Scope, checked_flag, checked_scope
 
@@ -399,7 +399,10 @@ class Leaves(Operations):
             self._settle()
         if per == "unit":
             self._convert(sparse.made_dense(self._present))
-        norm = norms.measure(self._grouped(), per, self._settings.norm_type, self._group_for(per))
+        p, known = self._settings.norm_type, self._call.known
+        if known and (FIRST_NORM, p) in known:
+            self._grouped().norms["tree", p, None] = known.pop((FIRST_NORM, p))
+        norm = norms.measure(self._grouped(), per, p, self._group_for(per))
         if not isinstance(self._keep, Tensor):
             return norm
         # A skipped step is thrown away, but must not raise or give a NaN derivative meanwhile.

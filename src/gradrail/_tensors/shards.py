@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import itertools
 import sys
 from typing import Any, NamedTuple
 
@@ -9,7 +10,7 @@ import torch
 from torch import Tensor
 
 from gradrail._backends.norm import Per
-from gradrail._base.torch_internals import PLAIN_TYPES, needs_grad, shard_of
+from gradrail._base.torch_internals import PLAIN_TYPES, layout_of, needs_grad, shard_of
 from gradrail._base.trees import Tree, flatten
 
 # Importing it would take a second, and no DTensor exists until somebody has.
@@ -73,9 +74,27 @@ def local(leaf: Any) -> Tensor:
     return shard_of(leaf) if direct else leaf.to_local()
 
 
-def placement_of(leaf: Any) -> tuple[Any, ...] | None:
-    """All that two leaves must share for their shards to pair up."""
-    return (leaf.shape, leaf.device_mesh, leaf.placements) if is_dtensor(leaf) else None
+def paired(lists: list[Any]) -> list[Any] | None:
+    """Lists of leaves as this rank's shards, if each lies as its partner in the first list does.
+
+    A list may be None. No shard has a history, whatever its leaf has.
+    """
+    kind = sys.modules[_MODULE].DTensor if _MODULE in sys.modules else ()
+    present = [leaf is not None for leaf in lists[0]]
+    if any_partial(lists[0]):
+        return None
+    wanted = [layout_of(x) if isinstance(x, kind) else None for x in lists[0]]
+    for leaves in filter(None, lists[1:]):
+        pairs = itertools.compress(zip(leaves, wanted, strict=True), present)
+        for leaf, layout in pairs:
+            if leaf is not None and (layout_of(leaf) if isinstance(leaf, kind) else None) != layout:
+                return None
+    return [own and [shard_of(x) if isinstance(x, kind) else x for x in own] for own in lists]
+
+
+def any_partial(leaves: list[Any]) -> bool:
+    kinds = {layout_of(leaf)[2] for leaf in leaves if is_dtensor(leaf)}
+    return any(placement.is_partial() for kind in kinds for placement in kind)
 
 
 def is_partial(leaf: Any) -> bool:

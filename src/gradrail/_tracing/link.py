@@ -13,16 +13,17 @@ from torch import Tensor
 from gradrail._backends import native
 from gradrail._backends.native.staging import dtype_in_kernel
 from gradrail._base import trees
+from gradrail._base.checks import leaf_fault
 from gradrail._base.devices import CPU
-from gradrail._base.numbers import Flag, where
+from gradrail._base.numbers import Flag, as_tensor, where
 from gradrail._base.torch_internals import needs_grad
 from gradrail._base.trees import Path, State, Tree
 from gradrail._program.entries import Entry, LeafSet, leaf_set, members
 from gradrail._program.program import PARAMS, Field, Program, Store, UnfitError
 from gradrail._program.tape import Value
-from gradrail._tensors import shards
+from gradrail._tensors import aliasing, norms, shards
 from gradrail._tensors.arithmetic import ByLeaf
-from gradrail._tensors.call import Call, Overrides
+from gradrail._tensors.call import FIRST_NORM, Call, Overrides
 from gradrail._tensors.leaves import Leaves
 
 
@@ -34,7 +35,7 @@ class Given(NamedTuple):
     """The arguments of one step.
 
     Attributes:
-        known: The values of the schedules that have been asked, so that none is asked twice.
+        known: As in `Call`.
         factor: The two halves of a factor that is pending on the updates.
     """
 
@@ -152,12 +153,14 @@ class Link:
         watchers: The stages that have left the entries as they were, but for a pending factor.
         barriers: For a report, the stages that cannot be traced, and why. Otherwise they raise.
         across_ranks: Whether a norm would need a collective.
+        may_ask_ranks: Whether the next norm would be the first collective of the whole call.
     """
 
     def __init__(self, given: Given, overwrites: bool, across_ranks: bool) -> None:
         self.given = given
         self.overwrites = overwrites
         self.across_ranks = across_ranks
+        self.may_ask_ranks = False
         self.backends = ["auto", native.NAME]
         self.flat = trees.flatten(given.updates)
         params = [None] * len(self.flat) if given.params is None else trees.flatten(given.params)
@@ -249,6 +252,11 @@ class Link:
         """A stand-in for a tensor that a rule has closed over, and that its owner may change."""
         return self.feed(lambda given: [tensor])[0]
 
+    def norm_across_ranks(self, p: float) -> list[Any]:
+        """Stand-ins for the two parts of the norm of the given updates, over all their shards."""
+        self.may_ask_ranks = False
+        return self.feed(lambda given: _norm_across_ranks(given, p))
+
     def labels(self, labels: Any, routed: LeafSet) -> dict[int, Any]:
         """The label of each of some leaves, which later steps must give them too."""
         leaves = self.given.leaves(routed)
@@ -329,6 +337,25 @@ class Link:
             kept = self.cases(entry.operands[0], leaves, both(keep, flag))
             return [*kept, (leaves, both(keep, ~flag), graph.zero)]
         return [(leaves, keep, entry)]
+
+
+def _norm_across_ranks(given: Given, p: float) -> list[Tensor]:
+    """Measures once for each step, so that the ranks make the same collectives on any route.
+
+    If this rank's kernel then declines the step, its rules find the norm in `known`.
+    """
+    if (FIRST_NORM, p) not in given.known:
+        leaves = given.leaves()
+        present = list(leaves._present.values())
+        # In these cases the rules would measure other tensors, or learn more from the collective.
+        is_tied = aliasing.repeats(trees.flatten(given.params), by_memory=True)
+        if is_tied or not present or any(map(leaf_fault, present)) or shards.any_partial(present):
+            raise DeclinedError
+        given.known[FIRST_NORM, p] = norms.measure(leaves._grouped(), "tree", p)
+    norm = given.known[FIRST_NORM, p]
+    if isinstance(norm.magnitude, Tensor):
+        raise DeclinedError
+    return [as_tensor(norm.magnitude, CPU), as_tensor(norm.total, CPU)]
 
 
 def both(first: Flag, second: Flag) -> Flag:

@@ -18,7 +18,7 @@ from gradrail._base.checks import real
 from gradrail._base.devices import CPU
 from gradrail._base.numbers import Flag, Number, as_flag, as_tensor
 from gradrail._program.entries import Entry, LeafSet, Single, leaf_set, members
-from gradrail._program.program import Reduction, UnfitError
+from gradrail._program.program import UPDATES, Reduction, UnfitError
 from gradrail._tensors.arithmetic import ByUnit
 from gradrail._tensors.call import Settings
 from gradrail._tensors.operations import Operations, Scope, checked_flag, checked_scope
@@ -91,10 +91,20 @@ class Traced(Operations):
         return self._reduced("sum", per) / sizes.clamp(min=1)
 
     def _measured(self, operation: str, per: str, entry: Entry, p: float = 2.0) -> list[Any]:
+        if self.link.may_ask_ranks and (operation, per) == ("norm", "tree") and self._is_as_given():
+            return self.link.norm_across_ranks(p)
         self._require_one_rank()
         if per == "unit":
             self.link.with_units()
         return self.link.program.reduce(Reduction(operation, per, self.leaves, entry, p))
+
+    def _is_as_given(self) -> bool:
+        """Whether these are all of the call's updates, unchanged and not yet skipped."""
+        program = self.link.program
+        is_everything = self.leaves == (1 << program.count) - 1
+        return (
+            is_everything and self.entry is program.load(UPDATES) and program.tape.condition is None
+        )
 
     def _require_one_rank(self) -> None:
         if self.link.across_ranks:
