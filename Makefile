@@ -9,8 +9,7 @@ CORE_SUITE := src --ignore src/gradrail/integrations \
 	tests/tensors tests/core tests/optimizers tests/test_arguments.py tests/test_layers.py
 # The tests that start whole programs or trainers, which are slow.
 WHOLE_PROGRAMS := tests/integrations tests/test_docs.py tests/test_examples.py
-# Those that run every factory in every way, or start several ranks, which are slow too.
-SLOW := tests/conformance tests/tensors/test_distributed.py
+NO_PROGRAMS := $(addprefix --ignore ,$(WHOLE_PROGRAMS))
 
 .PHONY: demo test test-slow test-programs lint bench docs sanitize test-packages \
 	test-free-threaded test-floors test-core test-xla
@@ -19,10 +18,10 @@ demo: .venv/.demo .venv/.built
 	$(BIN)/python examples/demo.py
 
 test: .venv/.dev .venv/.built
-	$(BIN)/python $(PYTEST) $(addprefix --ignore ,$(WHOLE_PROGRAMS) $(SLOW))
+	$(BIN)/python $(PYTEST) $(NO_PROGRAMS) -m "not slow and not xla"
 
 test-slow: .venv/.dev .venv/.built
-	$(BIN)/python $(PYTEST) $(SLOW)
+	$(BIN)/python $(PYTEST) $(NO_PROGRAMS) -m slow
 
 test-programs: .venv/.dev .venv/.built
 	$(BIN)/python $(PYTEST) $(WHOLE_PROGRAMS)

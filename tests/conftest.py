@@ -23,16 +23,26 @@ def _seed():
     torch.manual_seed(0)
 
 
+def _backend_argument(name, monkeypatch):
+    if name == "accelerator":
+        pretend(monkeypatch)
+        return "auto"
+    if name == "fallback":
+        monkeypatch.setattr("gradrail._backends.native.MISSING", "switched off for this test")
+        return "auto"
+    return name
+
+
 @pytest.fixture(params=["auto", "native", "foreach", "per_leaf", "fallback", "accelerator"])
 def backend(request, monkeypatch):
     """Each backend, and what "auto" does where the extension is not built, and on a GPU."""
-    if request.param == "accelerator":
-        pretend(monkeypatch)
-        return "auto"
-    if request.param == "fallback":
-        monkeypatch.setattr("gradrail._backends.native.MISSING", "switched off for this test")
-        return "auto"
-    return request.param
+    return _backend_argument(request.param, monkeypatch)
+
+
+@pytest.fixture(params=["auto", "per_leaf", "accelerator"])
+def route(request, monkeypatch):
+    """A backend for each way to run a formula. The others differ only in their primitives."""
+    return _backend_argument(request.param, monkeypatch)
 
 
 @pytest.fixture

@@ -35,8 +35,9 @@ def run_optax(tx, params, steps):
         return optree.tree_map(lambda x: torch.tensor(np.asarray(x)).movedim(-1, 0), tree)
 
     state, outputs = tx.init(to_jax(params)), []
+    update = jax.jit(tx.update)
     for grads in steps:
-        updates, state = tx.update(to_jax(grads), state, to_jax(params))
+        updates, state = update(to_jax(grads), state, to_jax(params))
         outputs.append(to_torch(updates))
     return outputs
 
@@ -74,19 +75,19 @@ PAIRS = {
 
 
 @pytest.mark.parametrize("name", PAIRS)
-def test_a_rule_matches_its_namesake(backend, inplace, params, steps, name):
-    ours, theirs = PAIRS[name](backend=backend)
+def test_a_rule_matches_its_namesake(route, inplace, params, steps, name):
+    ours, theirs = PAIRS[name](backend=route)
     expected = run_optax(theirs, params, steps)
     assert_close(run(ours, params, steps, inplace)[0], expected, rtol=1e-10, atol=1e-14)
 
 
-def test_the_guard_matches_apply_if_finite(backend, inplace, params, steps):
+def test_the_guard_matches_apply_if_finite(route, inplace, params, steps):
     steps[0], steps[3], steps[4] = (
         poisoned(steps[0]),
         poisoned(steps[3], torch.inf),
         poisoned(steps[4]),
     )
-    ours = gradrail.skip_nonfinite(torchopt.sgd(0.1, 0.9), backend=backend)
+    ours = gradrail.skip_nonfinite(torchopt.sgd(0.1, 0.9), backend=route)
     expected = run_optax(optax.apply_if_finite(optax.sgd(0.1, 0.9), 99), params, steps)
     assert_close(run(ours, params, steps, inplace)[0], expected, rtol=1e-10, atol=1e-14)
 
@@ -128,8 +129,7 @@ def decays(path, leaf):
 )
 def test_the_parts_and_lion_equal_optaxs_over_200_steps(ours, theirs, params, inplace):
     steps = [random_like(params, 10.0 ** (step % 5 - 2)) for step in range(200)]
-    jitted = optax.GradientTransformation(theirs.init, jax.jit(theirs.update))
-    expected = run_optax(jitted, params, steps)
+    expected = run_optax(theirs, params, steps)
     assert_close(run(ours, params, steps, inplace)[0], expected, rtol=1e-9, atol=1e-12)
 
 

@@ -64,7 +64,7 @@ def assert_mode_kept(tree, before, result, inplace):
         assert_same(tree, before)
 
 
-@given(tree=trees, p=ORDERS, fraction=fractions)
+@given(inplace=st.booleans(), tree=trees, p=ORDERS, fraction=fractions)
 def test_global_clip(backend, inplace, tree, p, fraction):
     before, norm = copy(tree), reference_norm(tree, p)
     limit = norm * fraction
@@ -79,7 +79,7 @@ def test_global_clip(backend, inplace, tree, p, fraction):
         assert_same(result, before)
 
 
-@given(tree=trees, p=ORDERS, fraction=fractions)
+@given(inplace=st.booleans(), tree=trees, p=ORDERS, fraction=fractions)
 def test_leaf_clip(backend, inplace, tree, p, fraction):
     before, limit = copy(tree), reference_norm(tree, p) * fraction
     result, _ = once(gradrail.clip_by_leaf_norm(limit, p, backend=backend), tree, inplace)
@@ -88,7 +88,7 @@ def test_leaf_clip(backend, inplace, tree, p, fraction):
     assert_clipped_to(result, expected, 1 / (fraction or 1))
 
 
-@given(tree=trees, ratio=st.sampled_from([0.01, 0.03, 1e3]))
+@given(inplace=st.booleans(), tree=trees, ratio=st.sampled_from([0.01, 0.03, 1e3]))
 def test_unit_clip(backend, inplace, tree, ratio):
     def expected(leaf):
         limit = ratio * max(leaf.shape[1] ** 0.5 * 32, 1e-3)
@@ -100,7 +100,7 @@ def test_unit_clip(backend, inplace, tree, ratio):
     assert_rounds_to(result, optree.tree_map(expected, before))
 
 
-@given(tree=trees, low=st.floats(-4, 0), high=st.floats(0, 4))
+@given(inplace=st.booleans(), tree=trees, low=st.floats(-4, 0), high=st.floats(0, 4))
 def test_value_clip(backend, inplace, tree, low, high):
     before = copy(tree)
     expected = optree.tree_map(lambda x: doubles(x).clamp(low, high), tree)
@@ -115,7 +115,11 @@ def test_value_clip(backend, inplace, tree, low, high):
 
 
 @given(
-    tree=trees, bad=st.sampled_from([None, NAN, INF, -INF]), place=st.integers(0, 2**20), p=ORDERS
+    inplace=st.booleans(),
+    tree=trees,
+    bad=st.sampled_from([None, NAN, INF, -INF]),
+    place=st.integers(0, 2**20),
+    p=ORDERS,
 )
 def test_one_bad_entry_anywhere_is_seen(backend, inplace, tree, bad, place, p):
     filled = [leaf for leaf in optree.tree_leaves(tree) if leaf.numel()]

@@ -8,6 +8,8 @@ import gradrail
 from tests.optimizers.test_meta_learning import CHAINS, TASKS, WEIGHTS, X, loss
 from tests.support import assert_close
 
+pytestmark = pytest.mark.slow
+
 
 def learnt(x):
     # Unless eps is of the gradients' size, Adam undoes the clip and the limit has no derivative.

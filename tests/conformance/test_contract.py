@@ -30,6 +30,8 @@ from tests.conformance.subjects import (
 )
 from tests.support import FLOAT8, INF, assert_close, assert_same, copy, doubles, extras, once, run
 
+pytestmark = pytest.mark.slow
+
 
 @pytest.fixture(params=FACTORIES)
 def name(request):

@@ -17,6 +17,8 @@ from tests.conformance.subjects import (
 )
 from tests.support import Operations, assert_close, copy, extras, run
 
+pytestmark = pytest.mark.slow
+
 
 def unrolled(tx, params, grads):
     state, outputs = tx.init(params), []

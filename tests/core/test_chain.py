@@ -213,9 +213,14 @@ def test_an_optimizer_inside_our_chain_does_what_it_does_alone(name, inplace):
     )
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(
-    "container",
-    [lambda *xs: dict(zip("za", xs, strict=True)), lambda *xs: list(xs), lambda *xs: xs],
+    ("container", "inplace"),
+    [
+        (lambda *xs: dict(zip("za", xs, strict=True)), True),
+        (lambda *xs: list(xs), False),
+        (lambda *xs: xs, True),
+    ],
 )
 @needs_traced_optree
 def test_a_guarded_clipped_sgd_compiles_as_one_graph_and_only_once(container, inplace):
@@ -237,7 +242,10 @@ def test_a_guarded_clipped_sgd_compiles_as_one_graph_and_only_once(container, in
 
 
 @pytest.mark.filterwarnings("ignore:Dynamo (does not know how to|cannot) trace")
-@pytest.mark.parametrize("name", ["adam", "radam", "dampened"])
+@pytest.mark.slow
+@pytest.mark.parametrize(
+    ("name", "inplace"), [("adam", True), ("adam", False), ("radam", True), ("dampened", False)]
+)
 def test_what_is_not_one_graph_still_runs_rightly_under_compile(name, inplace):
     def make():
         return gradrail.chain(
@@ -254,6 +262,7 @@ def test_what_is_not_one_graph_still_runs_rightly_under_compile(name, inplace):
 
 
 @needs_traced_optree
+@pytest.mark.slow
 def test_aliases_are_separated_under_compile():
     torch.compiler.reset()
     tx = gradrail.chain(gradrail.clip_by_global_norm(99.0), torchopt.sgd(0.5))

@@ -160,6 +160,7 @@ def test_an_optimizer_that_moves_before_its_closure_is_refused():
 
 
 @pytest.mark.filterwarnings("ignore::DeprecationWarning")
+@pytest.mark.slow
 def test_a_compiled_step_is_guarded_in_one_more_graph_than_torchs_own():
     def graphs(tx, sizes):
         weight, seen = zeros(2), []

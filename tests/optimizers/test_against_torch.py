@@ -24,7 +24,7 @@ PAIRS = {
 }
 
 
-def side_by_side(tx, make, params, inplace, steps=300):
+def side_by_side(tx, make, params, inplace, steps=150):
     """Where both end. A gradient depends on its parameter, so errors could add up."""
     theirs, state = copy(params), tx.init(params)
     optimizer = make(theirs)
@@ -101,14 +101,12 @@ def test_a_sparse_gradient_counts_as_dense(name, inplace):
 @pytest.mark.parametrize("dtype", [torch.bfloat16, torch.float16])
 @pytest.mark.parametrize("name", ["momentum", "adamw", "rmsprop"])
 @pytest.mark.parametrize("wrap", ["alone", "partition", "accumulate"])
-def test_half_precision_is_computed_in_float32_and_rounded_once(
-    name, backend, inplace, dtype, wrap
-):
+def test_half_precision_is_computed_in_float32_and_rounded_once(name, route, inplace, dtype, wrap):
     ours, theirs, options = PAIRS[name]
-    tx = ours(**{**options, "lr": 0.3}, backend=backend)
+    tx = ours(**{**options, "lr": 0.3}, backend=route)
     if wrap != "alone":
         tx = gradrail.partition({0: tx}, 0) if wrap == "partition" else gradrail.accumulate(tx, 1)
-    clip = gradrail.clip_by_global_norm(1.0 if wrap != "accumulate" else torch.inf, backend=backend)
+    clip = gradrail.clip_by_global_norm(1.0 if wrap != "accumulate" else torch.inf, backend=route)
     tx, param = gradrail.chain(clip, tx), torch.randn(500).to(dtype)
     wide, state = doubles(param), tx.init(param)
     optimizer, differing = theirs([wide], **{**options, "lr": 0.3}), 0

@@ -103,6 +103,7 @@ def test_vmap_over_tasks_and_rates_from_one_plain_state(inplace):
     )
 
 
+@pytest.mark.slow
 def test_the_whole_step_compiles_as_one_graph(inplace):
     torch.compiler.reset()
     schedule = gradrail.warmup_cosine_schedule(0.1, 2, 9)
@@ -119,6 +120,7 @@ def test_the_whole_step_compiles_as_one_graph(inplace):
     assert (ours[0]["w"] is params["w"]) == inplace
 
 
+@pytest.mark.slow
 def test_a_chain_built_inside_a_compiled_function_is_one_graph():
     def step(params, grads, lr):
         tx = guarded(adam(lr))

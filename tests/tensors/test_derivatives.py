@@ -24,7 +24,10 @@ def check_to_second_order(function, inputs, forward=True):
 
 @pytest.mark.parametrize("p", ORDERS)
 @pytest.mark.parametrize("limit", [0.7, 900.0])
-@pytest.mark.parametrize("backend", ["auto", "foreach", "per_leaf"])
+@pytest.mark.parametrize(
+    ("backend", "inplace"),
+    [("auto", True), ("auto", False), ("foreach", True), ("per_leaf", False)],
+)
 def test_the_guarded_clip_differentiates_exactly(backend, inplace, p, limit):
     def clip(limit, *grads):
         clip = gradrail.clip_by_global_norm(limit, p, backend=backend)

@@ -11,5 +11,6 @@ def outcomes(tmp_path_factory):
 
 @pytest.mark.xdist_group("ranks")
 @pytest.mark.parametrize("name", CHECKS)
+@pytest.mark.slow
 def test_on_four_ranks(outcomes, name):
     assert_passed(outcomes, name)

@@ -116,7 +116,7 @@ def olmo_skip(sigmas, window):
         (gradrail.skip_outliers, olmo_skip, {"sigmas": 6, "window": 11}),
     ],
 )
-def test_a_rule_follows_its_formula(backend, inplace, factory, formula, arguments):
+def test_a_rule_follows_its_formula(route, inplace, factory, formula, arguments):
     step, steps, expected, changed = formula(**arguments), [], [], 0
     for grads in rough_run():
         if np.isfinite(norm_of(grads)):
@@ -128,7 +128,7 @@ def test_a_rule_follows_its_formula(backend, inplace, factory, formula, argument
         steps.append([torch.from_numpy(grad) for grad in grads])
         expected.append([torch.from_numpy(grad) for grad in wanted])
     assert changed > 5
-    outputs, _ = run(factory(**arguments, backend=backend), steps[0], steps, inplace)
+    outputs, _ = run(factory(**arguments, backend=route), steps[0], steps, inplace)
     assert_close(outputs, expected, rtol=1e-9, atol=0)
 
 

@@ -71,6 +71,7 @@ def test_the_reported_norm_is_the_true_one_in_float32(backend, inplace, make, no
 
 
 @pytest.mark.parametrize("dtype", [torch.float32, torch.bfloat16])
+@pytest.mark.slow
 def test_the_norm_of_1e8_entries_does_not_drift(backend, dtype):
     block = torch.randn(10**6).to(dtype)
     grad = block.repeat(100)

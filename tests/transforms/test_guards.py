@@ -22,17 +22,15 @@ PYTHON_VALUED = ["radam", "adamax", "dampened"]
 
 @pytest.mark.parametrize("name", OPTIMIZERS)
 @pytest.mark.parametrize("guard", [gradrail.skip_nonfinite, gradrail.skip_outliers])
-def test_a_run_with_bad_steps_equals_the_clean_run(backend, inplace, guard, name):
+def test_a_run_with_bad_steps_equals_the_clean_run(route, inplace, guard, name):
     def clipped():
-        return gradrail.clip_by_global_norm(
-            lambda step: 2.0 - step / 8, backend=backend
-        ), OPTIMIZERS[name]()
+        return gradrail.clip_by_global_norm(lambda step: 2.0 - step / 8, backend=route), OPTIMIZERS[
+            name
+        ]()
 
     clean = [random_like(PARAMS) for _ in range(8)]
     dirty = [poisoned(PARAMS), *clean[:2], poisoned(PARAMS, INF), poisoned(PARAMS), *clean[2:]]
-    params, state = train(
-        gradrail.chain(guard(backend=backend), *clipped()), PARAMS, dirty, inplace
-    )
+    params, state = train(gradrail.chain(guard(backend=route), *clipped()), PARAMS, dirty, inplace)
     expected, expected_state = train(gradrail.chain(*clipped()), PARAMS, clean, inplace)
     assert_same([params, state["inner"][0]["inner"]], [expected, expected_state])
     assert gradrail.metrics(state)[f"{guard.__name__}/skipped_steps"] == 3
