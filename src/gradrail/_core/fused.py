@@ -38,6 +38,7 @@ class Mode(NamedTuple):
     Attributes:
         is_whole: Whether the stages are a whole call, whose trees nobody has checked.
         overwrites: Whether the moments may be overwritten.
+        owns_state: Whether all the rest of the state may be too, since nobody else holds it.
         are_constant: Whether parameters that require grad count as constants.
         leaves: Those that are routed to the stages, or None for all.
         rounded_to: For leaves that are wider than their gradients, those gradients' dtypes.
@@ -48,6 +49,7 @@ class Mode(NamedTuple):
     output: Output
     is_whole: bool = True
     overwrites: bool = True
+    owns_state: bool = False
     are_constant: bool = True
     leaves: LeafSet | None = None
     rounded_to: tuple[tuple[int, torch.dtype], ...] = ()
@@ -120,6 +122,7 @@ class _Variant:
         self, stages: Sequence[Stage], paths: Sequence[Path], given: Given, mode: Mode
     ) -> None:
         link = Link(given, mode.overwrites, mode.across_ranks)
+        link.owns_state = mode.owns_state
         if not mode.across_ranks and any(map(shards.is_dtensor, link.flat)):
             raise DeclinedError
         if mode.is_whole:  # a backend that is asked for by name must refuse what it cannot serve
@@ -134,8 +137,7 @@ class _Variant:
         self._slots = link.slots
         self._flat_slots = link.flat_slots
         self._renewed = link.renewed
-        self._is_sharded = mode.across_ranks
-        self._are_constant = mode.are_constant
+        self._mode = mode
         self._stores = [(x, len(program.exports) + i) for i, x in enumerate(program.stores)]
         if link.renewed:
             program.exports += [
@@ -146,7 +148,7 @@ class _Variant:
         if self.is_worthwhile:
             self._kernel = Kernel(program, routed, mode.are_constant)
 
-    def run(self, given: Given, overwrites: bool) -> Any:
+    def run(self, given: Given) -> Any:
         """A `Result`, `_STALE` if the step is of another form, or None."""
         inputs: list[Any] = []
         try:
@@ -164,17 +166,15 @@ class _Variant:
                 slots.append(path and trees.at(given.state, path))
         except (DeclinedError, LookupError, TypeError):
             return None
-        if not (self._renewed or self._is_sharded):
-            done = self._kernel.run(slots, given.state, inputs, overwrites)
+        if not (self._renewed or self._mode.across_ranks):
+            done = self._kernel.run(slots, given.state, inputs, self._mode.owns_state)
             if type(done) is tuple:
                 return Result(done[0], done[1], self._leaves)
             if done is None or done is False:
                 return None if done is None else _STALE
-        return self._run_on_lists(slots, given.state, inputs, overwrites)
+        return self._run_on_lists(slots, given.state, inputs)
 
-    def _run_on_lists(
-        self, slots: list[Any], state: State, inputs: list[Any], overwrites: bool
-    ) -> Any:
+    def _run_on_lists(self, slots: list[Any], state: State, inputs: list[Any]) -> Any:
         """For any kind of tree, for new results, for shards, and for leaves that need a copy."""
         alike = [None if slot in self._flat_slots else x for slot, x in enumerate(slots)]
         lists = trees.flatten_alike(alike[0], alike[1:])
@@ -185,10 +185,10 @@ class _Variant:
         lists = [slots[slot] if slot in self._flat_slots else x for slot, x in enumerate(lists)]
         for old, new in self._renewed.items():
             lists[new] = self._new_tensors(lists[UPDATES], lists[old], new)
-        if self._is_sharded and _have_history(lists, self._are_constant):
+        if self._mode.across_ranks and _have_history(lists, self._mode.are_constant):
             return None
-        local = shards.paired(lists) if self._is_sharded else lists
-        done = local and self._kernel.run(local, state, inputs, overwrites)
+        local = shards.paired(lists) if self._mode.across_ranks else lists
+        done = local and self._kernel.run(local, state, inputs, self._mode.owns_state)
         if local and type(done) is list:
             if _share_memory(local, done):
                 return None
@@ -196,12 +196,12 @@ class _Variant:
             if not staging.is_possible:
                 return None
             with uninterrupted():
-                done = self._kernel.run(staging.lists, state, inputs, overwrites)
+                done = self._kernel.run(staging.lists, state, inputs, self._mode.owns_state)
                 if type(done) is tuple:
                     staging.copy_back()
         if type(done) is not tuple:
             return _STALE if done is False else None
-        if self._is_sharded:
+        if self._mode.across_ranks:
             increment_versions(
                 [x for i in self._kernel.written for x in lists[i] if shards.is_dtensor(x)]
             )
@@ -278,17 +278,13 @@ class Fused:
         self.unfit: dict[Mode, UnfitError | None] = {}
         self._tensors = [x for stage in stages for inner in stage.walk() for x in inner.tensors()]
 
-    def run(self, given: Given, mode: Mode, overwrites: bool = False) -> Result | None:
-        """Takes the step or, with nothing written, returns None.
-
-        Args:
-            overwrites: Whether to write the next state's fields into this one's.
-        """
+    def run(self, given: Given, mode: Mode) -> Result | None:
+        """Takes the step or, with nothing written, returns None."""
         overridden = given.overrides and [(x, *own) for x, own in given.overrides.items()]
         key = (mode, *overridden) if overridden else mode
         variants = self._variants.get(key, [])
         for variant in variants:
-            result = variant.run(given, overwrites)
+            result = variant.run(given)
             if result is not _STALE:
                 if variant is not variants[0]:
                     self._variants[key] = [variant, *(x for x in variants if x is not variant)]
@@ -309,5 +305,5 @@ class Fused:
         if len(self._variants) >= _MOST_VARIANTS:
             self._variants.clear()
         self._variants[key] = [variant, *variants][:_MOST_VARIANTS]
-        result = variant.run(given, overwrites)
+        result = variant.run(given)
         return None if result is _STALE else result

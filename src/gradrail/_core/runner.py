@@ -22,7 +22,9 @@ from gradrail._tensors.call import Call, Notes, Overrides
 from gradrail._tensors.leaves import Leaves
 from gradrail._tracing.link import Given
 
-_UPDATE, _STEP = Mode("updates"), Mode("params")
+_UPDATE = Mode("updates")
+_STEP = Mode("params")
+_OWNERS_STEP = Mode("params", owns_state=True)
 
 
 class Runner:
@@ -122,7 +124,7 @@ class Runner:
         self, grads: Tree, state: State, params: Tree, inplace: bool, extras: dict[str, Any]
     ) -> tuple[Tree, State]:
         given = Given(grads, params, state, extras, None, {})
-        done = self.quick_step(given, overwrites=False) if inplace else None
+        done = self.quick_step(given, owns_state=False) if inplace else None
         if done:
             return params, done[0]
         states = self.stage.unpack(state)
@@ -133,22 +135,22 @@ class Runner:
         call.known = given.known if is_eager() else None
         return self.checked_step(grads, states, call)
 
-    def quick_step(self, given: Given, overwrites: bool) -> tuple[State, Flag] | None:
+    def quick_step(self, given: Given, owns_state: bool) -> tuple[State, Flag] | None:
         """A whole step in place, on trees that only a kernel checks, if one takes it.
 
-        Returns the next state, and whether the step was applied. With `overwrites`, that state may
+        Returns the next state, and whether the step was applied. With `owns_state`, that state may
         be the given one, with new values.
         """
         if given.extras:
             self._check_extras(given.extras)
-        done = self._in_one_program(given, _STEP, overwrites)
+        done = self._in_one_program(given, _OWNERS_STEP if owns_state else _STEP)
         if done:
             return done.state, bool(done.exports[0] and done.exports[1])
         states = self.stage.unpack(given.state)
         kept = self._on_a_device(given.updates, given.params, states, True, given.overrides)
         return None if kept is None else (self.stage.pack(states), kept)
 
-    def _in_one_program(self, given: Given, mode: Mode, overwrites: bool = False) -> Result | None:
+    def _in_one_program(self, given: Given, mode: Mode) -> Result | None:
         if not runs_programs() or self.process_group is not None:
             return None
         # Sharded parameters can call for a collective that the updates alone do not show.
@@ -156,7 +158,7 @@ class Runner:
             mode = mode._replace(across_ranks=True)
         if self._fused is None:  # most chains are built only to become part of another
             self._fused = Fused(self._stretches.stages, self.stage.paths(), self.stage.unpack)
-        return self._fused.run(given, mode, overwrites)
+        return self._fused.run(given, mode)
 
     def _on_a_device(
         self,

@@ -80,7 +80,7 @@ class Stepper(Holder):
     def _step_quickly(self, given: Given) -> bool:
         # One call of the CPU kernel cannot be interrupted. A device's step is several.
         with contextlib.nullcontext() if self._is_on_host else uninterrupted():
-            done = self.runner.quick_step(given, overwrites=True)
+            done = self.runner.quick_step(given, owns_state=True)
             if done:
                 if done[0] is not given.state:
                     self.fixed.become(done[0])

@@ -143,6 +143,7 @@ class Link:
     """What the stages of a chain share while they are traced.
 
     Attributes:
+        overwrites, owns_state: As in `Mode`.
         slots: For each slot after the first two, the path in the state that its tree is read from,
             or None for one of new tensors.
         flat_slots: Those whose tree is a list of the leaves, whatever the tree of the updates is.
@@ -159,6 +160,7 @@ class Link:
     def __init__(self, given: Given, overwrites: bool, across_ranks: bool) -> None:
         self.given = given
         self.overwrites = overwrites
+        self.owns_state = False
         self.across_ranks = across_ranks
         self.may_ask_ranks = False
         self.backends = ["auto", native.NAME]
@@ -308,9 +310,11 @@ class Link:
         for path in self.written_so_far()[1] - since[1]:
             program.fields[path] = narrowed(program.fields[path])
 
-    def write_slot(self, slot: int, leaves: LeafSet, entry: Entry, keep: Flag) -> None:
+    def write_slot(
+        self, slot: int, leaves: LeafSet, entry: Entry, keep: Flag, inplace: bool
+    ) -> None:
         """Writes a tree of the state: in place, or else to new tensors."""
-        slot = slot if self.overwrites else self.renew(slot)
+        slot = slot if inplace else self.renew(slot)
         for own, condition, case in self.cases(entry, leaves, keep):
             self.store(slot, own, case, condition)
 

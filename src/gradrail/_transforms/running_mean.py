@@ -70,7 +70,8 @@ def trace(leaves: Traced, path: Path, share: Number, staying: Flag) -> None:
     require(link.within(held, link.program.present, True).all(), "a leaf is None")
     mean = _weighted(leaves.like(link.program.load(slot)), leaves, share)
     kept = graph.entry("kept", mean.entry, link.program.single(staying))
-    link.write_slot(slot, held, kept, leaves.keep)
+    # A caller may count on an old state keeping its means, since only moments may be overwritten.
+    link.write_slot(slot, held, kept, leaves.keep, link.owns_state)
     leaves.become(mean)
     leaves.settle()
 
