@@ -52,8 +52,13 @@ def accelerator(monkeypatch):
 
 @pytest.fixture
 def taken(monkeypatch):
-    """Counts the programs that the CPU kernel has run, under "steps"."""
-    counter, run = collections.Counter(), Kernel.run
+    """Counts the CPU kernel's "steps", and the "programs" that have been made for it."""
+    counter = collections.Counter()
+    run, make = Kernel.run, Kernel.__init__
+
+    def made(*args):
+        counter["programs"] += 1
+        make(*args)
 
     def watched(*args):
         result = run(*args)
@@ -61,6 +66,7 @@ def taken(monkeypatch):
         return result
 
     monkeypatch.setattr(Kernel, "run", watched)
+    monkeypatch.setattr(Kernel, "__init__", made)
     return counter
 
 

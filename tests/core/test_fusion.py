@@ -48,11 +48,27 @@ FUSED = {
 @pytest.mark.parametrize("name", FUSED)
 def test_each_clip_and_guard_is_a_program_that_equals_the_rules(taken, name, dtype):
     params, grads = tree(0, dtype=dtype), steps(dtype, bad=name != "strict")
-    grads[2]["bias"] = None
+    grads[0]["weight"] = grads[2]["bias"] = None
     fused = run(FUSED[name](), params, grads, inplace=True)
-    assert taken["steps"] == len(grads)
+    assert taken == {"programs": 1, "steps": len(grads)}
     with rule_by_rule():
         assert_close(fused, run(FUSED[name](), params, grads, inplace=True))
+
+
+@pytest.mark.parametrize("join", [torch.mean, torch.median, lambda norms: norms[0]])
+def test_a_leaf_that_is_none_has_no_units_for_a_rule_that_compares_them(taken, join):
+    @gradrail.factory
+    def relative():
+        def apply(grads, state):
+            return grads / join(grads.norm("unit")), {}
+
+        return gradrail.Rule(lambda params: {}, apply, fuse=True)
+
+    params, twos = [torch.ones(3, 1), torch.ones(2, 1)], torch.full((2, 1), 2.0)
+    steps = [[None, twos], [2 * params[0], twos], [None, twos]]
+    outputs, _ = run(relative(), params, steps, inplace=True)
+    assert_same([output[1] for output in outputs], [params[1]] * 3)
+    assert taken["steps"] >= 1
 
 
 @pytest.mark.parametrize("scheduled", [False, True])

@@ -92,6 +92,7 @@ def traced(stages: Sequence[Stage], paths: Sequence[Path], link: Link, mode: Mod
     if mode.is_whole and mode.output == "updates":
         leaves.end_skip(True)
     program.tape.condition = None
+    link.require_units_if_mixed(everything if mode.leaves is None else mode.leaves)
     _write_updates(leaves, mode.output)
     went_ahead: Flag = True
     for keep in link.keeps:

@@ -68,7 +68,7 @@ class Program:
     Attributes:
         dtypes: For each slot, the dtype of each leaf's tensor in it.
         rounded_to: The dtype of each leaf's gradient, although its slot may be wider.
-        rows: How many units each leaf has, or None for one without a gradient, if that matters.
+        rows: How many units each leaf has, or None where that is unknown, if it matters.
         containers: By its path, the length of each container of the state that is read.
         constants: The values whose examples are what they always hold.
         inputs: Those that are given at each step.

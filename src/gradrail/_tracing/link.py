@@ -2,9 +2,10 @@
 
 from __future__ import annotations
 
+import contextlib
 import itertools
 import operator
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from typing import Any, NamedTuple
 
 import torch
@@ -12,14 +13,16 @@ from torch import Tensor
 
 from gradrail._backends import native
 from gradrail._backends.native.staging import dtype_in_kernel
+from gradrail._backends.native.values import is_entrywise
+from gradrail._backends.norm import count_rows
 from gradrail._base import trees
 from gradrail._base.checks import leaf_fault
 from gradrail._base.devices import CPU
 from gradrail._base.numbers import Flag, as_tensor, where
-from gradrail._base.torch_internals import needs_grad
+from gradrail._base.torch_internals import needs_grad, require
 from gradrail._base.trees import Path, State, Tree
 from gradrail._program.entries import Entry, LeafSet, leaf_set, members
-from gradrail._program.program import PARAMS, Field, Program, Store, UnfitError
+from gradrail._program.program import PARAMS, Field, Program, Reduction, Store, UnfitError
 from gradrail._program.tape import Value
 from gradrail._tensors import aliasing, norms, shards
 from gradrail._tensors.arithmetic import ByLeaf
@@ -173,6 +176,8 @@ class Link:
         guesses = [y if x is None else x for x, y in zip(self.flat, params, strict=True)]
         if not present or any(_dtype(x) is None or x.requires_grad for x in present):
             raise DeclinedError
+        self._guesses = guesses
+        self._summaries: set[int] = set()
         self.program = Program([_dtype(x) or _dtype(present[0]) for x in guesses])
         self.program.new_slot(self._dtypes_of(params))
         self.slots: list[Path | None] = []
@@ -267,8 +272,35 @@ class Link:
         return found
 
     def with_units(self) -> None:
-        """Makes the program one for these leaves' units, and for just these leaves being None."""
-        self.program.rows = [x if x is None else len(x) if x.dim() > 1 else 1 for x in self.flat]
+        """Makes the program one for these leaves' units. A leaf that is None has zeros there."""
+        self.program.rows = [
+            count_rows(x, "unit") if isinstance(x, Tensor) else None for x in self._guesses
+        ]
+
+    @contextlib.contextmanager
+    def summarizing(self) -> Iterator[None]:
+        """Within it are calls that join rows, and to which a row of zeros makes no difference."""
+        start = len(self.program.tape.calls)
+        yield
+        self._summaries.update(range(start, len(self.program.tape.calls)))
+
+    def require_units_if_mixed(self, leaves: LeafSet) -> None:
+        """On `Leaves` a leaf that is None has no units, which matters if a rule compares units."""
+        rows = self.program.rows
+        if rows is not None and self._mixes_units():
+            counted = leaf_set(index for index in members(leaves) if rows[index] is not None)
+            require(self.within(counted, self.program.present, True).all(), "a leaf is None")
+
+    def _mixes_units(self) -> bool:
+        by_unit: set[int] = set()
+        for place, call in enumerate(self.program.tape.calls):
+            if isinstance(call.function, Reduction):
+                by_unit.update(call.results if call.function.per == "unit" else ())
+            elif place not in self._summaries and not by_unit.isdisjoint(call.inputs()):
+                if not is_entrywise(call, self.program):
+                    return True
+                by_unit.update(call.results)
+        return any(field.new in by_unit for field in self.program.fields.values())
 
     def any_present(self, leaves: LeafSet) -> Value:
         return self.present(leaves).any()

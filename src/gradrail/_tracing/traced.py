@@ -118,7 +118,9 @@ class Traced(Operations):
         if per == "tree":
             return norm.value, own.value, own.clipped, norm.finite
         self._apply_factor(per)
-        return norm.value, *summary(norm, own, CPU)
+        value = norm.value
+        with self.link.summarizing():
+            return value, *summary(norm, own, CPU)
 
     def keep_if_(self, condition: Flag) -> None:
         condition = checked_flag(condition)
@@ -259,7 +261,8 @@ class Traced(Operations):
             self.link.program.single(x, per, self.leaves) for x in (factor.first, factor.second)
         ]
         self._take(self._node("scale", self.entry, *halves))
-        self.link.changes[self.entry] = as_flag(factor.clipped, CPU).any()
+        with self.link.summarizing():
+            self.link.changes[self.entry] = as_flag(factor.clipped, CPU).any()
         self.is_wide = self.are_updates
 
     def _node(self, operation: str, *operands: Entry | Single) -> Entry:

@@ -84,6 +84,15 @@ def steps_for(call: Call, program: Program) -> list[Step] | None:
     return [Step(name, length, operands)] if fits else None
 
 
+def is_entrywise(call: Call, program: Program) -> bool:
+    """Whether each entry of a call's result is known to depend on that entry alone."""
+    steps = steps_for(call, program)
+    longest = max(program.tape.examples[index].numel() for index in call.inputs())
+    return steps is not None and all(
+        step.operation in (*_ARITIES, "copy") and step.length == longest for step in steps
+    )
+
+
 def _is_a_tensor(given: Any) -> bool:
     return isinstance(given, (Ref, Tensor))
 

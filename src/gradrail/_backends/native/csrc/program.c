@@ -84,7 +84,6 @@ static Outcome gather_into(Run *run, Batch *all, Idle *idle) {
         run->arena[program->present + index] = is_present;
         run->arena[program->sizes + index] = 0;
         if (!is_present) {
-            if (program->rows_at >= 0 && class >= 0 && AT(program, Word, program->rows_at)[index] >= 0) return STALE;
             note_idle(run, index, idle);
             continue;
         }

@@ -18,7 +18,7 @@ typedef struct {
     Word class_at;   /* each leaf's class, or -1 for one that the program leaves out */
     Word formats_at; /* for each class, the format of each slot, or -1 where it has no use for it */
     Word roles_at;   /* each slot's Role */
-    Word rows_at;    /* each leaf's units, or -1 if it has no gradient; -1 if that does not matter */
+    Word rows_at;    /* each leaf's units, or -1 if those are unknown; -1 if none matter */
     Word containers, containers_at, fields, fields_at, inputs, inputs_at, exports, exports_at;
     Word steps, steps_at;
 } Program;
