@@ -14,7 +14,7 @@ from gradrail._base.torch_internals import is_eager
 from gradrail._program.program import UnfitError
 from gradrail._tensors.arithmetic import ByLeaf
 from gradrail._tensors.operations import Operations
-from gradrail._tracing.link import LeafValues
+from gradrail._tracing.inputs import LeafValues
 from gradrail._tracing.recording import Recording
 
 

@@ -22,7 +22,8 @@ from gradrail._program.program import PARAMS, UPDATES, UnfitError
 from gradrail._tensors import aliasing, shards
 from gradrail._tensors.arithmetic import wide_empty
 from gradrail._tensors.grouping import Present
-from gradrail._tracing.link import DeclinedError, Given, Link, both
+from gradrail._tracing.inputs import DeclinedError, Given
+from gradrail._tracing.link import Link, both
 from gradrail._tracing.traced import Traced
 
 # Where the updates go: into the parameters, over the gradients, or into new wide tensors.

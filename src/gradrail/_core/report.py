@@ -27,7 +27,8 @@ from gradrail._program.program import UnfitError
 from gradrail._tensors import aliasing, shards
 from gradrail._tensors.call import Call
 from gradrail._tensors.leaves import Leaves
-from gradrail._tracing.link import DeclinedError, Given, Link
+from gradrail._tracing.inputs import DeclinedError, Given
+from gradrail._tracing.link import Link
 
 
 def backend_report(tree: Tree, tx: Pair | None = None) -> dict[Any, str]:

@@ -18,7 +18,7 @@ from gradrail._core.applying import Inner
 from gradrail._core.stage import trace_each
 from gradrail._program.entries import LeafSet, leaf_set
 from gradrail._program.program import UnfitError
-from gradrail._tracing.link import DeclinedError, Given, LeafValues
+from gradrail._tracing.inputs import DeclinedError, Given, LeafValues
 from gradrail._tracing.traced import Traced
 
 

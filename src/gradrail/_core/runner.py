@@ -20,7 +20,7 @@ from gradrail._tensors import shards
 from gradrail._tensors.applying import Target
 from gradrail._tensors.call import Call, Notes, Overrides
 from gradrail._tensors.leaves import Leaves
-from gradrail._tracing.link import Given
+from gradrail._tracing.inputs import Given
 
 _UPDATE = Mode("updates")
 _STEP = Mode("params")

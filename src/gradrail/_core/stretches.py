@@ -17,7 +17,7 @@ from gradrail._program.entries import leaf_set, members
 from gradrail._program.program import MOST_PARTS
 from gradrail._tensors import shards
 from gradrail._tensors.leaves import Leaves
-from gradrail._tracing.link import Given
+from gradrail._tracing.inputs import Given
 
 # What follows the stages: the end of `update`, the end of `step`, or the rest of an outer chain.
 Ending: TypeAlias = Literal["update", "step", "inner"]

@@ -23,7 +23,7 @@ from gradrail._tensors import flat_shards, shards
 from gradrail._tensors.call import Call, Settings
 from gradrail._tensors.inspection import norm_dtype
 from gradrail._tensors.leaves import Leaves
-from gradrail._tracing.link import Given
+from gradrail._tracing.inputs import Given
 from gradrail._tracing.traced import Traced
 from gradrail._transforms.global_norm import require_finite
 

@@ -23,7 +23,7 @@ from gradrail._interop.groups import Groups, as_tree, listed, parameters_of
 from gradrail._interop.holder import Holder, are_same, has_no_rate
 from gradrail._interop.options import Options
 from gradrail._tensors.leaves import Leaves
-from gradrail._tracing.link import Given
+from gradrail._tracing.inputs import Given
 
 _GRAD = operator.attrgetter("grad")
 _SHAPE = operator.attrgetter("shape")

@@ -19,7 +19,7 @@ from gradrail._program.program import UnfitError
 from gradrail._program.tape import READS_A_VALUE, Ref, Tape, Value, mapped, parts_of
 from gradrail._tensors.arithmetic import ByLeaf, ByUnit
 from gradrail._tensors.operations import Operations, Scope, checked_scope
-from gradrail._tracing.link import LeafValues
+from gradrail._tracing.inputs import LeafValues
 
 # An example of a vector for the units is longer than one for the leaves by this, and so known.
 _MORE_UNITS = 101

@@ -22,7 +22,8 @@ from gradrail._program.program import UPDATES, Reduction, UnfitError
 from gradrail._tensors.arithmetic import ByUnit
 from gradrail._tensors.call import Settings
 from gradrail._tensors.operations import Operations, Scope, checked_flag, checked_scope
-from gradrail._tracing.link import DeclinedError, LeafValues, Link, both
+from gradrail._tracing.inputs import DeclinedError, LeafValues
+from gradrail._tracing.link import Link, both
 
 NEEDS_A_COLLECTIVE = "it needs a collective"
 

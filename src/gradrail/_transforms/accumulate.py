@@ -23,7 +23,7 @@ from gradrail._core.stage import Run, Stage, trace_each, unless_skipped
 from gradrail._core.transformation import Pair, factory, stage_of
 from gradrail._tensors.call import Settings
 from gradrail._tensors.leaves import Leaves
-from gradrail._tracing.link import Given
+from gradrail._tracing.inputs import Given
 from gradrail._tracing.traced import Traced
 from gradrail._transforms import running_mean
 

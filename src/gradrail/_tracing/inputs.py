@@ -1,0 +1,154 @@
+"""The arguments of one step, and how a program reads its inputs from them."""
+
+from __future__ import annotations
+
+import itertools
+import operator
+from collections.abc import Callable, Sequence
+from typing import Any, NamedTuple
+
+import torch
+from torch import Tensor
+
+from gradrail._base import trees
+from gradrail._base.checks import leaf_fault
+from gradrail._base.devices import CPU
+from gradrail._base.numbers import as_tensor
+from gradrail._base.torch_internals import needs_grad
+from gradrail._base.trees import State, Tree
+from gradrail._program.entries import LeafSet, leaf_set, members
+from gradrail._tensors import aliasing, norms, shards
+from gradrail._tensors.arithmetic import ByLeaf
+from gradrail._tensors.call import FIRST_NORM, Call, Overrides
+from gradrail._tensors.leaves import Leaves
+
+
+class DeclinedError(Exception):
+    """This step is not one for a program, although the next may be."""
+
+
+class Given(NamedTuple):
+    """The arguments of one step.
+
+    Attributes:
+        known: As in `Call`.
+        factor: The two halves of a factor that is pending on the updates.
+    """
+
+    updates: Tree
+    params: Tree
+    state: State
+    extras: dict[str, Any]
+    overrides: Overrides | None
+    known: dict[Any, Any]
+    inplace: bool = True
+    factor: Sequence[Any] = ()
+
+    def leaves(self, routed: LeafSet | None = None) -> Leaves:
+        """The updates, for what is said of them in Python."""
+        whole = Leaves(self.updates, Call(self.params, extras=self.extras))
+        return whole if routed is None else whole._part(members(routed))
+
+
+class LeafValues:
+    """Stands in for a hyperparameter that differs by leaf. It is exactly 0 for the `zeros`."""
+
+    def __init__(self, vector: Any, zeros: LeafSet) -> None:
+        self.vector = vector
+        self.zeros = zeros
+
+    def __neg__(self) -> LeafValues:
+        return LeafValues(-self.vector, self.zeros)
+
+
+class Feed:
+    """Reads some of a program's inputs at each step.
+
+    A program holds for the forms that they had when it was traced. Whether a number is 0 is part
+    of its form, so that a term with no weight costs nothing, and cannot meet an inf.
+
+    Args:
+        is_steady: Whether the values change only with the `overrides`.
+    """
+
+    def __init__(self, read: Callable[[Given], list[Any]], count: int, is_steady: bool) -> None:
+        self._read = read
+        self._count = count
+        self._is_steady = is_steady
+        self._last: tuple[Any, list[Any], list[Any]] | None = None
+        self.forms: list[Any] = []
+
+    def now(self, given: Given) -> tuple[list[Any], list[Any]]:
+        """The form of each value, and the inputs."""
+        last = self._last
+        if last is None or last[0] is not given.overrides:
+            pairs = [self._encoded(value) for value in self._read(given)]
+            last = given.overrides, [x for x, _ in pairs], [x for _, x in pairs]
+            self._last = last if self._is_steady else None
+        return last[1], last[2]
+
+    def _encoded(self, value: Any) -> tuple[Any, Any]:
+        if type(value) is float:
+            return ("number" if value else "zero"), value
+        if isinstance(value, (bool, int)):
+            return ("flag" if type(value) is bool else "number"), float(value)
+        if isinstance(value, ByLeaf):
+            numbers = [value.values.get(index, 0.0) for index in range(self._count)]
+            if set(map(type, numbers)) != {float}:
+                raise DeclinedError
+            zeros = (
+                leaf_set(index for index, x in enumerate(numbers) if not x) if 0 in numbers else 0
+            )
+            return zeros, torch.tensor(numbers, dtype=torch.float64, device=CPU)
+        if not (isinstance(value, Tensor) and value.is_cpu) or needs_grad(value):
+            raise DeclinedError
+        if value.is_complex() or value.layout != torch.strided:
+            raise DeclinedError
+        own = value.detach().to(torch.float64, memory_format=torch.contiguous_format)
+        return (value.shape, value.dtype), own
+
+
+class LabelCheck:
+    """Whether a mask or a partition would route the leaves as it did."""
+
+    def __init__(self, function: Any, given: Given, indices: list[int]) -> None:
+        self._function = function
+        self._structure = trees.structure(given.updates)
+        paths = trees.paths(given.updates)
+        self._paths = [paths[index] for index in indices]
+        self._indices = indices
+        self._answers = self._asked(given)
+
+    def _asked(self, given: Given) -> Any:
+        if self._function is None:
+            return None
+        flat = trees.flatten(given.updates if given.params is None else given.params)
+        absent = list(map(operator.is_, flat, itertools.repeat(None)))
+        if absent != getattr(self, "_answers", [absent])[0]:
+            return absent, None
+        return absent, list(map(self._function, self._paths, map(flat.__getitem__, self._indices)))
+
+    def holds(self, given: Given) -> bool:
+        return (
+            trees.structure(given.updates) == self._structure
+            and self._asked(given) == self._answers
+        )
+
+
+def norm_across_ranks(given: Given, p: float) -> list[Tensor]:
+    """Measures once for each step, so that the ranks make the same collectives on any route.
+
+    If this rank's kernel then declines the step, its rules find the norm in `known`.
+    """
+    if (FIRST_NORM, p) not in given.known:
+        leaves = given.leaves()
+        present = list(leaves._present.values())
+        # In these cases the rules would measure other tensors, or learn more from the collective.
+        is_tied = aliasing.repeats(trees.flatten(given.params), by_memory=True)
+        if is_tied or not present or any(map(leaf_fault, present)) or shards.any_partial(present):
+            raise DeclinedError
+        given.known[FIRST_NORM, p] = norms.measure(leaves._grouped(), "tree", p)
+    norm = given.known[FIRST_NORM, p]
+    if isinstance(norm.magnitude, Tensor):
+        raise DeclinedError
+    return [as_tensor(norm.magnitude, CPU), as_tensor(norm.total, CPU)]
