@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import dataclasses
 from collections.abc import Callable, Sequence
 from typing import Any, Literal, NamedTuple, TypeAlias
 
@@ -59,7 +60,8 @@ class Mode(NamedTuple):
     ends_skips: bool = True
 
 
-class Result(NamedTuple):
+@dataclasses.dataclass(slots=True, eq=False)
+class Result:
     """A step that has been taken.
 
     Attributes:

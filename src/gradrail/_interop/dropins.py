@@ -10,6 +10,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
+from gradrail._backends import native
 from gradrail._backends.choice import runs_programs
 from gradrail._base import checks
 from gradrail._base.devices import CPU
@@ -69,8 +70,7 @@ def clip_grad_norm_(
         max_norm = checks.real("max_norm", max_norm)
         found = _in_the_kernel(params, p, max_norm, bool(error_if_nonfinite))
         if found:
-            dtype = torch.float64 if found.exports[3] else torch.float32
-            return torch.tensor(found.exports[2], dtype=dtype, device=CPU)
+            return native._kernels.scalar(found.exports[2], found.exports[3] != 0)
     params, grads, leaves = _gather(params, foreach, p)
     limit = _limit(leaves, "max_norm", max_norm)
     if error_if_nonfinite:

@@ -2,10 +2,11 @@
 
 from __future__ import annotations
 
+import dataclasses
 import itertools
 import operator
 from collections.abc import Callable, Sequence
-from typing import Any, NamedTuple
+from typing import Any
 
 import torch
 from torch import Tensor
@@ -27,7 +28,8 @@ class DeclinedError(Exception):
     """This step is not one for a program, although the next may be."""
 
 
-class Given(NamedTuple):
+@dataclasses.dataclass(slots=True, eq=False)
+class Given:
     """The arguments of one step.
 
     Attributes:
@@ -81,11 +83,17 @@ class Feed:
     def now(self, given: Given) -> tuple[list[Any], list[Any]]:
         """The form of each value, and the inputs."""
         last = self._last
-        if last is None or last[0] is not given.overrides:
-            pairs = [self._encoded(value) for value in self._read(given)]
-            last = given.overrides, [x for x, _ in pairs], [x for _, x in pairs]
-            self._last = last if self._is_steady else None
-        return last[1], last[2]
+        if last is not None and last[0] is given.overrides:
+            return last[1], last[2]
+        forms = []
+        inputs = []
+        for value in self._read(given):
+            form, own = self._encoded(value)
+            forms.append(form)
+            inputs.append(own)
+        if self._is_steady:
+            self._last = given.overrides, forms, inputs
+        return forms, inputs
 
     def _encoded(self, value: Any) -> tuple[Any, Any]:
         if type(value) is float:

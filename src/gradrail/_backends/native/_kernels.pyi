@@ -46,6 +46,9 @@ def project(
 ) -> float:
     """With `u = weight * batch`, writes `factor * (other - (u . other) u)`, returns `u . other`."""
 
+def scalar(value: float, is_double: bool, /) -> Tensor:
+    """A 0-d float32 or float64 tensor. `torch.tensor` takes as long as a small tree's clip."""
+
 def read_fields(fields: dict[str, Tensor], /) -> dict[str, Any]:
     """The fields, with each 0-d CPU tensor that needs no gradient as a Python number."""
 
