@@ -30,6 +30,8 @@ class Stretches:
         self.stages = stages
         self.matcher = Matcher(stages)
         self._fused: dict[tuple[int, int], Fused] = {}
+        # The stages from here on are known to be as quick rule by rule.
+        self._worth_trying_until = len(stages)
 
     def run(
         self,
@@ -45,7 +47,7 @@ class Stretches:
         worth_trying_from = start
         while (position := start + len(following)) < len(planned):
             done = None
-            if position >= worth_trying_from and _may_fuse(leaves):
+            if worth_trying_from <= position < self._worth_trying_until and _may_fuse(leaves):
                 done, worth_trying_from = self._fuse(position, planned, leaves, states, ending)
             if listed and not done and position == len(planned) - len(listed.rules):
                 done = listed.on_device(leaves, states[position:], ending)
@@ -80,6 +82,8 @@ class Stretches:
                 return None, start + 1
             error = fused.unfit[mode]
             if error is None:
+                if stop == len(planned):
+                    self._worth_trying_until = start
                 return None, stop
             stop = (start + stop) // 2 if error.position is None else start + error.position
         return None, start + 1

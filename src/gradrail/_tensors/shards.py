@@ -19,8 +19,9 @@ _MODULE = "torch.distributed.tensor"
 
 def any_in(tree: Tree) -> bool:
     """Whether a tree holds a DTensor, at no cost in a program that cannot have one."""
-    possible = _MODULE in sys.modules and torch.distributed.is_initialized()
-    return possible and any(map(is_dtensor, flatten(tree)))
+    if tree is None or _MODULE not in sys.modules:
+        return False
+    return torch.distributed.is_initialized() and any(map(is_dtensor, flatten(tree)))
 
 
 def is_dtensor(leaf: object) -> bool:
