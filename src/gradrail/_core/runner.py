@@ -85,17 +85,18 @@ class Runner:
         updates: Tree,
         state: State,
         params: Tree,
-        *options: Any,
+        inplace: bool,
+        extras: dict[str, Any],
     ) -> tuple[Tree, State]:
         """Takes a route with the trees in one order, and returns its tree in the caller's."""
         record, places = self._records.find(state) if self._records.places else ("", [])
         if not record:
             try:
-                return route(updates, state, params, *options)
+                return route(updates, state, params, inplace, extras)
             except ReorderedError:  # raised while planning, so nothing has been written
                 pass
         own, partners = pairing.arranged(updates, name, params, state, record)
-        result, following = route(own, state, partners, *options)
+        result, following = route(own, state, partners, inplace, extras)
         given, passed = (updates, own) if name == "updates" else (params, partners)
         result = result if passed is given else trees.arranged_like(given, result)
         return result, pairing.with_record(following, places, record)

@@ -38,11 +38,28 @@ static PyObject *children_of(PyObject *node, PyObject **keys, int is_first) {
     return children;
 }
 
+static int is_leaf(PyObject *node) { return node == Py_None || is_plain(node); }
+
+/* Whether the nodes are lists of leaves, of one length. Most trees are, and a copy flattens each. */
+static int are_flat(PyObject *const *nodes, int count) {
+    for (int k = 0; k < count; k++) {
+        if (!PyList_CheckExact(nodes[k]) || PyList_Size(nodes[k]) != PyList_Size(nodes[0])) return 0;
+        for (Py_ssize_t i = 0, size = PyList_Size(nodes[k]); i < size; i++)
+            if (!is_leaf(PyList_GetItem(nodes[k], i))) return 0;
+    }
+    return 1;
+}
+
 static int walk(const Walk *job, PyObject *const *nodes, int depth) {
     int ok = depth <= DEEPEST;
-    if (nodes[0] == Py_None || is_plain(nodes[0])) {
+    if (is_leaf(nodes[0])) {
         for (int k = 0; ok && k < job->count; k++)
-            ok = (nodes[k] == Py_None || is_plain(nodes[k])) && PyList_Append(job->lists[k], nodes[k]) == 0;
+            ok = is_leaf(nodes[k]) && PyList_Append(job->lists[k], nodes[k]) == 0;
+        return ok;
+    }
+    if (are_flat(nodes, job->count)) {
+        for (int k = 0; ok && k < job->count; k++)
+            ok = PyList_SetSlice(job->lists[k], PY_SSIZE_T_MAX, PY_SSIZE_T_MAX, nodes[k]) == 0;
         return ok;
     }
     PyObject *keys = NULL, *children[MOST_SLOTS], *next[MOST_SLOTS];
