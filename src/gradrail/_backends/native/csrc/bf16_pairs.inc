@@ -11,7 +11,7 @@ TARGET static double JOIN(squares, pairs, ISA)(const void *in, size_t n) {
     float low[LANES] = {0}, high[LANES] = {0};
     size_t blocks = 0, done = IN_BLOCKS(BLOCK);
     FOR_BLOCKS(BLOCK) {
-        fetch_ahead(x + i, BLOCK * sizeof *x, n);
+        fetch_ahead(x + i, BLOCK * sizeof *x, STREAMS);
         for (size_t j = 0; j < LANES; j++) {
             uint32_t word;
             memcpy(&word, x + i + 2 * j, sizeof word);
@@ -37,7 +37,7 @@ TARGET static void JOIN(scale, pairs, ISA)(void *out, const void *in, size_t n, 
     const float a = (float)first;
     const size_t done = second == 1 ? IN_BLOCKS(BLOCK) : 0;
     if (done) FOR_BLOCKS(BLOCK) {
-        fetch_ahead(x + i, BLOCK * sizeof *x, n);
+        fetch_ahead(x + i, BLOCK * sizeof *x, STREAMS);
         INDEPENDENT
         for (size_t j = 0; j < LANES; j++) {
             uint32_t word;

@@ -1,4 +1,4 @@
-/* Instantiates loops.inc for every format, under the current ISA and TARGET. */
+/* Instantiates loops.inc for every format, under the current ISA, TARGET and MOST_STREAMS. */
 
 #define FORMAT f32
 #define STORED float
@@ -52,4 +52,5 @@ static Kernels JOIN(kernels, for, ISA)[FORMATS] = {ROW(f32, f32, f32), ROW(f64, 
 
 #undef ROW
 #undef ISA
+#undef MOST_STREAMS
 #undef TARGET

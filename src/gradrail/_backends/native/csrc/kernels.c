@@ -14,21 +14,22 @@
 #define INDEPENDENT
 #endif
 
-/* One stream of reads cannot keep the memory busy, so a loop goes through the quarters of a long
- * run side by side. `i` is where each block starts, and IN_BLOCKS how many entries they cover. */
-#define STREAMS (n < 32768 ? 1 : 4)
+/* A loop goes through MOST_STREAMS parts of a long run side by side. On a Zen 3, with AVX2, one
+ * stream leaves a fifth of the memory's speed unused. On a Zen 5, with AVX-512, four streams do.
+ * `i` is where each block starts, and IN_BLOCKS is how many entries the blocks cover. */
+#define STREAMS (n < 32768 ? 1 : MOST_STREAMS)
 #define IN_BLOCKS(block) (n & ~(size_t)(STREAMS * (block) - 1))
 #define FOR_BLOCKS(block)                                                                     \
     for (size_t end = IN_BLOCKS(block), gap = end / STREAMS, at = 0; at < gap; at += (block)) \
         for (size_t i = at; i < end; i += gap)
 
-/* A short run is over before the hardware has learnt to prefetch it. A long one is only slowed. */
-static inline void fetch_ahead(const void *block, size_t bytes, size_t n) {
+/* The hardware prefetches a single stream too late. Several are only slowed by this. */
+static inline void fetch_ahead(const void *block, size_t bytes, size_t streams) {
 #ifdef __GNUC__
-    for (size_t offset = 0; STREAMS == 1 && offset < bytes; offset += 64)
+    for (size_t offset = 0; streams == 1 && offset < bytes; offset += 64)
         __builtin_prefetch((const void *)((uintptr_t)block + offset + 2048), 0, 2);
 #endif
-    (void)block, (void)bytes, (void)n;
+    (void)block, (void)bytes, (void)streams;
 }
 
 /* Entries in a tile, and how many tiles ahead of its work the interpreter prefetches. */
@@ -50,7 +51,7 @@ static inline void fetch_tile(const char *tile, size_t bytes) {
 #define ALWAYS_INLINE inline
 #endif
 
-/* Separate running sums fix the order of additions, whatever the width of the vectors. */
+/* Separate running sums let the compiler vectorize a sum without reordering it. */
 #define LANES 32
 
 static inline double sum_lanes(const double *lanes) {
@@ -64,6 +65,7 @@ static inline double sum_lanes(const double *lanes) {
 #define JOIN(a, b, c) PASTE(a, b, c)
 
 #define ISA baseline
+#define MOST_STREAMS 4
 #define TARGET
 #include "each_format.inc"
 
@@ -71,10 +73,12 @@ static inline double sum_lanes(const double *lanes) {
 #define WIDE_X86
 
 #define ISA avx2
+#define MOST_STREAMS 4
 #define TARGET __attribute__((target("avx2,fma")))
 #include "each_format.inc"
 
 #define ISA avx512
+#define MOST_STREAMS 1
 #define TARGET __attribute__((target("avx2,fma,avx512f,avx512bw,avx512dq,avx512vl")))
 #include "each_format.inc"
 

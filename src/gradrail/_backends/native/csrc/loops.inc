@@ -2,22 +2,22 @@
 
 #define NAME(kernel) JOIN(kernel, FORMAT, ISA)
 
-#define RETURN_SUM(TERM)                                                \
-    double lanes[LANES] = {0}, rest = 0;                                \
-    FOR_BLOCKS(LANES) {                                                 \
-        fetch_ahead((const STORED *)in + i, LANES * sizeof(STORED), n); \
-        for (size_t j = 0; j < LANES; j++) lanes[j] += TERM(i + j);     \
-    }                                                                   \
-    for (size_t i = IN_BLOCKS(LANES); i < n; i++) rest += TERM(i);      \
+#define RETURN_SUM(TERM)                                                      \
+    double lanes[LANES] = {0}, rest = 0;                                      \
+    FOR_BLOCKS(LANES) {                                                       \
+        fetch_ahead((const STORED *)in + i, LANES * sizeof(STORED), STREAMS); \
+        for (size_t j = 0; j < LANES; j++) lanes[j] += TERM(i + j);           \
+    }                                                                         \
+    for (size_t i = IN_BLOCKS(LANES); i < n; i++) rest += TERM(i);            \
     return sum_lanes(lanes) + rest
 
-#define FOR_EACH(STEP)                                      \
-    FOR_BLOCKS(2 * LANES) {                                 \
-        fetch_ahead(x + i, 2 * LANES * sizeof(STORED), n);  \
-        INDEPENDENT                                         \
-        for (size_t j = 0; j < 2 * LANES; j++) STEP(i + j); \
-    }                                                       \
-    INDEPENDENT                                             \
+#define FOR_EACH(STEP)                                           \
+    FOR_BLOCKS(2 * LANES) {                                      \
+        fetch_ahead(x + i, 2 * LANES * sizeof(STORED), STREAMS); \
+        INDEPENDENT                                              \
+        for (size_t j = 0; j < 2 * LANES; j++) STEP(i + j);      \
+    }                                                            \
+    INDEPENDENT                                                  \
     for (size_t i = IN_BLOCKS(2 * LANES); i < n; i++) STEP(i)
 
 #define ENTRY_OF(data, i) ((double)WIDEN(((const STORED *)(data))[i]))
