@@ -136,6 +136,8 @@ class _Variant:
         program = self._program = link.program
         # A lone clip or guard makes as few passes rule by rule, and keeps its factor pending.
         self.is_worthwhile = mode.is_whole or link.has_arithmetic
+        # Rule by rule, it also needs no copy of a leaf that the kernel cannot take as it is.
+        self._may_stage = link.has_arithmetic
         self._feeds = link.feeds
         self._checks = link.checks
         self._slots = link.slots
@@ -194,7 +196,7 @@ class _Variant:
         local = shards.paired(lists) if self._mode.across_ranks else lists
         done = local and self._kernel.run(local, state, inputs, self._mode.owns_state)
         if local and type(done) is list:
-            if _share_memory(local, done):
+            if not self._may_stage or _share_memory(local, done):
                 return None
             staging = Staging(local, done, self._program, self._kernel.written)
             if not staging.is_possible:
