@@ -17,6 +17,7 @@ class BuildKernels(build_ext):
             ext.extra_compile_args = ["/O2", "/std:c11"]
         else:
             ext.extra_compile_args = ["-O3", "-std=gnu11", "-fno-math-errno", "-fvisibility=hidden"]
+            ext.extra_compile_args += ["-fno-plt"]  # each leaf takes several calls into Python
             ext.libraries = ["m"]
         super().build_extension(ext)
 

@@ -6,12 +6,6 @@
 #include <pthread.h>
 #endif
 
-/* Entries in a piece. A large batch has room for four long streams in each, within the L2 cache. A
- * small one has short pieces, which the threads can share evenly. */
-static size_t piece_size(const Batch *batch, const Leaf *leaf) {
-    return batch->size < (size_t)1 << 22 ? 8192 : ((size_t)1 << 18) / format_size(leaf->format);
-}
-
 static Pool pool;
 
 /* A forked child has the pool's bookkeeping but not its threads, and would wait for ever. */
@@ -20,19 +14,6 @@ static void forget_pool(void) { pool.parallel = NULL; }
 void borrow_pool(Pool borrowed) {
     pool = borrowed;
     if (pthread_atfork(NULL, NULL, forget_pool) != 0) forget_pool();
-}
-
-size_t rows_of(const Leaf *leaf, Per per) {
-    return per == PER_EXAMPLE || (per == PER_UNIT && leaf->dims > 1) ? leaf->axis : 1;
-}
-
-static size_t width_of(const Leaf *leaf, size_t rows) {
-    return rows > 1 ? leaf->size / rows : leaf->size;
-}
-
-size_t pieces_per_row(const Batch *batch, const Leaf *leaf, Per per) {
-    size_t width = width_of(leaf, rows_of(leaf, per)), most = piece_size(batch, leaf);
-    return width <= most ? width > 0 : (width + most - 1) / most;
 }
 
 size_t count_rows(const Batch *batch, Per per) {

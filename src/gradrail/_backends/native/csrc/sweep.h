@@ -15,8 +15,25 @@ typedef struct {
 
 typedef void Visit(void *job, const Piece *piece);
 
-size_t rows_of(const Leaf *leaf, Per per);
-size_t pieces_per_row(const Batch *batch, const Leaf *leaf, Per per);
+/* Entries in a piece. A large batch has room for four long streams in each, within the L2 cache. A
+ * small one has short pieces, which the threads can share evenly. */
+static inline size_t piece_size(const Batch *batch, const Leaf *leaf) {
+    return batch->size < (size_t)1 << 22 ? 8192 : ((size_t)1 << 18) / format_size(leaf->format);
+}
+
+static inline size_t rows_of(const Leaf *leaf, Per per) {
+    return per == PER_EXAMPLE || (per == PER_UNIT && leaf->dims > 1) ? leaf->axis : 1;
+}
+
+static inline size_t width_of(const Leaf *leaf, size_t rows) {
+    return rows > 1 ? leaf->size / rows : leaf->size;
+}
+
+static inline size_t pieces_per_row(const Batch *batch, const Leaf *leaf, Per per) {
+    size_t width = width_of(leaf, rows_of(leaf, per)), most = piece_size(batch, leaf);
+    return width <= most ? width > 0 : (width + most - 1) / most;
+}
+
 size_t count_pieces(const Batch *batch, Per per);
 
 void sweep(const Batch *batch, Per per, Visit *visit, void *job, int threads);
