@@ -70,7 +70,7 @@ def clip_grad_norm_(
         max_norm = checks.real("max_norm", max_norm)
         found = _in_the_kernel(params, p, max_norm, bool(error_if_nonfinite))
         if found:
-            return native._kernels.scalar(found.exports[2], found.exports[3] != 0)
+            return native.scalar(found.exports[2], found.exports[3] != 0)
     params, grads, leaves = _gather(params, foreach, p)
     limit = _limit(leaves, "max_norm", max_norm)
     if error_if_nonfinite:

@@ -25,6 +25,8 @@ NAME = "native"
 if not MISSING:
     from gradrail._backends.native import _kernels as _kernels
 
+    scalar = _kernels.scalar
+
 # These match the enums in csrc/scan.h and csrc/batch.h.
 _HAS_HISTORY, _UNWRITABLE, _SCATTERED_ROWS = 1, 2, 4
 _PER = {"tree": 0, "leaf": 1, "unit": 2, "example": 3}
