@@ -9,6 +9,7 @@
 /* What a kernel returns in place of a result: None, or NULL after an error. */
 static inline PyObject *declined(void) { return PyErr_Occurred() ? NULL : Py_NewRef(Py_None); }
 
+DEFINE(scalar);
 DEFINE(read_fields);
 DEFINE(write_fields);
 DEFINE(operations);

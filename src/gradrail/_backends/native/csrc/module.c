@@ -153,17 +153,6 @@ static DEFINE(project) {
     return status < 0 ? NULL : PyFloat_FromDouble(along);
 }
 
-static DEFINE(scalar) {
-    double value;
-    int is_double;
-    void *data;
-    if (!PyArg_ParseTuple(args, "dp", &value, &is_double)) return NULL;
-    PyObject *tensor = new_tensor(&(View){.code = DL_FLOAT, .bits = is_double ? 64 : 32}, 1, &data);
-    if (tensor && is_double) *(double *)data = value;
-    if (tensor && !is_double) *(float *)data = (float)value;
-    return tensor;
-}
-
 #define FUNCTION(name) {#name, py_##name, METH_VARARGS, NULL}
 
 static PyMethodDef functions[] = {

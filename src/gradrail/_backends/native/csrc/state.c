@@ -117,12 +117,25 @@ static int put_child(State *state, Word container, PyObject *key, PyObject *chil
     return status;
 }
 
-static PyObject *new_field(const Field *field, PyObject *old, const double *values) {
-    View kind = KINDS[field->type];
+/* A new tensor that holds some values, with 0 or 1 dimensions. */
+static PyObject *tensor_of(Type type, int dims, const double *values, Word n) {
+    View kind = KINDS[type];
     void *data;
-    kind.dims = field->dims > 0;
-    PyObject *tensor = new_tensor(&kind, (size_t)field->old.length, &data);
-    if (tensor) encode((Type)field->type, values, data, field->old.length);
+    kind.dims = dims;
+    PyObject *tensor = new_tensor(&kind, (size_t)n, &data);
+    if (tensor) encode(type, values, data, n);
+    return tensor;
+}
+
+DEFINE(scalar) {
+    double value;
+    int is_double;
+    if (!PyArg_ParseTuple(args, "dp", &value, &is_double)) return NULL;
+    return tensor_of(is_double ? AS_FLOAT64 : AS_FLOAT32, 0, &value, 1);
+}
+
+static PyObject *new_field(const Field *field, PyObject *old, const double *values) {
+    PyObject *tensor = tensor_of((Type)field->type, field->dims > 0, values, field->old.length);
     if (!tensor || field->dims < 2) return tensor;
     PyObject *shaped = PyObject_CallMethod(tensor, "view_as", "(O)", old);
     Py_DECREF(tensor);
