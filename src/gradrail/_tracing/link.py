@@ -11,7 +11,6 @@ from torch import Tensor
 
 from gradrail._backends import native
 from gradrail._backends.native.staging import dtype_in_kernel
-from gradrail._backends.native.values import is_entrywise
 from gradrail._backends.norm import count_rows
 from gradrail._base import trees
 from gradrail._base.devices import CPU
@@ -20,6 +19,7 @@ from gradrail._base.torch_internals import require
 from gradrail._base.trees import Path
 from gradrail._program.entries import Entry, LeafSet, leaf_set, members
 from gradrail._program.program import PARAMS, Field, Program, Reduction, Store, UnfitError
+from gradrail._program.steps import is_entrywise
 from gradrail._program.tape import Value
 from gradrail._tensors import shards
 from gradrail._tracing.inputs import (

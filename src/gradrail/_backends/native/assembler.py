@@ -9,13 +9,14 @@ from typing import Any
 import torch
 
 from gradrail._backends import native
-from gradrail._backends.native import values
+from gradrail._backends.native.callbacks import InTorch
 from gradrail._backends.native.tiles import Code
 from gradrail._base.checks import COMMON_DTYPES
 from gradrail._base.trees import Path, State, Tree
 from gradrail._program.entries import Entry, LeafSet, Single, members, reachable
 from gradrail._program.passes import Pass, schedule
 from gradrail._program.program import PARAMS, UPDATES, Program, UnfitError
+from gradrail._program.steps import TYPES, Step, steps_for
 from gradrail._program.tape import Call
 
 _PER = {"tree": 0, "leaf": 1, "unit": 2}
@@ -85,8 +86,8 @@ class _Assembler:
         self._words = array("q", [0] * _HEADER_WORDS)
         self._arena = _Arena(self._examples)
         self._unit_tables: dict[LeafSet, int] = {}
-        self._translated: dict[int, list[values.Step] | None] = {}
-        self.callbacks: list[values.InTorch] = []
+        self._translated: dict[int, list[Step] | None] = {}
+        self.callbacks: list[InTorch] = []
         self.steps = schedule(program, self._may_fail)
         self._classes, self._firsts = self._classify(leaves)
         self._formats = [self._formats_of(index) for index in self._firsts]
@@ -95,9 +96,9 @@ class _Assembler:
         for call in [step for step in self.steps if isinstance(step, Call)]:
             self._steps_for(call)
 
-    def _steps_for(self, call: Call) -> list[values.Step] | None:
+    def _steps_for(self, call: Call) -> list[Step] | None:
         if id(call) not in self._translated:
-            self._translated[id(call)] = values.steps_for(call, self._program)
+            self._translated[id(call)] = steps_for(call, self._program)
         return self._translated[id(call)]
 
     def _may_fail(self, call: Call) -> bool:
@@ -201,9 +202,9 @@ class _Assembler:
         fields = []
         for field in program.fields.values():
             example = self._examples[field.old]
-            if example.dtype not in values.TYPES:
+            if example.dtype not in TYPES:
                 raise UnfitError(f"the state's {field.path[-1]!r} is {example.dtype}")
-            fields += [numbers[field.path[:-1]], values.TYPES.index(example.dtype), example.dim()]
+            fields += [numbers[field.path[:-1]], TYPES.index(example.dtype), example.dim()]
             fields += [arena[field.old], example.numel(), arena[field.new], arena[field.condition]]
         paths = [*program.containers, *program.fields]
         return containers, fields, tuple(path[-1] if path else None for path in paths)
@@ -230,12 +231,12 @@ class _Assembler:
         results = [arena.add(index) for index in call.results]
         steps = self._steps_for(call)
         if steps is None:
-            self.callbacks.append(values.InTorch(call, self._examples, arena.places))
+            self.callbacks.append(InTorch(call, self._examples, arena.places))
             return [self._control("call", len(self.callbacks) - 1)]
         dtype = self._examples[call.results[0]].dtype if results else torch.float64
         found = []
         for step in steps:
-            words = [self._value_codes[step.operation], values.TYPES.index(dtype), step.length]
+            words = [self._value_codes[step.operation], TYPES.index(dtype), step.length]
             words.append(results[0] if results else 0)
             for index in (*step.operands, None, None)[:3]:
                 words += [

@@ -1,18 +1,17 @@
-"""Turns the calls on a tape into the extension's steps on single values (csrc/values.c)."""
+"""Reduces the calls on a tape, in all their spellings, to a few primitive steps on vectors."""
 
 from __future__ import annotations
 
 from typing import Any, NamedTuple
 
-import numpy as np
 import torch
 from torch import Tensor
 
 from gradrail._base.torch_internals import assert_later
 from gradrail._program.program import Program
-from gradrail._program.tape import Call, Ref, mapped, parts_of
+from gradrail._program.tape import Call, Ref
 
-# In the order of `Type` in csrc/program.h.
+# What a step can give, in the order of `Type` in the extension's program.h.
 TYPES = torch.float64, torch.float32, torch.int64, torch.bool
 
 _OF_ONE = "neg abs sign sqrt exp log log2 cos tanh floor ceil trunc isfinite isnan logical_not"
@@ -129,37 +128,3 @@ def _clamp(call: Call, first: int, program: Program) -> list[Step] | None:
             steps.append(Step(operation, length, operands))
             first = result
     return steps
-
-
-class InTorch:
-    """A call that the extension has no step for, and hands back between its passes.
-
-    Args:
-        places: Where each value that it reads or writes is in the arena.
-    """
-
-    def __init__(self, call: Call, examples: list[Tensor], places: dict[int, int]) -> None:
-        self._call = call
-        self._condition = None if call.condition is None else places[call.condition]
-        self._forms = {
-            index: (slice(places[index], places[index] + examples[index].numel()), examples[index])
-            for index in [*call.inputs(), *call.results]
-        }
-
-    def __call__(self, memory: bytearray) -> None:
-        arena = np.frombuffer(memory)
-        if self._condition is not None and not arena[self._condition]:
-            return
-
-        def read(given: Any) -> Any:
-            if not isinstance(given, Ref):
-                return given
-            span, example = self._forms[given.index]
-            return torch.from_numpy(arena[span]).view(example.shape).to(example.dtype)
-
-        args, kwargs = mapped(read, (self._call.args, self._call.kwargs))
-        results = [
-            x for x in parts_of(self._call.function(*args, **kwargs)) if isinstance(x, Tensor)
-        ]
-        for index, result in zip(self._call.results, results, strict=True):
-            arena[self._forms[index][0]] = result.reshape(-1).double().numpy()
