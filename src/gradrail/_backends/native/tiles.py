@@ -159,12 +159,13 @@ class Code:
 
     def _on_tiles(self, sinks: dict[int, Sink]) -> list[Instruction]:
         last = [self._for_a_sink(number, sink) for number, sink in sinks.items()]
-        entries = reachable(op.registers[0] for op in last)
+        entries = reachable(x for op in last for x in op.registers)
         self._uses = Counter(x for entry in entries for x in entry.operands)
-        self._uses.update(op.registers[0] for op in last)
+        self._uses.update(x for op in last for x in op.registers)
         masks: Counter[Entry] = Counter()
         for op in last:
-            masks[op.registers[0]] |= op.sinks
+            for entry in op.registers:
+                masks[entry] |= op.sinks
         found = []
         for entry in reversed(entries):
             if entry.operation == "load" and self._dtype(entry.detail) == self._working:
@@ -179,6 +180,10 @@ class Code:
             return Instruction("outside", number, (source,), tuple(bounds), 1 << number)
         if sink.operation == "store":
             return Instruction("store", sink.target, (sink.entry,), (), 1 << number)
+        factors = sink.entry.operands if sink.entry.operation == "mul" else ()
+        if sink.operation == "sum" and set(map(type, factors)) == {Entry}:
+            # The products are taken in float64, so that none overflows.
+            return Instruction("dot", number, factors, (), 1 << number)
         p = self._program.single(sink.target)
         return Instruction(sink.operation, number, (sink.entry,), (p,), 1 << number)
 
@@ -210,6 +215,9 @@ class Code:
             return Instruction(operation, entry, operands[:1], operands[1:])
         if operation == "fill":
             return Instruction("fill", entry, (), operands)
+        is_masked = operation == "where" and operands[2] is self._graph.zero
+        if is_masked and tuple(map(type, operands[:2])) == (Single, Entry):
+            return Instruction("a_if_s", entry, operands[1:2], operands[:1])
         with_single = {"add": "a_plus_s", "mul": "a_times_s", "div": "a_over_s"}.get(operation)
         if with_single and isinstance(operands[0], Entry) and isinstance(operands[1], Single):
             return Instruction(with_single, entry, operands[:1], operands[1:])
@@ -262,10 +270,10 @@ class Code:
                 self.homes[entry] = slot
             else:
                 ending.append(op)
-        # A store may need what another is about to overwrite.
+        # A store may need what another is about to overwrite. The reductions come before them all.
         stored = [op.result for op in ending if op.operation == "store"]
         for place, op in enumerate(ending):
-            if any(self._reads(op, slot) for slot in stored):
+            if op.operation == "store" and any(self._reads(op, slot) for slot in stored):
                 copy = Entry("copy", (), None, 0)
                 found.append(Instruction("copy", copy, op.registers, (), op.sinks))
                 ending[place] = op._replace(registers=(copy,))

@@ -77,8 +77,8 @@ typedef struct {
     X(load) X(store) X(copy) X(fill) X(narrow) X(add) X(sub) X(mul) X(div) X(pow) X(atan2)        \
     X(maximum) X(minimum) X(lt) X(le) X(eq) X(ne) X(logical_and) X(logical_or) X(where) X(abs)    \
     X(sign) X(sqrt) X(exp) X(log) X(tanh) X(isfinite) X(hold) X(scale) X(a_times_s) X(a_plus_s)   \
-    X(a_over_s) X(as_plus_bt) X(as_plus_btc) X(a_over_root) X(norm) X(sum) X(max) X(outside)      \
-    X(piece_norm) X(piece_scale) X(piece_hold) X(piece_zero)
+    X(a_over_s) X(as_plus_bt) X(as_plus_btc) X(a_over_root) X(a_if_s) X(norm) X(sum) X(dot)       \
+    X(max) X(outside) X(piece_norm) X(piece_scale) X(piece_hold) X(piece_zero)
 
 #define AS_TILE_OPERATION(name) TILE_##name,
 typedef enum { TILE_OPERATIONS(AS_TILE_OPERATION) } TileOperation;

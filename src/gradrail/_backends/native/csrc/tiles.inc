@@ -70,6 +70,7 @@ TARGET static ALWAYS_INLINE void NAME(run_tile)(const Tiles *job, char *const *r
             EACH(as_plus_bt, x * s + y * t);
             EACH(as_plus_btc, x * s + y * t * z);
             EACH(a_over_root, x / (MATH(sqrt)(y + s) + t));
+            EACH(a_if_s, s != 0 ? x : 0);
         case TILE_load:
             switch ((Format)job->formats[op->a]) {
                 CONVERT(F32, REAL, float, x);
@@ -102,6 +103,7 @@ TARGET static ALWAYS_INLINE void NAME(run_tile)(const Tiles *job, char *const *r
             break;
         }
         case TILE_sum: job->accumulators[op->result].total += NAME(total)(a, n); break;
+        case TILE_dot: job->accumulators[op->result].total += NAME(products)(a, b, n); break;
         case TILE_max: {
             double *top = &job->accumulators[op->result].total;
             for (size_t i = 0; i < n; i++) *top = isnan(*top) || *top > a[i] ? *top : a[i];
