@@ -5,6 +5,7 @@ import pytest
 import torch
 
 from gradrail._backends.native.assembler import Kernel
+from gradrail._core import pure
 from tests.accelerator import pretend
 
 hypothesis.settings.register_profile(
@@ -52,20 +53,25 @@ def accelerator(monkeypatch):
 
 @pytest.fixture
 def taken(monkeypatch):
-    """Counts the CPU kernel's "steps", and the "programs" that have been made for it."""
+    """Counts the CPU kernel's "steps" in place, its "evaluations", and its new "programs"."""
     counter = collections.Counter()
-    run, make = Kernel.run, Kernel.__init__
+    make = Kernel.__init__
+    pure._shared.cache_clear()
 
     def made(*args):
         counter["programs"] += 1
         make(*args)
 
-    def watched(*args):
-        result = run(*args)
-        counter["steps"] += type(result) is tuple
-        return result
+    def watched(method, name):
+        def call(*args):
+            result = method(*args)
+            counter[name] += type(result) is tuple
+            return result
 
-    monkeypatch.setattr(Kernel, "run", watched)
+        return call
+
+    monkeypatch.setattr(Kernel, "run", watched(Kernel.run, "steps"))
+    monkeypatch.setattr(Kernel, "evaluate", watched(Kernel.evaluate, "evaluations"))
     monkeypatch.setattr(Kernel, "__init__", made)
     return counter
 

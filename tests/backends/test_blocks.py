@@ -5,7 +5,7 @@ import torch
 from torch.utils._python_dispatch import TorchDispatchMode
 
 import gradrail
-from tests.support import NAN, assert_close, once
+from tests.support import NAN, assert_close, once, rule_by_rule
 
 RULES = {
     "unit": lambda backend: gradrail.clip_by_param_norm(0.5, backend=backend),
@@ -54,6 +54,6 @@ class Largest(TorchDispatchMode):
 @pytest.mark.parametrize("name", RULES)
 def test_no_float64_copy_of_a_whole_leaf_is_made(name, way, inplace):
     grad = torch.randn(1 << 17, 8).T
-    with Largest() as largest:
+    with rule_by_rule(), Largest() as largest:
         once(RULES[name](way), grad, inplace, torch.ones_like(grad))
     assert 0 < largest.entries <= grad.numel() / 16

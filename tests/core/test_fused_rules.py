@@ -47,7 +47,7 @@ def test_apply_is_called_once_whatever_the_route(taken):
     ]:
         params, state = tx.step(params, [torch.ones(2), last], state, inplace=inplace)
     assert_same(params, [tensor([-6.0, -6.0]), tensor([-1.0])])
-    assert (len(calls), taken["steps"]) == (1, 4)
+    assert (len(calls), taken["steps"], taken["evaluations"]) == (1, 3, 1)
 
 
 @pytest.mark.parametrize(

@@ -11,7 +11,7 @@ from gradrail._backends import native
 from gradrail._backends.accelerator import Accelerator
 from gradrail._backends.native import Native
 from gradrail._backends.per_leaf import PerLeaf
-from gradrail._base.torch_internals import PLAIN_TYPES, is_eager
+from gradrail._base.torch_internals import PLAIN_TYPES, allows_custom_backward, is_eager
 
 # In order of preference. The last refuses nothing.
 BACKENDS: list[type[PerLeaf]] = [Native, Accelerator, PerLeaf]
@@ -36,6 +36,11 @@ def first_choice(backend: str = "auto") -> type[PerLeaf]:
 def runs_programs(backend: str = "auto") -> bool:
     """Whether, under a `backend=` argument, the CPU kernel is offered this call's stages."""
     return not native.MISSING and is_eager() and first_choice(backend) is Native
+
+
+def runs_pure_programs(backend: str = "auto") -> bool:
+    """As `runs_programs`, for those that write to new tensors, and so work under `torch.func`."""
+    return not native.MISSING and allows_custom_backward() and first_choice(backend) is Native
 
 
 def choose(leaf: Tensor) -> tuple[type[PerLeaf], str]:

@@ -181,38 +181,6 @@ class PerLeaf:
         """
         return None
 
-    @staticmethod
-    def functional_adam(
-        trees: Sequence[Sequence[Tensor]],
-        numbers: tuple[float, ...],
-        limits: list[float],
-        norms: Any,
-    ) -> tuple[list[list[Tensor]], list[float]] | None:
-        """A clipped step of Adam into new CPU tensors or, given its `norms`, its backward pass.
-
-        Args:
-            trees: Forward, the gradients, both moments and the parameters. Backward, the gradients,
-                both new moments and the derivatives by the three results. The tasks are axis 0.
-            numbers: `b1`, `b2`, and `eps_root`, `eps` and the rate with their bias corrections.
-            limits: One for each task.
-
-        Returns:
-            Forward, the parameters and moments, and each task's norm. Backward, the derivatives by
-            the gradients and the old moments, and by each task's limit.
-        """
-        return None
-
-    @staticmethod
-    def project(
-        tensors: list[Tensor], others: list[Tensor], norm: float, factor: float
-    ) -> tuple[list[Tensor], float] | None:
-        """The backward pass of a clip, given the 2-norm of `tensors`.
-
-        Returns `factor` times the part of `others` that is orthogonal to `tensors`, and the length
-        of the part that is parallel.
-        """
-        return None
-
 
 def _store(tensor: Tensor, result: Tensor, inplace: bool) -> Tensor:
     return tensor.copy_(result) if inplace else result

@@ -2,25 +2,28 @@
 
 from __future__ import annotations
 
+import contextlib
 import inspect
 import operator
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from typing import Any
 
 import torch
 from torch import Tensor
 from torch._C import _are_functorch_transforms_active, _functorch, _len_torch_dispatch_stack
-from torch._functorch.pyfunctorch import temporarily_pop_interpreter_stack
+from torch._functorch import pyfunctorch
 from torch._subclasses.fake_tensor import FakeTensor, is_fake
 from torch.autograd import forward_ad
 from torch.compiler import is_compiling
 from torch.optim.optimizer import _global_optimizer_post_hooks, _global_optimizer_pre_hooks
 from torch.utils import _foreach_utils
+from torch.utils._python_dispatch import _disable_current_modes
 
 _TRACING_MODES = tuple(torch._C._TorchDispatchModeKey.__members__.values())
 _is_jit_tracing = torch._C._is_tracing
 
 PLAIN_TYPES = (Tensor, torch.nn.Parameter)
+NO_TENSORS = (type(None), float)
 TORCH_LIBRARY = torch._C.__file__
 
 # Joins tensors into one vector, with no loop in Python.
@@ -105,30 +108,81 @@ def allows_custom_backward() -> bool:
     return all(level.key() != _functorch.TransformType.Functionalize for level in levels)
 
 
-def below_vmap(function: Callable[..., Any], inputs: Sequence[Any]) -> Sequence[Any]:
-    """Calls a function outside the innermost vmaps, with a leading axis for each on every tensor.
+class Level:
+    """The innermost `vmap` or `torch.func.grad`. Within a `with` on it, it is out of force.
 
-    The rule of an `autograd.Function` does the same, in more time than a small model's step.
+    torch takes an `autograd.Function` through the levels itself, but in more time than a small
+    model's whole step.
+
+    Attributes:
+        tasks: How many a vmap has, or None for a grad.
     """
-    top = _functorch.peek_interpreter_stack()
-    if top is None or top.key() != _functorch.TransformType.Vmap:
-        return function(*inputs)
-    level, size = top.level(), _functorch.CVmapInterpreterPtr(top).batchSize()
-    pairs = [
-        _functorch._unwrap_batched(x, level) if isinstance(x, Tensor) else (x, None) for x in inputs
-    ]
-    with temporarily_pop_interpreter_stack():
-        if all(axis is None for _, axis in pairs):
-            return below_vmap(function, inputs)
-        outputs = below_vmap(function, [tasks_first(x, axis, size) for x, axis in pairs])
-    return [x if x is None else _functorch._add_batch_dim(x, 0, level) for x in outputs]
+
+    __slots__ = ("_depth", "_layer", "_records", "_was_recording", "tasks")
+
+    def __init__(self) -> None:
+        top = _functorch.peek_interpreter_stack()
+        is_vmap = top.key() == _functorch.TransformType.Vmap
+        self._depth = top.level()
+        self._records = is_vmap or _functorch.CGradInterpreterPtr(top).prevGradMode()
+        self.tasks = _functorch.CVmapInterpreterPtr(top).batchSize() if is_vmap else None
+
+    def __enter__(self) -> None:
+        self._layer = _functorch.pop_dynamic_layer_stack()
+        self._was_recording = torch.is_grad_enabled()
+        torch._C._set_grad_enabled(self._was_recording and self._records)
+
+    def __exit__(self, *error: object) -> None:
+        torch._C._set_grad_enabled(self._was_recording)
+        _functorch.push_dynamic_layer_stack(self._layer)
+
+    def unbatched(self, values: Sequence[Any]) -> list[tuple[Any, int | None]]:
+        """Each value as it is outside this vmap, and its axis of tasks if it has one."""
+        unwrap, depth = _functorch._unwrap_batched, self._depth
+        return [(x, None) if type(x) in NO_TENSORS else unwrap(x, depth) for x in values]
+
+    def batched(self, tensor: Tensor) -> Tensor:
+        return _functorch._add_batch_dim(tensor, 0, self._depth)
+
+    def untracked(self, values: Sequence[Any]) -> list[Any]:
+        """Each value as it is outside this grad. One that comes from there is the same object."""
+        unwrap, depth = _functorch._unwrap_for_grad, self._depth
+        return [x if type(x) in NO_TENSORS else unwrap(x, depth) for x in values]
+
+    def tracked(self, tensors: Sequence[Tensor | None]) -> list[Any]:
+        wrap, depth = _functorch._wrap_for_grad, self._depth
+        return [x if x is None else wrap(x, depth) for x in tensors]
 
 
-def tasks_first(value: Any, axis: int | None, tasks: int) -> Any:
-    """A tensor that vmap has unwrapped, with its tasks along axis 0."""
-    if axis == 0 or not isinstance(value, Tensor):
-        return value
-    return value.expand(tasks, *value.shape) if axis is None else value.movedim(axis, 0)
+def apply_at_this_level(function: type[torch.autograd.Function], *args: Any) -> Any:
+    """Records a node for the innermost `torch.func.grad` alone, or else for autograd."""
+    was_allowed = _functorch.get_single_level_autograd_function_allowed()
+    _functorch.set_single_level_autograd_function_allowed(True)
+    try:
+        return super(torch.autograd.Function, function).apply(*args)  # type: ignore[misc]
+    finally:
+        _functorch.set_single_level_autograd_function_allowed(was_allowed)
+
+
+def without_ended_levels(tensor: Tensor) -> Tensor:
+    """A tensor that has outlived a `torch.func.vjp`, as it is outside that."""
+    while (inner := _functorch.unwrap_if_dead(tensor)) is not tensor:
+        tensor = inner
+    return tensor
+
+
+has_levels = _are_functorch_transforms_active
+is_wrapped = _functorch.is_functorch_wrapped_tensor
+# Whether the older vmap behind autograd's `is_grads_batched` has wrapped a tensor.
+is_batched_by_autograd = _functorch.is_legacy_batchedtensor
+within_levels = pyfunctorch.temporarily_restore_interpreter_stack
+
+
+@contextlib.contextmanager
+def undisturbed() -> Iterator[list[Any]]:
+    """Takes every level and dispatch mode out of force. It gives the levels for `within_levels`."""
+    with pyfunctorch.temporarily_clear_interpreter_stack() as levels, _disable_current_modes():
+        yield levels
 
 
 def vmap_levels() -> list[int]:
@@ -296,6 +350,11 @@ def is_readable(tensor: Tensor) -> bool:
         return False
     tensor = _below_grad(tensor)
     return not (_functorch.is_batchedtensor(tensor) or tensor.is_meta or is_fake(tensor))
+
+
+def on_host_if_shared(tensor: Tensor) -> Any:
+    """A 0-d CPU tensor as a Python number, unless it differs between the tasks of a vmap."""
+    return tensor if is_batched(tensor) else tensor.item()
 
 
 def is_batched(tensor: Tensor) -> bool:

@@ -75,14 +75,23 @@ def with_entry(tree: Tree, path: Path, entry: Any) -> Tree:
     return type(tree)([*tree[:key], child, *tree[key + 1 :]])
 
 
+def taken_apart(tree: Tree) -> tuple[list[Any], optree.PyTreeSpec]:
+    """`flatten` and `structure` at once."""
+    return optree.tree_flatten(tree, none_is_leaf=True)
+
+
+def are_alike(one: optree.PyTreeSpec, other: optree.PyTreeSpec) -> bool:
+    return one == other or one.paths() == other.paths()
+
+
 def flatten_alike(tree: Tree, others: Sequence[Tree]) -> list[Any] | None:
     """The leaves of a tree and of each other that is not None, if `require_alike` accepts them."""
-    leaves, common = optree.tree_flatten(tree, none_is_leaf=True)
+    leaves, common = taken_apart(tree)
     found: list[Any] = [leaves]
     for other in others:
         if other is not None:
-            other, own = optree.tree_flatten(other, none_is_leaf=True)
-            if own != common and own.paths() != common.paths():
+            other, own = taken_apart(other)
+            if not are_alike(own, common):
                 return None
         found.append(other)
     return found

@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Mapping
+from collections.abc import Callable, Mapping
 from typing import Any
 
 import torch
@@ -39,15 +39,18 @@ class Arguments:
             if any(name not in given for name in names):
                 raise ValueError(f"{option} has {names}, but hyperparameters only {list(given)}.")
         self.each: dict[str, Hyperparameter | HyperparameterTree] = {}
+        self._ranges = ranges
         for name, value in given.items():
             kind = HyperparameterTree if name in per_leaf and is_tree(value) else Hyperparameter
-            self.each[name] = kind(name, value, *ranges.get(name, ()))
+            self.each[name] = self._made(kind, name, value)
         self.per_leaf = list(per_leaf)
         self.masks = {k: Labels(x, "mask", as_bool) for k, x in per_leaf.items() if x is not None}
-        self.has_trees = HyperparameterTree in map(type, self.each.values())
         self.varying = [name for name, own in self.each.items() if own.varies]
         self.numbers = {name: own.given for name, own in self.each.items() if not own.varies}
         self.constants = None if self.varying or self.masks else self.numbers
+
+    def _made(self, kind: type, name: str, value: Any) -> Any:
+        return kind(name, value, *self._ranges.get(name, ()), is_a_rate=name == "lr")
 
     def tensors(self) -> dict[str, list[Tensor]]:
         """The tensors that each was given as."""
@@ -59,11 +62,11 @@ class Arguments:
         step: Number,
         device: torch.device,
         on_host: bool,
-        leaves: Any,
+        leaves: Callable[[], Any],
         overrides: Mapping[str, tuple[Any, bool]] | None,
         known: dict[Any, Any] | None = None,
     ) -> dict[str, Any]:
-        """The checked values after `step` steps, before any mask. Only trees look at `leaves`.
+        """The checked values after `step` steps, before any mask. Only trees call `leaves`.
 
         Args:
             known: Remembers the values, so that a second route does not ask a schedule again.
@@ -71,18 +74,25 @@ class Arguments:
         found = dict(self.numbers)
         for name in self.varying:
             own = self.each[name]
-            if isinstance(own, HyperparameterTree):
-                found[name] = own.over(leaves, step, device, on_host)
-            elif known is None or not on_host:
-                found[name] = own.at(step, device, on_host)
-            else:
-                key = own, int(step)
-                found[name] = known[key] = (
-                    known[key] if key in known else own.at(step, device, True)
-                )
+            if isinstance(own, Hyperparameter):
+                value = _asked_once(own, step, known if on_host else None)
+                if not (name in self.per_leaf and is_tree(value)):
+                    found[name] = own.checked(value, device, on_host)
+                    continue
+                own = self._made(HyperparameterTree, name, value)  # a schedule has returned a tree
+            found[name] = own.over(leaves(), step, device, on_host)
         for name, (value, multiplies) in overrides.items() if overrides else ():
             found[name] = product(found[name], value) if multiplies else value
         return found
 
     def masked(self, values: dict[str, Any], leaves: Any) -> dict[str, Any]:
         return values | {k: where_selected(values[k], x.of(leaves)) for k, x in self.masks.items()}
+
+
+def _asked_once(own: Hyperparameter, step: Number, known: dict[Any, Any] | None) -> Any:
+    if known is None:
+        return own.unchecked(step)
+    key = own, int(step)
+    if key not in known:
+        known[key] = own.unchecked(step)
+    return known[key]

@@ -16,14 +16,14 @@ from gradrail._base import trees
 from gradrail._base.interrupts import uninterrupted
 from gradrail._base.numbers import Flag
 from gradrail._base.torch_internals import increment_versions, needs_grad
-from gradrail._base.trees import Path, State
+from gradrail._base.trees import Path, State, Tree
 from gradrail._core.stage import Stage, trace_each
 from gradrail._program.entries import LeafSet, members
 from gradrail._program.program import PARAMS, UPDATES, UnfitError
 from gradrail._tensors import aliasing, shards
 from gradrail._tensors.arithmetic import wide_empty
 from gradrail._tensors.grouping import Present
-from gradrail._tracing.inputs import DeclinedError, Given
+from gradrail._tracing.inputs import DeclinedError, Feed, Given
 from gradrail._tracing.link import Link, both
 from gradrail._tracing.traced import Traced
 
@@ -31,7 +31,7 @@ from gradrail._tracing.traced import Traced
 Output: TypeAlias = Literal["params", "updates", "new"]
 
 _MOST_VARIANTS = 16
-_STALE = object()
+STALE = object()
 
 
 class Mode(NamedTuple):
@@ -46,6 +46,7 @@ class Mode(NamedTuple):
         rounded_to: For leaves that are wider than their gradients, those gradients' dtypes.
         has_factor: Whether a factor is pending.
         ends_skips: Whether a skip whose reach ends among the stages may turn into zeros.
+        is_pure: Whether all the results are new tensors, with derivatives. See `Pure`.
     """
 
     output: Output
@@ -58,6 +59,7 @@ class Mode(NamedTuple):
     has_factor: bool = False
     across_ranks: bool = False
     ends_skips: bool = True
+    is_pure: bool = False
 
 
 @dataclasses.dataclass(slots=True, eq=False)
@@ -68,12 +70,14 @@ class Result:
         exports: Whether no skip is pending, whether no skip has ended, and any that a stage added.
         leaves: Those that are not frozen.
         news: The updates, if they are in new tensors.
+        tree: The parameters or else the updates, after a whole call that is pure.
     """
 
     state: State
-    exports: tuple[float, ...]
+    exports: Sequence[Any]
     leaves: LeafSet
     news: Present | None = None
+    tree: Tree = None
 
 
 def traced(stages: Sequence[Stage], paths: Sequence[Path], link: Link, mode: Mode) -> Traced:
@@ -107,16 +111,47 @@ def traced(stages: Sequence[Stage], paths: Sequence[Path], link: Link, mode: Mod
 def _write_updates(leaves: Traced, output: Output) -> None:
     link, program = leaves.link, leaves.link.program
     params = link.params(leaves.leaves) if output == "params" else None
-    slot = link.renew(UPDATES) if output == "new" else UPDATES
+    slot = PARAMS if params else UPDATES
+    if output == "new":
+        slot = link.renew(slot, link.widened(slot))
+    elif link.is_pure:
+        slot = link.renew(slot)
     for own, condition, entry in link.cases(leaves.wide(), leaves.leaves, leaves.keep):
-        if params and entry is not program.graph.zero:
-            link.store(PARAMS, own, program.graph.entry("add", entry, params), condition)
+        if params:
+            if entry is not program.graph.zero:
+                link.store(slot, own, program.graph.entry("add", entry, params), condition)
         elif slot != UPDATES:
             link.store(slot, own, entry, condition)
-        elif not params and entry is not program.load(UPDATES):
+        elif entry is not program.load(UPDATES):
             is_scaled = entry.operands[:1] == (program.load(UPDATES),)
             changes = link.changes.get(entry, True) if is_scaled else True
             link.store(UPDATES, own, entry, both(condition, changes))
+
+
+def linked(given: Given, mode: Mode) -> Link:
+    link = Link(given, mode.overwrites, mode.across_ranks, mode.is_pure)
+    link.owns_state = mode.owns_state
+    if not mode.across_ranks and any(map(shards.is_dtensor, link.flat)):
+        raise DeclinedError
+    if mode.is_whole:  # a backend that is asked for by name must refuse what it cannot serve
+        link.backends = ["auto"]
+        link.may_ask_ranks = mode.across_ranks
+    return link
+
+
+def fed(checks: list[Any], feeds: list[Feed], given: Given) -> list[Any] | None:
+    """A program's inputs for a step, or None if the step is of another form."""
+    # These go first, since a feed may make a collective that only this form of step has.
+    for check in checks:
+        if not check.holds(given):
+            return None
+    inputs: list[Any] = []
+    for feed in feeds:
+        forms, own = feed.now(given)
+        if forms != feed.forms:
+            return None
+        inputs += own
+    return inputs
 
 
 class _Variant:
@@ -125,13 +160,7 @@ class _Variant:
     def __init__(
         self, stages: Sequence[Stage], paths: Sequence[Path], given: Given, mode: Mode
     ) -> None:
-        link = Link(given, mode.overwrites, mode.across_ranks)
-        link.owns_state = mode.owns_state
-        if not mode.across_ranks and any(map(shards.is_dtensor, link.flat)):
-            raise DeclinedError
-        if mode.is_whole:  # a backend that is asked for by name must refuse what it cannot serve
-            link.backends = ["auto"]
-            link.may_ask_ranks = mode.across_ranks
+        link = linked(given, mode)
         self._leaves = traced(stages, paths, link, mode).leaves
         program = self._program = link.program
         # A lone clip or guard makes as few passes rule by rule, and keeps its factor pending.
@@ -155,18 +184,11 @@ class _Variant:
             self._kernel = Kernel(program, routed, mode.are_constant)
 
     def run(self, given: Given) -> Any:
-        """A `Result`, `_STALE` if the step is of another form, or None."""
-        inputs: list[Any] = []
+        """A `Result`, `STALE` if the step is of another form, or None."""
         try:
-            # These go first, since a feed may make a collective that only this form of step has.
-            for check in self._checks:
-                if not check.holds(given):
-                    return _STALE
-            for feed in self._feeds:
-                forms, own = feed.now(given)
-                if forms != feed.forms:
-                    return _STALE
-                inputs += own
+            inputs = fed(self._checks, self._feeds, given)
+            if inputs is None:
+                return STALE
             slots = [given.updates, given.params]
             for path in self._slots:
                 slots.append(path and trees.at(given.state, path))
@@ -177,7 +199,7 @@ class _Variant:
             if type(done) is tuple:
                 return Result(done[0], done[1], self._leaves)
             if done is None or done is False:
-                return None if done is None else _STALE
+                return None if done is None else STALE
         return self._run_on_lists(slots, given.state, inputs)
 
     def _run_on_lists(self, slots: list[Any], state: State, inputs: list[Any]) -> Any:
@@ -187,7 +209,7 @@ class _Variant:
         if lists is None or any(len(slots[slot]) != len(lists[0]) for slot in self._flat_slots):
             return None
         if len(lists[0]) != self._program.count:
-            return _STALE
+            return STALE
         lists = [slots[slot] if slot in self._flat_slots else x for slot, x in enumerate(lists)]
         for old, new in self._renewed.items():
             lists[new] = self._new_tensors(lists[UPDATES], lists[old], new)
@@ -206,7 +228,7 @@ class _Variant:
                 if type(done) is tuple:
                     staging.copy_back()
         if type(done) is not tuple:
-            return _STALE if done is False else None
+            return STALE if done is False else None
         if self._mode.across_ranks:
             increment_versions(
                 [x for i in self._kernel.written for x in lists[i] if shards.is_dtensor(x)]
@@ -280,26 +302,27 @@ class Fused:
         self._check = check
         self._stages = stages
         self._paths = paths
-        self._variants: dict[Any, list[_Variant]] = {}
+        self._all = [inner for stage in stages for inner in stage.walk()]
+        self._variants: dict[Any, list[Any]] = {}
         self.unfit: dict[Mode, UnfitError | None] = {}
-        self._tensors = [x for stage in stages for inner in stage.walk() for x in inner.tensors()]
 
     def run(self, given: Given, mode: Mode) -> Result | None:
         """Takes the step or, with nothing written, returns None."""
+        given.stages = self._all
         overridden = given.overrides and [(x, *own) for x, own in given.overrides.items()]
         key = (mode, *overridden) if overridden else mode
         variants = self._variants.get(key, [])
         for variant in variants:
             result = variant.run(given)
-            if result is not _STALE:
+            if result is not STALE:
                 if variant is not variants[0]:
                     self._variants[key] = [variant, *(x for x in variants if x is not variant)]
                 return result
-        if mode in self.unfit or any(map(needs_grad, self._tensors)):
+        if mode in self.unfit:
             return None
         self._check(given.state)
         try:
-            variant = _Variant(self._stages, self._paths, given, mode)
+            variant = self._traced(given, mode)
         except (DeclinedError, LookupError):
             return None
         except UnfitError as error:
@@ -312,4 +335,9 @@ class Fused:
             self._variants.clear()
         self._variants[key] = [variant, *variants][:_MOST_VARIANTS]
         result = variant.run(given)
-        return None if result is _STALE else result
+        return None if result is STALE else result
+
+    def _traced(self, given: Given, mode: Mode) -> Any:
+        if any(needs_grad(tensor) for stage in self._all for tensor in stage.tensors()):
+            raise DeclinedError
+        return _Variant(self._stages, self._paths, given, mode)

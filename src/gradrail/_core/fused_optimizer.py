@@ -1,4 +1,4 @@
-"""A listed optimizer's parts as an accelerator's kernel, or as one autograd node."""
+"""A listed optimizer's parts as an accelerator's kernel."""
 
 from __future__ import annotations
 
@@ -12,10 +12,9 @@ from gradrail._backends.scalars import Fields, read_fields
 from gradrail._base import trees
 from gradrail._base.devices import is_host
 from gradrail._base.numbers import Flag
-from gradrail._base.torch_internals import allows_custom_backward, is_eager
+from gradrail._base.torch_internals import is_eager
 from gradrail._base.trees import State, Tree
-from gradrail._core import device_step, functional_step
-from gradrail._core.moments import counted
+from gradrail._core import device_step
 from gradrail._core.rule import Rule, Values
 from gradrail._core.stage import plan_each
 from gradrail._tensors import aliasing
@@ -46,8 +45,6 @@ class FusedOptimizer:
         self.rules = rules
         self._before = before
         self.covers_all = covers_all
-        is_auto = all(rule.settings.backend == "auto" for rule in rules)
-        self._is_one_node = is_auto and functional_step.takes(before)
         self._moments = [
             (position, name, slot)
             for position, rule in enumerate(rules)
@@ -99,33 +96,6 @@ class FusedOptimizer:
             leaves._factor, leaves._must_be_new = None, False
             leaves._swap({} if apply else leaves._present)
         return following
-
-    def functionally(
-        self, grads: Tree, params: Tree, states: list[State], apply: bool
-    ) -> tuple[Tree] | None:
-        """As `on_trees`, but it writes to no tensor, and returns the parameters or the updates."""
-        if not (self._is_one_node and allows_custom_backward()):
-            return None
-        first = len(self._before)
-        own, fields = states[first:], list(map(Rule.fields_of, self.rules, states[first:]))
-        lists = functional_step.Lists(self._trees(grads, params, own), apply)
-        if not lists.indices:
-            return None
-        leaves = Leaves(grads, Call(params, root="grads" if apply else "updates"))
-        formula = self._formula_at(fields, lists.grads[0].device, leaves)
-        done = functional_step.run(lists, self._before, states[:first], fields, formula)
-        if done is None:
-            return None
-        (result, *moments), states[:first], keep = done
-        present = True if len(lists.indices) == len(leaves) else leaves.present()
-        for position, rule in enumerate(self.rules):
-            own[position] = _with_fields(
-                rule, own[position], counted(fields[position], keep, present)
-            )
-        for position, name, slot in self._moments:
-            own[position]["moments"] = {**own[position]["moments"], name: moments[slot]}
-        states[first:] = own
-        return (result,)
 
     def _all_on_device(self, leaves: Leaves, states: list[State], apply: bool) -> Flag | None:
         """The kernel checks the trees in bulk, so only the rules before it are planned."""

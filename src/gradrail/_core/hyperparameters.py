@@ -2,18 +2,20 @@
 
 from __future__ import annotations
 
+import contextvars
 from abc import ABC, abstractmethod
 from collections.abc import Callable
 from typing import Any, TypeAlias
 
 import torch
 from torch import Tensor
+from torch.compiler import is_compiling
 
 from gradrail._backends.rounding import round_inward
 from gradrail._base import checks, trees
 from gradrail._base.devices import LAZY_DEVICES
 from gradrail._base.numbers import INF, Number, as_tensor, is_zero
-from gradrail._base.torch_internals import needs_grad, require
+from gradrail._base.torch_internals import has_history, is_batched, require
 from gradrail._base.trees import Tree
 from gradrail._core.labels import Labels
 from gradrail._tensors import shards
@@ -40,43 +42,76 @@ def value_at(given: Any, step: Number) -> Any:
     return given(torch.full((), int(step), device="cpu"))
 
 
+# Set while a function runs on detached copies of tensors that are being learnt.
+DETACHED_FOR_NOW = contextvars.ContextVar("detached_for_now", default=False)
+
+
 class Hyperparameter:
     """One that lies in `[low, high]`.
+
+    Args:
+        is_a_rate: Whether a value that is being learnt may be negative, as in MAML++.
 
     Attributes:
         varies: Whether it is a tensor or a schedule, whose value is only known at each step.
     """
 
-    def __init__(self, name: str, given: Schedulable, low: float = 0.0, high: float = INF) -> None:
-        self.name, self._low, self.high = name, low, high
+    def __init__(
+        self,
+        name: str,
+        given: Schedulable,
+        low: float = 0.0,
+        high: float = INF,
+        is_a_rate: bool = False,
+    ) -> None:
+        self.name = name
+        self._low = low
+        self.high = high
+        self._is_a_rate = is_a_rate and low == 0
         self.varies = isinstance(given, Tensor) or callable(given)
         self.given: Any = given if self.varies else checks.real(name, given, low, high)
         if isinstance(given, Tensor):
             self._check_form(given)
             known = checks.known_now(given)
             if known is not None:
-                checks.real(name, known, low, high)
+                checks.real(name, known, self._low_for(given), high)
+
+    def _low_for(self, value: Tensor) -> float:
+        if not self._is_a_rate:
+            return self._low
+        is_learnt = (
+            value.requires_grad if is_compiling() else has_history(value) or DETACHED_FOR_NOW.get()
+        )
+        return -self.high if is_learnt else self._low
+
+    def unchecked(self, step: Number) -> Any:
+        if not (self._is_a_rate and callable(self.given)) or torch.is_grad_enabled():
+            return value_at(self.given, step)
+        with torch.enable_grad():  # or a learnt rate would look like a constant at test time
+            return value_at(self.given, step)
 
     def at(self, step: Number, device: torch.device, on_host: bool) -> Number:
         """The checked value after `step` applied steps, as a float if that is free."""
-        if not self.varies:
-            return self.given
-        value = value_at(self.given, step)
+        return self.checked(self.unchecked(step), device, on_host) if self.varies else self.given
+
+    def checked(self, value: Any, device: torch.device, on_host: bool) -> Number:
         if not isinstance(value, Tensor):
             return checks.real(self.name, value, self._low, self.high)
         self._check_form(value)
-        if on_host and value.is_cpu:
-            number = checks.real(self.name, value.item(), self._low, self.high)
-            return as_tensor(value, device) if needs_grad(value) else number
+        least = self._low_for(value)
+        if on_host and value.is_cpu and not is_batched(value):
+            number = checks.real(self.name, value.item(), least, self.high)
+            is_followed = torch.is_grad_enabled() and has_history(value)
+            return as_tensor(value, device) if is_followed else number
         value = as_tensor(value, device)
         # Without float64, a bound such as the largest float could not even be compared with.
-        low, high = round_inward(self._low, self.high, value.dtype)
+        low, high = round_inward(least, self.high, value.dtype)
         if device.type in LAZY_DEVICES:  # an assert would stall these
             return value.clamp(float(low), float(high))
         within = value >= low
         require(
             within if high == INF else within & (value <= high),
-            f"{self.name} must be {checks.describe_range(self._low, self.high)}.",
+            f"{self.name} must be {checks.describe_range(least, self.high)}.",
         )
         return value
 
@@ -92,7 +127,9 @@ class Hyperparameter:
 
 def is_tree(given: Any) -> bool:
     """Whether a hyperparameter differs by leaf or by entry."""
-    return given.dim() > 0 if isinstance(given, Tensor) else trees.paths(given) != [()]
+    if isinstance(given, Tensor):
+        return given.dim() > 0
+    return type(given) is not float and trees.paths(given) != [()]
 
 
 class HyperparameterTree:
@@ -103,10 +140,12 @@ class HyperparameterTree:
 
     varies = True
 
-    def __init__(self, name: str, given: Tree, low: float = 0.0, high: float = INF) -> None:
+    def __init__(
+        self, name: str, given: Tree, low: float = 0.0, high: float = INF, is_a_rate: bool = False
+    ) -> None:
         def entry(value: Any, where: str) -> Hyperparameter | Tensor:
             if not (isinstance(value, Tensor) and value.dim()):
-                return Hyperparameter(where, value, low, high)
+                return Hyperparameter(where, value, low, high, is_a_rate)
             if not value.is_floating_point():
                 raise TypeError(f"{where} must hold real numbers, not {value.dtype}.")
             return value

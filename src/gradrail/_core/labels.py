@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import warnings
 from collections import OrderedDict
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Hashable, Mapping
 from typing import Any, Generic, TypeAlias
 
 from gradrail._base import checks, trees
@@ -36,6 +36,10 @@ class Labels(Generic[Value]):
             for path, label in zip(trees.paths(given), trees.flatten(given), strict=True):
                 if label is not None or not path:
                     self.prefixes[path] = convert(label, argument + trees.spell(path))
+
+    def signature(self) -> Hashable:
+        """As in `Stage`. A function is asked at each step."""
+        return None if self.function else tuple(self.prefixes.items())
 
     def of(self, leaves: Leaves, known: dict[int, Value] | None = None) -> dict[int, Value]:
         """The value of each leaf that has an update or a parameter. Those `known` are not asked."""

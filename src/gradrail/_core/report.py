@@ -90,7 +90,7 @@ def _on_host(leaves: Leaves, top: Stage) -> tuple[dict[Stage, str], int]:
         state = runner.init(params)
     grads = trees.rebuild(params, [x if x is None else x.detach() for x in trees.flatten(params)])
     extras = dict.fromkeys(runner.extras, 1.0) | {"flush": False}
-    given = Given(grads, params, state, extras, None, {})
+    given = Given(grads, params, state, extras, None, {}, stages=list(top.walk()))
 
     def survey(across_ranks: bool) -> Link:
         link = Link(given, True, across_ranks)

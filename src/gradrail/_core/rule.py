@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Callable, Hashable, Mapping, Sequence
 from functools import partial
 from typing import Any, TypeAlias
 
@@ -122,6 +122,20 @@ class Rule(Stage):
     def tensors(self) -> list[Tensor]:
         return [tensor for own in self.arguments.tensors().values() for tensor in own]
 
+    def labels(self) -> list[Any]:
+        return list(self.arguments.masks.values())
+
+    def numbers(self) -> dict[str, float]:
+        # 0 and 1 stay constants, since a rule may take them as a flag.
+        return {name: x for name, x in self.arguments.numbers.items() if x not in (0, 1)}
+
+    def signature(self) -> tuple[Hashable, ...]:
+        own = self.arguments
+        flags = [(name, x if x in (0, 1) else None) for name, x in own.numbers.items()]
+        apply = self.apply.signature() if self.fuses else None
+        rest = tuple(own.varying), tuple(own.masks), self._needs, self.check is None
+        return *super().signature(), apply, *rest, *flags
+
     def needs_at(self, arguments: Values) -> tuple[str, ...]:
         """What it `needs` at a step with these hyperparameters."""
         return self._needs
@@ -216,7 +230,7 @@ class Rule(Stage):
         """The checked hyperparameters of this step."""
         call, step = leaves._call, values.get("_step", 0)
         overrides = call.overrides.get(self) if call.overrides else None
-        found = self.arguments.at(step, device, on_host, leaves, overrides, call.known)
+        found = self.arguments.at(step, device, on_host, lambda: leaves, overrides, call.known)
         return self.arguments.masked(found, leaves)
 
     def _needed(self, leaves: Leaves, name: str) -> Any:

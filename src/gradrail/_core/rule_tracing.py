@@ -12,11 +12,12 @@ from gradrail._backends.scalars import read_fields, write_fields
 from gradrail._base import trees
 from gradrail._base.devices import CPU
 from gradrail._base.numbers import as_flag, as_tensor, detached, is_zero
+from gradrail._base.torch_internals import on_host_if_shared
 from gradrail._base.trees import Path
 from gradrail._core import declaration
 from gradrail._core.applying import Inner
 from gradrail._core.stage import trace_each
-from gradrail._program.entries import LeafSet, leaf_set
+from gradrail._program.entries import Entry, LeafSet, leaf_set
 from gradrail._program.program import UnfitError
 from gradrail._tracing.inputs import DeclinedError, Given, LeafValues
 from gradrail._tracing.traced import Traced
@@ -43,15 +44,16 @@ def trace(rule: Any, leaves: Traced, path: Path) -> None:
     if rule.inners:
         arguments["inner"] = Inner(partial(_trace_inner, rule, leaves, path))
 
-    updates, changed = rule.result_of(
-        rule.apply.trace(leaves, values, arguments), state, values, Traced
-    )
+    returned = rule.apply.trace(leaves, values, arguments, link.place_of(rule))
+    updates, changed = rule.result_of(returned, state, values, Traced)
     moved = {slots[name]: changed.pop(name).wide() for name in slots if name in changed}
     routed = leaves.leaves
     if any(isinstance(value, Traced) for value in changed.values()):
         raise DeclinedError  # so that the error speaks of Leaves
     if updates is not leaves:
         leaves.become(updates)
+    if leaves.keep is not keep:
+        link.drop_unless(keep, leaves.keep)
     if since and leaves.keep is not keep:
         link.only_if(leaves.keep, since)
     for slot, entry in moved.items():
@@ -66,7 +68,7 @@ def _require_fusible(rule: Any, state: Any, leaves: Traced) -> None:
     if declaration.declared(state, "any_shape"):
         raise UnfitError("its state has other shapes than the parameters")
     for name, tensors in rule.arguments.tensors().items():
-        if any(tensor.dim() for tensor in tensors):
+        if not leaves.link.is_pure and any(tensor.dim() for tensor in tensors):
             raise UnfitError(f"{name} differs by entry")
 
 
@@ -75,27 +77,34 @@ def _hyperparameters(rule: Any, leaves: Traced, path: Path) -> dict[str, Any]:
     link, own, routed = leaves.link, rule.arguments, leaves.leaves
     overridden = (link.given.overrides or {}).get(rule, ())
     names = list(dict.fromkeys([*own.varying, *overridden]))
-
-    def read(given: Given) -> list[Any]:
-        state = trees.at(given.state, path)
-        step = state[rule.name]["_step"].item() if own.varying else 0
-        shown = given.leaves(routed) if own.has_trees or rule.check else None
-        found = own.at(
-            step, CPU, True, shown, given.overrides and given.overrides.get(rule), given.known
-        )
-        if rule.check:
-            _check(rule, shown, state, own.masked(found, shown))
-        return [found[name] for name in names]
-
-    found = dict(own.numbers)
-    if names:
-        found |= zip(names, link.feed(read, is_steady=not own.varying), strict=True)
+    read = partial(_read, link.place_of(rule), path, routed, names)
+    found = own.numbers | link.numbers.get(link.place_of(rule), {})
+    # A pure program also serves other rules like this one, which it must check too.
+    if names or (rule.check and link.is_pure):
+        is_steady = not (own.varying or link.is_pure)
+        for name, value in zip(names, link.feed(read, is_steady), strict=True):
+            found[name] = leaves.like(value) if isinstance(value, Entry) else value
     else:
         read(link.given)
     for name, mask in own.masks.items():
-        selected = leaf_set(index for index, chosen in link.labels(mask, routed).items() if chosen)
-        found[name] = _where_selected(found[name], selected, leaves)
+        labels = link.labels(rule, mask, routed)
+        found[name] = _where_selected(found[name], leaf_set(filter(labels.get, labels)), leaves)
     return found
+
+
+def _read(place: int, path: Path, routed: LeafSet, names: list[str], given: Given) -> list[Any]:
+    """The checked values of some hyperparameters at one step."""
+    rule = given.stages[place]
+    own = rule.arguments
+    state = trees.at(given.state, path)
+    step = on_host_if_shared(state[rule.name]["_step"]) if own.varying else 0
+    overrides = given.overrides and given.overrides.get(rule)
+    shown = partial(given.leaves, routed)
+    found = own.at(step, CPU, not isinstance(step, Tensor), shown, overrides, given.known)
+    if rule.check:
+        leaves = shown()
+        _check(rule, leaves, state, own.masked(found, leaves))
+    return [found[name] for name in names]
 
 
 def _check(rule: Any, leaves: Any, state: Any, arguments: dict[str, Any]) -> None:
@@ -110,6 +119,10 @@ def _check(rule: Any, leaves: Any, state: Any, arguments: dict[str, Any]) -> Non
 def _where_selected(value: Any, selected: LeafSet, leaves: Traced) -> Any:
     if is_zero(value):
         return value
+    if isinstance(value, Traced):
+        graph, routed = leaves.link.program.graph, leaves.leaves
+        choices = (routed & selected, value.entry), (routed & ~selected, graph.zero)
+        return leaves.like(graph.either(choices))
     own = value if isinstance(value, LeafValues) else LeafValues(as_tensor(value, CPU), 0)
     return LeafValues(leaves.link.within(selected, own.vector, 0.0), own.zeros | ~selected)
 
@@ -118,9 +131,11 @@ def _needed(name: str, leaves: Traced) -> Any:
     link = leaves.link
     if name == "params":
         return leaves.like(link.params(leaves.leaves))
+    is_pure = link.is_pure
 
     def read(given: Given) -> list[Any]:
-        value = detached(given.extras[name]) if given.inplace else given.extras[name]
+        value = given.extras[name]
+        value = detached(value) if given.inplace and not is_pure else value
         return [value.item() if isinstance(value, np.generic) else value]
 
     if not isinstance(read(link.given)[0], (Tensor, int, float)):

@@ -6,13 +6,14 @@ import warnings
 from collections.abc import Callable
 from typing import Any
 
-from gradrail._backends.choice import runs_programs
+from gradrail._backends.choice import runs_programs, runs_pure_programs
 from gradrail._base import trees
 from gradrail._base.numbers import Flag
-from gradrail._base.torch_internals import is_eager, is_transformed
+from gradrail._base.torch_internals import is_eager
 from gradrail._base.trees import ReorderedError, State, Tree
 from gradrail._core import pairing
 from gradrail._core.fused import Fused, Mode, Result
+from gradrail._core.pure import Pure, all_have_history
 from gradrail._core.stage import FACTORIES, Stage, plan_each
 from gradrail._core.stretches import Stretches
 from gradrail._program.entries import LeafSet
@@ -25,6 +26,8 @@ from gradrail._tracing.inputs import Given
 _UPDATE = Mode("updates")
 _STEP = Mode("params")
 _OWNERS_STEP = Mode("params", owns_state=True)
+_PURE_UPDATE = Mode("updates", overwrites=False, is_pure=True)
+_PURE_STEP = Mode("params", overwrites=False, is_pure=True)
 
 
 class Runner:
@@ -34,6 +37,7 @@ class Runner:
         self.stage = stage
         self._stretches = Stretches(stage.flatten())
         self._fused: Fused | None = None
+        self._pure: Pure | None = None
         self._records = pairing.Records(stage)
         every = list(stage.walk())
         self.extras = {name for inner in every for name in inner.extras}
@@ -104,16 +108,16 @@ class Runner:
     def _update(
         self, updates: Tree, state: State, params: Tree, inplace: bool, extras: dict[str, Any]
     ) -> tuple[Tree, State]:
-        given = Given(updates, params, state, extras, None, {})
+        given = Given(updates, params, state, extras, None, {}, inplace)
         done = self._in_one_program(given, _UPDATE) if inplace else None
         if done:
             return _without_frozen(updates, done.leaves) if self._reshapes else updates, done.state
+        done = self._purely(given, _PURE_UPDATE)
+        if done:
+            return done.tree, done.state
         states = self.stage.unpack(state)
         if inplace and self._on_a_device(updates, params, states, False, None) is not None:
             return updates, self.stage.pack(states)
-        result = self._functionally(updates, params, states, inplace, apply=False)
-        if result:
-            return result[0], self.stage.pack(states)
 
         call = Call(params, inplace, extras)
         call.known = given.known if is_eager() else None
@@ -124,14 +128,16 @@ class Runner:
     def _step(
         self, grads: Tree, state: State, params: Tree, inplace: bool, extras: dict[str, Any]
     ) -> tuple[Tree, State]:
-        given = Given(grads, params, state, extras, None, {})
+        given = Given(grads, params, state, extras, None, {}, inplace)
         done = self.quick_step(given, owns_state=False) if inplace else None
         if done:
             return params, done[0]
-        states = self.stage.unpack(state)
-        result = None if extras else self._functionally(grads, params, states, inplace, apply=True)
+        if extras:
+            self._check_extras(extras)
+        result = self._purely(given, _PURE_STEP)
         if result:
-            return result[0], self.stage.pack(states)
+            return result.tree, result.state
+        states = self.stage.unpack(state)
         call = Call(params, inplace, extras, "grads")
         call.known = given.known if is_eager() else None
         return self.checked_step(grads, states, call)
@@ -160,6 +166,18 @@ class Runner:
         if self._fused is None:  # most chains are built only to become part of another
             self._fused = Fused(self._stretches.stages, self.stage.paths(), self.stage.unpack)
         return self._fused.run(given, mode)
+
+    def _purely(self, given: Given, mode: Mode) -> Result | None:
+        """A whole step into new tensors, as one autograd node."""
+        if not runs_pure_programs() or self.process_group is not None:
+            return None
+        if shards.any_in(given.params) or (
+            given.inplace and not all_have_history(trees.flatten(given.updates))
+        ):
+            return None
+        if self._pure is None:
+            self._pure = Pure(self._stretches.stages, self.stage.paths(), self.stage.unpack)
+        return self._pure.run(given, mode)
 
     def _on_a_device(
         self,
@@ -207,15 +225,6 @@ class Runner:
             return self.stage.pack(watched + rest)
 
         return run
-
-    def _functionally(
-        self, grads: Tree, params: Tree, states: list[State], inplace: bool, apply: bool
-    ) -> tuple[Tree] | None:
-        """Under `torch.func` nothing is overwritten in either mode."""
-        whole = self._stretches.matcher.matches().whole
-        if whole is None or (inplace and not is_transformed()):
-            return None
-        return whole.functionally(grads, params, states, apply)
 
     def _run(self, leaves: Leaves, states: list[State], target: Target | None) -> None:
         """Plans the stages, runs them, and replaces each state by the next."""

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import inspect
 from abc import ABC, abstractmethod
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Hashable, Iterator, Sequence
 from typing import Any, NamedTuple, TypeAlias
 
 import torch
@@ -118,6 +118,22 @@ class Stage(ABC):
     def tensors(self) -> list[Tensor]:
         """Those that it was given as hyperparameters."""
         return []
+
+    def labels(self) -> list[Any]:
+        """Its masks and other `Labels`."""
+        return []
+
+    def numbers(self) -> dict[str, float]:
+        """Its constant hyperparameters that are no part of its `signature`."""
+        return {}
+
+    def signature(self) -> tuple[Hashable, ...]:
+        """Equal for two stages if a program that was traced from one can serve the other.
+
+        It leaves out the stages inside, and whatever a program reads or checks at each step.
+        """
+        labels = [own.signature() for own in self.labels()]
+        return type(self), self.name, self.settings, len(self.inners), *labels
 
     def is_a_guard(self) -> bool:
         """Whether it may skip the stages after it."""

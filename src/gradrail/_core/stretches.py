@@ -7,11 +7,13 @@ from typing import Any, Literal, TypeAlias
 import torch
 from torch import Tensor
 
-from gradrail._backends.choice import runs_programs
-from gradrail._base.torch_internals import is_computed
+from gradrail._backends.choice import runs_pure_programs
+from gradrail._base.devices import is_host
+from gradrail._base.torch_internals import is_computed, on_host_if_shared
 from gradrail._base.trees import State
 from gradrail._core.fused import Fused, Mode, Output, Result
 from gradrail._core.fusion import Matcher
+from gradrail._core.pure import Pure, all_have_history
 from gradrail._core.stage import Planned, Stage
 from gradrail._program.entries import leaf_set, members
 from gradrail._program.program import MOST_PARTS
@@ -29,7 +31,7 @@ class Stretches:
     def __init__(self, stages: list[Stage]) -> None:
         self.stages = stages
         self.matcher = Matcher(stages)
-        self._fused: dict[tuple[int, int], Fused] = {}
+        self._fused: dict[tuple[int, int, bool], Fused] = {}
         # The stages from here on are known to be as quick rule by rule.
         self._worth_trying_until = len(stages)
 
@@ -47,7 +49,7 @@ class Stretches:
         worth_trying_from = start
         while (position := start + len(following)) < len(planned):
             done = None
-            if worth_trying_from <= position < self._worth_trying_until and _may_fuse(leaves):
+            if position >= worth_trying_from and _may_fuse(leaves):
                 done, worth_trying_from = self._fuse(position, planned, leaves, states, ending)
             if listed and not done and position == len(planned) - len(listed.rules):
                 done = listed.on_device(leaves, states[position:], ending)
@@ -64,15 +66,19 @@ class Stretches:
     ) -> tuple[list[State] | None, int]:
         """The next states of the longest stretch from `start`, and where another could begin."""
         call, stop = leaves._call, len(planned)
+        is_pure = _has_derivatives(leaves)
+        if not is_pure and start >= self._worth_trying_until:
+            return None, start + 1
         while stop > start:
-            if (start, stop) not in self._fused:
+            key = start, stop, is_pure
+            if key not in self._fused:
                 paths = [(index,) for index in range(stop - start)]
-                self._fused[start, stop] = Fused(self.stages[start:stop], paths)
-            fused = self._fused[start, stop]
+                self._fused[key] = (Pure if is_pure else Fused)(self.stages[start:stop], paths)
+            fused = self._fused[key]
             # A kernel writes only once nothing in it can fail, so its own holds do not count.
             own_holds = sum(each.holds for each in planned[start:stop])
             call.holds -= own_holds
-            mode = _mode(leaves, ending if stop == len(planned) else "inner")
+            mode = _mode(leaves, ending if stop == len(planned) else "inner", is_pure)
             result = fused.run(_given(leaves, states[start:stop]), mode)
             if result:
                 _take(result, leaves, mode.output)
@@ -82,7 +88,7 @@ class Stretches:
                 return None, start + 1
             error = fused.unfit[mode]
             if error is None:
-                if stop == len(planned):
+                if stop == len(planned) and not is_pure:
                     self._worth_trying_until = start
                 return None, stop
             stop = (start + stop) // 2 if error.position is None else start + error.position
@@ -90,19 +96,32 @@ class Stretches:
 
 
 def _may_fuse(leaves: Leaves) -> bool:
-    if not runs_programs(leaves._settings.backend) or not leaves._present:
-        return False
-    if leaves._keep is not True or leaves._call.differentiates:
+    call, backend = leaves._call, leaves._settings.backend
+    if not runs_pure_programs(backend) or not leaves._present or leaves._keep is not True:
         return False
     if len(leaves._routed()) * MOST_PARTS < len(leaves):
         return False
-    grouping = leaves._grouped()
-    return grouping.on_host and not grouping.differentiable
+    if not _has_derivatives(leaves):
+        return leaves._grouped().on_host
+    may_be_new = not call.inplace or all_have_history(leaves._present.values())
+    return may_be_new and is_host(leaves._grouped().device) and not _spans_ranks(leaves)
 
 
-def _mode(leaves: Leaves, ending: Ending) -> Mode:
+def _has_derivatives(leaves: Leaves) -> bool:
+    return leaves._call.differentiates or leaves._grouped().differentiable
+
+
+def _spans_ranks(leaves: Leaves) -> bool:
+    call = leaves._call
+    is_sharded = call.flat_shards is not None or any(
+        map(shards.is_dtensor, leaves._present.values())
+    )
+    return is_sharded or call.spans_ranks(len(leaves))
+
+
+def _mode(leaves: Leaves, ending: Ending, is_pure: bool) -> Mode:
     call, present = leaves._call, leaves._present
-    overwrites = call.inplace and not call.holds
+    overwrites = call.inplace and not (call.holds or is_pure)
     output: Output = "new"
     if (
         ending == "step"
@@ -110,11 +129,12 @@ def _mode(leaves: Leaves, ending: Ending) -> Mode:
         and not any(is_computed(leaves._flat_params()[i]) for i in present)
     ):
         output = "params"
-    elif leaves._may_overwrite() and not (leaves._must_be_spared() or leaves._grouped().copied):
+    elif leaves._may_overwrite() and not (
+        is_pure or leaves._must_be_spared() or leaves._grouped().copied
+    ):
         # What comes after an inner stretch would get the results rounded, and so round them twice.
         is_exact = ending == "update" or all(leaf.itemsize >= 4 for leaf in present.values())
         output = "updates" if is_exact else "new"
-    is_sharded = call.flat_shards is not None or any(map(shards.is_dtensor, present.values()))
     return Mode(
         output,
         is_whole=False,
@@ -123,15 +143,16 @@ def _mode(leaves: Leaves, ending: Ending) -> Mode:
         leaves=None if leaves._positions is None else leaf_set(leaves._positions),
         rounded_to=tuple((index, x.dtype.to_real()) for index, x in leaves._originals.items()),
         has_factor=leaves._factor is not None,
-        across_ranks=is_sharded or call.spans_ranks(len(leaves)),
+        across_ranks=_spans_ranks(leaves),
         ends_skips=not call.skips_as_none,
+        is_pure=is_pure,
     )
 
 
 def _given(leaves: Leaves, states: list[State]) -> Given:
     call, factor = leaves._call, leaves._factor
     halves: list[Any] = [] if factor is None else [factor.first, factor.second]
-    halves = [x.item() if isinstance(x, Tensor) else x for x in halves]
+    halves = [on_host_if_shared(x) if isinstance(x, Tensor) else x for x in halves]
     known = {} if call.known is None else call.known
     extras = (
         call.extras if call.group_weight is None else {**call.extras, "weight": call.group_weight}
@@ -143,7 +164,7 @@ def _given(leaves: Leaves, states: list[State]) -> Given:
 
 def _take(result: Result, leaves: Leaves, output: Output) -> None:
     """Makes the leaves what the kernel has left."""
-    keep, went_ahead = map(bool, result.exports[:2])
+    keep, went_ahead = (x if isinstance(x, Tensor) else bool(x) for x in result.exports[:2])
     leaves._call.keeps.append(went_ahead)
     leaves._factor = None
     leaves._must_be_new = False
@@ -153,6 +174,6 @@ def _take(result: Result, leaves: Leaves, output: Output) -> None:
     leaves._swap({index: leaves._present[index] for index in thawed if index in leaves._present})
     if output == "params":
         leaves._swap({})
-    elif result.news is not None and keep:
+    elif result.news is not None and keep is not False:
         leaves._become(leaves._like(result.news))
     leaves.keep_if_(keep)

@@ -22,6 +22,7 @@ from gradrail._base.torch_internals import (
     vmap_levels,
 )
 from gradrail._base.trees import Tree
+from gradrail._core.hyperparameters import DETACHED_FOR_NOW
 from gradrail._optimizers.recompute import Circumstances, recomputed
 
 
@@ -114,6 +115,7 @@ class _Segment:
         leaves, self._structure = optree.tree_flatten(arguments, none_is_leaf=True)
         self._run, self._circumstances = run, Circumstances(leaves)
         self._inputs = [x for x in leaves if isinstance(x, Tensor)]
+        self._is_followed = any(map(has_history, self._inputs)) or DETACHED_FOR_NOW.get()
         self._others = {i: x for i, x in enumerate(leaves) if not isinstance(x, Tensor)}
 
     def result(self, holds_tasks: bool) -> Tree:
@@ -148,7 +150,12 @@ class _Segment:
         carry, *rest = arguments
         # A step may overwrite its carry, as `tx.step` does where there is no history.
         carry = optree.tree_map(lambda x: x.clone() if isinstance(x, Tensor) else x, carry)
-        results, self._returned = optree.tree_flatten(self._run(carry, *rest), none_is_leaf=True)
+        token = DETACHED_FOR_NOW.set(self._is_followed)
+        try:
+            carry = self._run(carry, *rest)
+        finally:
+            DETACHED_FOR_NOW.reset(token)
+        results, self._returned = optree.tree_flatten(carry, none_is_leaf=True)
         return results
 
     def _again(self, tensors: Sequence[Tensor]) -> list[Any]:

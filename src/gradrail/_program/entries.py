@@ -17,6 +17,14 @@ def members(leaves: LeafSet) -> list[int]:
     return [index for index, bit in enumerate(bin(leaves)[:1:-1]) if bit == "1"]
 
 
+def split(leaves: LeafSet, by: Iterable[LeafSet]) -> list[LeafSet]:
+    """Some leaves as the fewest parts that each lie wholly inside or outside every other set."""
+    parts = [leaves]
+    for other in dict.fromkeys(by):
+        parts = [half for part in parts for half in (part & other, part & ~other) if half]
+    return [part for part in parts if part]
+
+
 class Single(NamedTuple):
     """A value on the tape, as an operand of entries.
 

@@ -30,10 +30,10 @@ def schedule(program: Program, may_fail: Callable[[Call], bool]) -> list[Call | 
     calls = program.tape.calls
     for_stores = Pass([], program.stores).needs()
     for_fields = [i for x in program.fields.values() for i in (x.new, x.condition) if i is not None]
-    live = _needed(calls, [*for_stores, *for_fields, *program.exports], lambda x: not x.results)
+    live = needed(calls, [*for_stores, *for_fields, *program.exports], lambda x: not x.results)
     reductions = [call for call in live if isinstance(call.function, Reduction)]
     awaited = [*for_stores, *Pass(reductions, []).needs()]
-    early = _needed(live, awaited, lambda x: not isinstance(x.function, Reduction) and may_fail(x))
+    early = needed(live, awaited, lambda x: not isinstance(x.function, Reduction) and may_fail(x))
 
     levels: dict[int, int] = {}  # for each value, how many passes come before it
     last = max(_levels(early, levels), default=0)
@@ -58,9 +58,7 @@ def schedule(program: Program, may_fail: Callable[[Call], bool]) -> list[Call | 
     return steps
 
 
-def _needed(
-    calls: list[Call], wanted: Iterable[int], is_root: Callable[[Call], bool]
-) -> list[Call]:
+def needed(calls: list[Call], wanted: Iterable[int], is_root: Callable[[Call], bool]) -> list[Call]:
     """The calls that are roots, and those that they or some values depend on."""
     values = set(wanted)
     found = []

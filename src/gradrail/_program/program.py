@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import copy
 from typing import Any, NamedTuple
 
 import torch
@@ -62,6 +63,11 @@ class Field(NamedTuple):
     condition: int | None = None
 
 
+def selected(flag: Tensor, chosen: Any, otherwise: Any) -> Tensor:
+    """`torch.where`, for a skip. No derivative enters the other side, which may be NaN."""
+    return torch.where(flag, chosen, otherwise)
+
+
 class Program:
     """What tracing fills in, and a target runs.
 
@@ -76,6 +82,8 @@ class Program:
         exports: The values that are handed back after each step.
         splits_complex: Whether it is right on complex entries that are given as pairs of reals.
         ignores_zeros: Whether it is right on a sparse leaf that is given as a dense one.
+        repeats_exactly: Whether an entry must have the same bits in every pass that computes it.
+        opposites: For some flags, the flag that is known to hold exactly when they do not.
     """
 
     def __init__(self, dtypes: list[Any]) -> None:
@@ -95,6 +103,22 @@ class Program:
         self.exports: list[int] = []
         self.splits_complex = True
         self.ignores_zeros = True
+        self.repeats_exactly = False
+        self.opposites: dict[int, int] = {}
+
+    def continued(self) -> Program:
+        """A copy that can use all the values and entries of this one, and has no effects yet."""
+        other = copy.copy(self)
+        other.tape = Tape()
+        other.tape.calls = [call for call in self.tape.calls if call.results]
+        other.tape.examples = list(self.tape.examples)
+        other.dtypes = list(self.dtypes)
+        other.constants = dict(self.constants)
+        other.opposites = dict(self.opposites)
+        other.inputs = []
+        other.stores = []
+        other.exports = []
+        return other
 
     def _vector(self, dtype: torch.dtype) -> Value:
         return self.tape.new_value(torch.ones(self.count, dtype=dtype, device=CPU))
@@ -112,6 +136,15 @@ class Program:
 
     def condition_of(self, flag: Flag) -> int | None:
         return None if flag is True else self.index_of(flag)
+
+    def opposite(self, flag: int) -> int:
+        if flag not in self.opposites:
+            self.opposites[flag] = self.index_of(~self.tape.value_at(flag))
+            self.opposites[self.opposites[flag]] = flag
+        return self.opposites[flag]
+
+    def select(self, flag: int, chosen: Any, otherwise: Any) -> Value:
+        return self.tape.call(selected, (self.tape.value_at(flag), chosen, otherwise), {})
 
     def single(self, value: Any, per: str = "tree", leaves: LeafSet = 0) -> Single:
         if not isinstance(value, Tensor) or not value.dim():

@@ -16,9 +16,11 @@ TYPES = torch.float64, torch.float32, torch.int64, torch.bool
 
 _OF_ONE = "neg abs sign sqrt exp log log2 cos tanh floor ceil trunc isfinite isnan logical_not"
 _OF_TWO = "add sub mul div pow remainder maximum minimum lt le eq ne logical_and logical_or"
+_OF_TWO += " clamp_min clamp_max"
 _ARITIES = dict.fromkeys(_OF_ONE.split(), 1) | dict.fromkeys(_OF_TWO.split(), 2) | {"where": 3}
 _REFLECTED = {"gt": "lt", "ge": "le", "rsub": "sub", "rdiv": "div", "rpow": "pow"}
 _SYNONYMS = {"truediv": "div", "rtruediv": "rdiv", "mod": "remainder", "max": "amax", "min": "amin"}
+_SYNONYMS |= {"selected": "where"}
 _ON_FLAGS = {"and": "logical_and", "or": "logical_or", "invert": "logical_not"}
 _COPIES = {"to", "float", "double", "long", "bool", "detach", "clone", "reshape", "view", "squeeze"}
 _FOLDS = {"sum", "mean", "amax", "amin", "any", "all"}
@@ -120,7 +122,7 @@ def _clamp(call: Call, first: int, program: Program) -> list[Step] | None:
     result = call.results[0]
     length = program.tape.examples[result].numel()
     steps = []
-    for key, operation in [("min", "maximum"), ("max", "minimum")]:
+    for key, operation in [("min", "clamp_min"), ("max", "clamp_max")]:
         if bounds.get(key) is not None:
             operands = first, _index(bounds[key], program)
             if not _broadcast(operands, length, program):

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import dataclasses
 import operator
 from collections.abc import Callable, Iterator
 from typing import Any, NamedTuple
@@ -9,7 +10,14 @@ from typing import Any, NamedTuple
 import torch
 from torch import Tensor
 
-from gradrail._base.torch_internals import StandIn, assert_later, base_of, without_overrides
+from gradrail._base.torch_internals import (
+    StandIn,
+    assert_later,
+    base_of,
+    first_task,
+    is_wrapped,
+    without_overrides,
+)
 
 READS_A_VALUE = (
     "a rule with fuse=True is traced once, so it cannot read a value, as {} does. Choose with "
@@ -52,6 +60,12 @@ class Call(NamedTuple):
 
     def inputs(self) -> list[int]:
         return [x.index for x in parts_of((self.args, self.kwargs)) if isinstance(x, Ref)]
+
+    def on(self, read: Callable[[int], Tensor]) -> list[Tensor]:
+        """Makes the call on real tensors, which `read` gives for each index."""
+        given = self.args, self.kwargs
+        args, kwargs = mapped(lambda x: read(x.index) if isinstance(x, Ref) else x, given)
+        return [x for x in parts_of(self.function(*args, **kwargs)) if isinstance(x, Tensor)]
 
 
 class Value(StandIn):
@@ -145,7 +159,9 @@ class Tape:
         return mapped(lambda x: next(remaining) if isinstance(x, Tensor) else x, result)
 
     def _example(self, given: Any) -> Any:
-        return self.examples[given.index] if isinstance(given, Value) else given
+        if isinstance(given, Value):
+            return self.examples[given.index]
+        return first_task(given) if isinstance(given, Tensor) and is_wrapped(given) else given
 
     def _write(self, function: Any, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
         target = args[0]
@@ -165,13 +181,13 @@ class Tape:
             raise TypeError(READS_A_VALUE.format("a result whose shape depends on it"))
 
 
+@dataclasses.dataclass(frozen=True)
 class _OnACopy:
     """An operation in place, as a function that returns its result."""
 
     __name__ = "on a copy"
 
-    def __init__(self, function: Callable[..., Any]) -> None:
-        self._function = function
+    _function: Callable[..., Any]
 
     def __call__(self, target: Tensor, *args: Any, **kwargs: Any) -> Any:
         for value in parts_of((target, args, kwargs)):

@@ -183,7 +183,7 @@ def compute_each(operation: str, operands: list[Any], broadcasts: bool) -> Prese
             else:
                 value = operand.values[index] if isinstance(operand, ByLeaf) else operand
                 tensors.append(_as_operand(model, value, sharing, broadcasts))
-        reals = _applied(operation, tensors)
+        reals = applied(operation, tensors)
         result = from_reals(reals, model.dtype) if model.is_complex() else reals
         results[index] = repack(model, result) if is_sharded else result
     return results
@@ -197,7 +197,7 @@ def _as_operand(leaf: Tensor, value: Number, sharing: list[Any], broadcasts: boo
     return _operand_for(leaf, value, sharing)  # type: ignore[return-value]
 
 
-def _applied(operation: str, tensors: list[Tensor]) -> Tensor:
+def applied(operation: str, tensors: list[Tensor]) -> Tensor:
     dtype = torch.float64 if any(x.dtype == torch.float64 for x in tensors) else torch.float32
     if operation == "where":
         return torch.where(tensors[0] != 0, tensors[1], tensors[2])

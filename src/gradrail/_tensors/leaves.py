@@ -31,14 +31,12 @@ from gradrail._base.trees import Tree
 from gradrail._tensors import (
     aliasing,
     arithmetic,
-    clip_node,
     noise,
     norms,
     operands,
     ranks,
     reductions,
     sparse,
-    step_node,
     writing,
 )
 from gradrail._tensors.arithmetic import ByLeaf, ByUnit, Operand
@@ -437,16 +435,6 @@ class Leaves(Operations):
         self._settle()
         norm, grouping = self._norm_in_memory(per), self._grouped()
         process_group = self._group_for(per)
-        if process_group is None and clip_node.serves(grouping, norm):
-            factor = norm.factor(float(detached(limit)))
-            self._take([clip_node.clip(grouping, norm, factor, limit, detach)], inplace=False)
-            return norm, factor
-        is_plain = per == "tree" and norm.p == 2 and process_group is None and not detach
-        if is_plain and self._settings.backend == "auto" and step_node.serves(grouping):
-            clipped = step_node.clip(list(self._present.values()), limit)
-            self._replace(dict(zip(self._present, clipped, strict=True)))
-            self._must_be_new = False
-            return norm, norm.factor(detached(limit))
         factor = (norm if detach else self._norm(per, exact=True)).factor(limit)
         shared = ranks.shared_by_stages(factor, process_group, grouping.shardings())
         self._take(writing.scale(self._grouped(), shared, per, False, True), inplace=False)

@@ -6,7 +6,7 @@ import dataclasses
 import itertools
 import operator
 from collections.abc import Callable, Sequence
-from typing import Any
+from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor
@@ -14,12 +14,12 @@ from torch import Tensor
 from gradrail._base import trees
 from gradrail._base.checks import leaf_fault
 from gradrail._base.devices import CPU
-from gradrail._base.numbers import as_tensor
-from gradrail._base.torch_internals import needs_grad
+from gradrail._base.numbers import Number, as_tensor
+from gradrail._base.torch_internals import PLAIN_TYPES, needs_grad
 from gradrail._base.trees import State, Tree
 from gradrail._program.entries import LeafSet, leaf_set, members
 from gradrail._tensors import aliasing, norms, shards
-from gradrail._tensors.arithmetic import ByLeaf
+from gradrail._tensors.arithmetic import ByLeaf, working_dtype
 from gradrail._tensors.call import FIRST_NORM, Call, Overrides
 from gradrail._tensors.leaves import Leaves
 
@@ -35,6 +35,9 @@ class Given:
     Attributes:
         known: As in `Call`.
         factor: The two halves of a factor that is pending on the updates.
+        stages: All those that take the step. A program may have been traced from others like them,
+            so it finds each by its place here.
+        numbers: The `numbers` of all those stages, in order.
     """
 
     updates: Tree
@@ -45,6 +48,8 @@ class Given:
     known: dict[Any, Any]
     inplace: bool = True
     factor: Sequence[Any] = ()
+    stages: Sequence[Any] = ()
+    numbers: Sequence[float] = ()
 
     def leaves(self, routed: LeafSet | None = None) -> Leaves:
         """The updates, for what is said of them in Python."""
@@ -63,6 +68,12 @@ class LeafValues:
         return LeafValues(-self.vector, self.zeros)
 
 
+class ByEntry(NamedTuple):
+    """The form of a hyperparameter with a tensor for each leaf. It is exactly 0 for the `zeros`."""
+
+    zeros: LeafSet
+
+
 class Feed:
     """Reads some of a program's inputs at each step.
 
@@ -71,9 +82,13 @@ class Feed:
 
     Args:
         is_steady: Whether the values change only with the `overrides`.
+        is_pure: Whether the program takes tensors that have a history, or that differ by task.
     """
 
-    def __init__(self, read: Callable[[Given], list[Any]], count: int, is_steady: bool) -> None:
+    def __init__(
+        self, read: Callable[[Given], list[Any]], count: int, is_steady: bool, is_pure: bool
+    ) -> None:
+        self._is_pure = is_pure
         self._read = read
         self._count = count
         self._is_steady = is_steady
@@ -88,39 +103,63 @@ class Feed:
         forms = []
         inputs = []
         for value in self._read(given):
-            form, own = self._encoded(value)
+            form, own = self._encoded(value, given)
             forms.append(form)
             inputs.append(own)
         if self._is_steady:
             self._last = given.overrides, forms, inputs
         return forms, inputs
 
-    def _encoded(self, value: Any) -> tuple[Any, Any]:
+    def _encoded(self, value: Any, given: Given) -> tuple[Any, Any]:
         if type(value) is float:
             return ("number" if value else "zero"), value
         if isinstance(value, (bool, int)):
             return ("flag" if type(value) is bool else "number"), float(value)
         if isinstance(value, ByLeaf):
-            numbers = [value.values.get(index, 0.0) for index in range(self._count)]
-            if set(map(type, numbers)) != {float}:
-                raise DeclinedError
-            zeros = (
-                leaf_set(index for index, x in enumerate(numbers) if not x) if 0 in numbers else 0
-            )
-            return zeros, torch.tensor(numbers, dtype=torch.float64, device=CPU)
-        if not (isinstance(value, Tensor) and value.is_cpu) or needs_grad(value):
+            return self._by_leaf([value.values.get(i, 0.0) for i in range(self._count)], given)
+        own = self._checked(value).to(torch.float64, memory_format=torch.contiguous_format)
+        return (value.shape, value.dtype), own
+
+    def _checked(self, value: Any) -> Tensor:
+        if type(value) not in PLAIN_TYPES or not value.is_cpu:
             raise DeclinedError
         if value.is_complex() or value.layout != torch.strided:
             raise DeclinedError
-        own = value.detach().to(torch.float64, memory_format=torch.contiguous_format)
-        return (value.shape, value.dtype), own
+        if needs_grad(value) and not self._is_pure:
+            raise DeclinedError
+        return value
+
+    def _by_leaf(self, values: list[Any], given: Given) -> tuple[Any, Any]:
+        tensors = [self._checked(x) for x in values if type(x) is not float]
+        zeros = leaf_set(index for index, x in enumerate(values) if type(x) is float and not x)
+        if not tensors:
+            return zeros, torch.tensor(values, dtype=torch.float64, device=CPU)
+        if not self._is_pure:
+            raise DeclinedError
+        if not any(map(Tensor.dim, tensors)):
+            singles = [as_tensor(x, CPU) if type(x) is float else x for x in values]
+            return zeros, torch.stack(singles).to(torch.float64)
+        pairs = zip(values, trees.flatten(given.updates), strict=True)
+        return ByEntry(zeros), [
+            None if leaf is None else _shaped_like(leaf, x) for x, leaf in pairs
+        ]
+
+
+def _shaped_like(leaf: Tensor, value: Number) -> Tensor:
+    if isinstance(value, Tensor) and value.dim():
+        return value
+    return as_tensor(value, CPU).to(working_dtype(leaf)).expand(leaf.shape).contiguous()
 
 
 class LabelCheck:
-    """Whether a mask or a partition would route the leaves as it did."""
+    """Whether a mask or a partition would route the leaves as it did.
 
-    def __init__(self, function: Any, given: Given, indices: list[int]) -> None:
-        self._function = function
+    Args:
+        place: That of its stage, and its own among that stage's `labels`.
+    """
+
+    def __init__(self, place: tuple[int, int], given: Given, indices: list[int]) -> None:
+        self._stage, self._position = place
         self._structure = trees.structure(given.updates)
         paths = trees.paths(given.updates)
         self._paths = [paths[index] for index in indices]
@@ -128,13 +167,14 @@ class LabelCheck:
         self._answers = self._asked(given)
 
     def _asked(self, given: Given) -> Any:
-        if self._function is None:
+        function = given.stages[self._stage].labels()[self._position].function
+        if function is None:
             return None
         flat = trees.flatten(given.updates if given.params is None else given.params)
         absent = list(map(operator.is_, flat, itertools.repeat(None)))
         if absent != getattr(self, "_answers", [absent])[0]:
             return absent, None
-        return absent, list(map(self._function, self._paths, map(flat.__getitem__, self._indices)))
+        return absent, list(map(function, self._paths, map(flat.__getitem__, self._indices)))
 
     def holds(self, given: Given) -> bool:
         return (

@@ -14,8 +14,8 @@ from gradrail._backends.native.staging import dtype_in_kernel
 from gradrail._backends.norm import count_rows
 from gradrail._base import trees
 from gradrail._base.devices import CPU
-from gradrail._base.numbers import Flag, where
-from gradrail._base.torch_internals import require
+from gradrail._base.numbers import Flag, as_tensor, where
+from gradrail._base.torch_internals import first_task, require, within_levels
 from gradrail._base.trees import Path
 from gradrail._program.entries import Entry, LeafSet, leaf_set, members
 from gradrail._program.program import PARAMS, Field, Program, Reduction, Store, UnfitError
@@ -23,6 +23,7 @@ from gradrail._program.steps import is_entrywise
 from gradrail._program.tape import Value
 from gradrail._tensors import shards
 from gradrail._tracing.inputs import (
+    ByEntry,
     DeclinedError,
     Feed,
     Given,
@@ -36,7 +37,11 @@ class Link:
     """What the stages of a chain share while they are traced.
 
     Attributes:
-        overwrites, owns_state: As in `Mode`.
+        overwrites, owns_state, is_pure: As in `Mode`.
+        levels: The vmaps and grads that are out of force while it is traced.
+        numbers: By the place of a stage, stand-ins for those of its numbers that are inputs.
+        fed: For each input that a feed reads, its value on the tape, or else its slot.
+        drops: The flags that say whether a stage has thrown its gradients away as bad.
         slots: For each slot after the first two, the path in the state that its tree is read from,
             or None for one of new tensors.
         flat_slots: Those whose tree is a list of the leaves, whatever the tree of the updates is.
@@ -50,8 +55,12 @@ class Link:
         may_ask_ranks: Whether the next norm would be the first collective of the whole call.
     """
 
-    def __init__(self, given: Given, overwrites: bool, across_ranks: bool) -> None:
+    def __init__(
+        self, given: Given, overwrites: bool, across_ranks: bool, is_pure: bool = False
+    ) -> None:
         self.given = given
+        self.is_pure = is_pure
+        self.levels: list[Any] = []
         self.overwrites = overwrites
         self.owns_state = False
         self.across_ranks = across_ranks
@@ -64,7 +73,7 @@ class Link:
         # A leaf that has no gradient yet will most likely get one of its parameter's dtype.
         present = [x for x in self.flat if x is not None]
         guesses = [y if x is None else x for x, y in zip(self.flat, params, strict=True)]
-        if not present or any(_dtype(x) is None or x.requires_grad for x in present):
+        if not present or any(_dtype(x) is None or self._is_followed(x) for x in present):
             raise DeclinedError
         self._guesses = guesses
         self._summaries: set[int] = set()
@@ -75,10 +84,14 @@ class Link:
         self.changes: dict[Entry, Flag] = {}
         self.renewed: dict[int, int] = {}
         self.feeds: list[Feed] = []
-        self.checks: list[LabelCheck] = []
+        self.fed: list[Value | int] = []
+        self.numbers: dict[int, dict[str, Value]] = {}
+        self.checks: list[Any] = []
+        self.drops: list[Flag] = []
         self.keeps: list[Flag] = []
         self.group_weight: Any = None
         self.has_arithmetic = False
+        self.reads_params = False
         self.watchers: set[Any] = set()
         self.barriers: dict[Any, str] | None = None
         self.state_at(())
@@ -86,6 +99,12 @@ class Link:
     def _dtypes_of(self, flat: list[Any], least: torch.dtype = torch.float16) -> list[Any]:
         usual = (x if x.itemsize >= least.itemsize else least for x in self.program.dtypes[0])
         return [_dtype(x) or guess for x, guess in zip(flat, usual, strict=True)]
+
+    def _is_followed(self, tensor: Tensor) -> bool:
+        return tensor.requires_grad and not self.is_pure
+
+    def place_of(self, stage: Any) -> int:
+        return self.given.stages.index(stage)
 
     def require_backend(self, backend: str) -> None:
         if backend not in self.backends:
@@ -104,9 +123,9 @@ class Link:
     def fields_at(self, path: Path) -> dict[str, Any]:
         values = {}
         for name, tensor in self.state_at(path).items():
-            if type(tensor) is not Tensor or not tensor.is_cpu or tensor.requires_grad:
+            if type(tensor) is not Tensor or not tensor.is_cpu or self._is_followed(tensor):
                 raise DeclinedError
-            values[name] = self.program.tape.new_value(tensor.clone())
+            values[name] = self.program.tape.new_value(first_task(tensor).clone())
             self.program.fields[(*path, name)] = Field((*path, name), values[name].index)
         return values
 
@@ -119,6 +138,7 @@ class Link:
 
     def params(self, leaves: LeafSet) -> Entry:
         self._require_partners(trees.flatten(self.given.params), leaves)
+        self.reads_params = True
         return self.program.load(PARAMS)
 
     def _require_partners(self, flat: list[Any], leaves: LeafSet) -> None:
@@ -128,37 +148,45 @@ class Link:
             raise DeclinedError
 
     def feed(self, read: Callable[[Given], list[Any]], is_steady: bool = False) -> list[Any]:
-        """Stand-ins for the numbers, flags, tensors and `ByLeaf`s that `read` gives each step."""
-        feed = Feed(read, self.program.count, is_steady)
-        feed.forms, inputs = feed.now(self.given)
+        """Stand-ins for the numbers, flags, tensors and `ByLeaf`s that `read` gives each step.
+
+        `read` must find what it needs in its argument, and hold on to no stage.
+        """
+        feed = Feed(read, self.program.count, is_steady, self.is_pure)
+        with within_levels(self.levels):
+            feed.forms, inputs = feed.now(self.given)
         self.feeds.append(feed)
         return list(map(self._input, feed.forms, inputs))
 
     def _input(self, form: Any, given: Any) -> Any:
+        program = self.program
+        if isinstance(form, ByEntry):
+            self.slots.append(None)
+            self.fed.append(slot := program.new_slot(self._dtypes_of(given, torch.float32)))
+            others = ~form.zeros & ((1 << program.count) - 1)
+            return program.graph.either(
+                [(others, program.load(slot)), (form.zeros, program.graph.zero)]
+            )
+        example = first_task(given).clone() if isinstance(given, Tensor) else as_tensor(given, CPU)
+        self.fed.append(value := program.new_input(example != 0 if form == "flag" else example))
         if isinstance(form, tuple):
-            return self.program.new_input(given.to(form[1], copy=True))
+            return value.to(form[1])
         if isinstance(form, int):
-            return LeafValues(self.program.new_input(given), form)
-        dtype = torch.bool if form == "flag" else torch.float64
-        value = self.program.new_input(
-            torch.tensor(given, device=CPU, dtype=torch.float64).to(dtype)
-        )
+            return LeafValues(value, form)
         return 0.0 if form == "zero" else value
-
-    def outside(self, tensor: Tensor) -> Any:
-        """A stand-in for a tensor that a rule has closed over, and that its owner may change."""
-        return self.feed(lambda given: [tensor])[0]
 
     def norm_across_ranks(self, p: float) -> list[Any]:
         """Stand-ins for the two parts of the norm of the given updates, over all their shards."""
         self.may_ask_ranks = False
         return self.feed(lambda given: norm_across_ranks(given, p))
 
-    def labels(self, labels: Any, routed: LeafSet) -> dict[int, Any]:
+    def labels(self, stage: Any, labels: Any, routed: LeafSet) -> dict[int, Any]:
         """The label of each of some leaves, which later steps must give them too."""
         leaves = self.given.leaves(routed)
-        found = labels.of(leaves)
-        self.checks.append(LabelCheck(labels.function, self.given, list(labels.judged(leaves))))
+        place = self.place_of(stage), stage.labels().index(labels)
+        with within_levels(self.levels):
+            found = labels.of(leaves)
+            self.checks.append(LabelCheck(place, self.given, list(labels.judged(leaves))))
         return found
 
     def with_units(self) -> None:
@@ -217,6 +245,11 @@ class Link:
             field = program.fields[(*path, name)]
             program.fields[field.path] = field._replace(new=new, condition=condition)
 
+    def drop_unless(self, keep: Flag, fit: Any) -> None:
+        """Notes that a step which has been kept so far loses its gradients, unless they are fit."""
+        if self.is_pure:
+            self.drops.append(both(keep, ~fit))
+
     def written_so_far(self) -> tuple[int, set[Path]]:
         return len(self.program.stores), {x.path for x in self.program.fields.values() if x.new}
 
@@ -236,16 +269,19 @@ class Link:
         self, slot: int, leaves: LeafSet, entry: Entry, keep: Flag, inplace: bool
     ) -> None:
         """Writes a tree of the state: in place, or else to new tensors."""
-        slot = slot if inplace else self.renew(slot)
+        if not inplace:
+            slot = self.renew(slot, None if self.is_pure else self.widened(slot))
         for own, condition, case in self.cases(entry, leaves, keep):
             self.store(slot, own, case, condition)
 
-    def renew(self, slot: int) -> int:
-        """A slot for new wide tensors, which are to take the place of those in another."""
-        dtypes = [torch.promote_types(x, torch.float32) for x in self.program.dtypes[slot]]
+    def renew(self, slot: int, dtypes: list[Any] | None = None) -> int:
+        """A slot for new tensors, which are to take the place of those in another."""
         self.slots.append(None)
-        self.renewed[slot] = self.program.new_slot(dtypes)
+        self.renewed[slot] = self.program.new_slot(dtypes or self.program.dtypes[slot])
         return self.renewed[slot]
+
+    def widened(self, slot: int) -> list[Any]:
+        return [torch.promote_types(x, torch.float32) for x in self.program.dtypes[slot]]
 
     def store(self, slot: int, leaves: LeafSet, entry: Entry, condition: Flag) -> None:
         self.program.stores.append(Store(slot, leaves, entry, self.program.condition_of(condition)))
@@ -261,7 +297,8 @@ class Link:
         if entry.operation == "kept":
             flag = self.program.tape.value_at(entry.operands[1].value)
             kept = self.cases(entry.operands[0], leaves, both(keep, flag))
-            return [*kept, (leaves, both(keep, ~flag), graph.zero)]
+            dropped = self.program.tape.value_at(self.program.opposite(flag.index))
+            return [*kept, (leaves, both(keep, dropped), graph.zero)]
         return [(leaves, keep, entry)]
 
 

@@ -6,6 +6,7 @@ of a chain's program. So a user's `apply` runs once, however many programs its c
 
 from __future__ import annotations
 
+import functools
 from collections.abc import Callable
 from typing import Any, NoReturn
 
@@ -23,6 +24,8 @@ from gradrail._tracing.inputs import LeafValues
 
 # An example of a vector for the units is longer than one for the leaves by this, and so known.
 _MORE_UNITS = 101
+# The arguments that their repr describes in full.
+_PLAIN = int, float, str, type(None), type(...), torch.dtype, torch.device, torch.memory_format
 
 
 class Recording:
@@ -30,6 +33,10 @@ class Recording:
 
     Among those, tensors, `Leaves` and functions of `Leaves` are replaced by stand-ins, also in a
     dict. It raises `UnfitError` if the function needs real tensors.
+
+    Attributes:
+        samples: Arguments of the same forms, which hold on to nothing.
+        outside: The tensors that the function has closed over.
     """
 
     def __init__(
@@ -38,17 +45,36 @@ class Recording:
         self.tape = Tape()
         self.count = count
         self.device = device
-        stand_ins = mapped(self._stand_in, given)
+        self.samples = mapped(_sample, given)
+        stand_ins = mapped(self._stand_in, self.samples)
         self._inputs = [x.index for x in parts_of(stand_ins)]
         with _Recorder(self.tape):
             result = function(**stand_ins)
         self._result = self.tape.encoded(result)
+        used = [self._result, *((call.args, call.kwargs) for call in self.tape.calls)]
+        self.outside = list({id(x): x for x in parts_of(used) if isinstance(x, Tensor)}.values())
+
+    def place_of(self, tensor: Tensor) -> int:
+        return next(place for place, x in enumerate(self.outside) if x is tensor)
+
+    @functools.cached_property
+    def outline(self) -> list[Any]:
+        """Equal to another recording's if the two differ only in the tensors from `outside`."""
+
+        def outlined(part: Any) -> Any:
+            if isinstance(part, (Ref, Tensor)):
+                return type(part) is Ref, part.index if isinstance(part, Ref) else self.place_of(
+                    part
+                )
+            return repr(part) if isinstance(part, _PLAIN) else object()
+
+        calls = [(x.function, mapped(outlined, (x.args, x.kwargs))) for x in self.tape.calls]
+        return [*calls, mapped(outlined, self._result)]
 
     def _stand_in(self, given: Any) -> Any:
         if isinstance(given, Tensor):
-            example = given.tape.examples[given.index] if isinstance(given, Value) else given
-            return self.tape.new_value(example.detach().clone())
-        if isinstance(given, (ByLeaf, LeafValues)):
+            return self.tape.new_value(given)
+        if isinstance(given, LeafValues):
             return self.example("tree")
         return _Function(self) if callable(given) else _StandIn(self)
 
@@ -80,6 +106,15 @@ class Recording:
             ]
             known.update(zip(call.results, kept, strict=False))
         return mapped(resolved, self._result)
+
+
+def _sample(given: Any) -> Any:
+    if isinstance(given, Tensor):
+        example = given.tape.examples[given.index] if isinstance(given, Value) else given
+        return example.detach().clone()
+    if isinstance(given, (ByLeaf, LeafValues)):
+        return LeafValues(None, 0)
+    return callable if callable(given) else None
 
 
 class _Recorder(TorchFunctionMode):

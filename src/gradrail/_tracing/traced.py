@@ -16,7 +16,7 @@ from gradrail._backends.per_leaf import Shrunk
 from gradrail._backends.rounding import round_inward
 from gradrail._base.checks import real
 from gradrail._base.devices import CPU
-from gradrail._base.numbers import Flag, Number, as_flag, as_tensor
+from gradrail._base.numbers import Flag, Number, as_flag, as_tensor, detached
 from gradrail._program.entries import Entry, LeafSet, Single, leaf_set, members
 from gradrail._program.program import UPDATES, Reduction, UnfitError
 from gradrail._tensors.arithmetic import ByUnit
@@ -62,7 +62,8 @@ class Traced(Operations):
         return self.link.within(self.leaves, self.link.program.sizes, 0.0)
 
     def norm(self, per: Scope = "tree", *, detach: bool = False) -> Number:
-        return self._norm(per).value
+        value = self._norm(per).value
+        return detached(value) if detach else value
 
     def is_finite(self, per: Scope = "tree") -> Flag:
         return self._norm(per).finite
@@ -115,11 +116,17 @@ class Traced(Operations):
 
     def shrink_to_(self, limit: Number, per: Scope = "tree", *, detach: bool = False) -> Shrunk:
         limit = limit if isinstance(limit, Tensor) else real("limit", limit)
-        norm, own, self.factor = shrunk(self._norm_before_the_factor(per), self.factor, limit)
+        if detach and self.link.is_pure:
+            self._apply_factor()  # which keeps its own derivative
+        norm = self._norm_before_the_factor(per)
+        if detach:
+            norm = Norm(detached(norm.magnitude), detached(norm.total), norm.p)
+            limit = detached(limit)
+        norm, own, self.factor = shrunk(norm, self.factor, limit)
+        value = detached(norm.value)
         if per == "tree":
-            return norm.value, own.value, own.clipped, norm.finite
+            return value, detached(own.value), own.clipped, norm.finite
         self._apply_factor(per)
-        value = norm.value
         with self.link.summarizing():
             return value, *summary(norm, own, CPU)
 

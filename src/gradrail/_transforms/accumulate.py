@@ -2,7 +2,8 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Hashable, Mapping
+from functools import partial
 from numbers import Real
 from typing import Any
 
@@ -14,6 +15,7 @@ from gradrail._backends.scalars import read_fields, write_fields
 from gradrail._base import checks, trees
 from gradrail._base.devices import CPU
 from gradrail._base.numbers import Flag, Number, as_tensor, detached, negate, where
+from gradrail._base.torch_internals import on_host_if_shared
 from gradrail._base.trees import Path, State
 from gradrail._core.declaration import record
 from gradrail._core.hyperparameters import Hyperparameter
@@ -200,17 +202,14 @@ class Accumulate(Stage):
         link.require_backend(self.settings.backend)
         leaves.enter(self.settings)
 
-        def read(given: Given) -> list[Any]:
-            emitted = trees.at(given.state, path)[self.name]["emitted_steps"].item()
-            return [*_weight_and_flush(given.extras, CPU, True), self._size(emitted, CPU, True)]
-
         old = link.fields_at((*path, self.name))
-        weight, flush, size = link.feed(read)
+        weight, flush, size = link.feed(partial(Accumulate._read, link.place_of(self), path))
         enclosing = link.group_weight
         weight = as_tensor(weight if enclosing is None else enclosing, CPU)
         total, closing = self._progress(old, weight, size, flush)
         emit = closing & (total > 0)
         leaves.settle()
+        link.drop_unless(outer, weight > 0)
         if self._buffered:
             running_mean.trace(leaves, (*path, "means"), _part(weight, total), negate(closing))
         new = self._counted(old, leaves, weight, total, emit, closing)
@@ -220,6 +219,17 @@ class Accumulate(Stage):
         trace_each(self.inners, [(*path, "inner")], leaves)
         link.group_weight = enclosing
         leaves.end_skip(outer)
+
+    @staticmethod
+    def _read(place: int, path: Path, given: Given) -> list[Any]:
+        """The weight, whether to flush, and the size of the group."""
+        stage = given.stages[place]
+        emitted = on_host_if_shared(trees.at(given.state, path)[stage.name]["emitted_steps"])
+        size = stage._size(emitted, CPU, not isinstance(emitted, Tensor))
+        return [*_weight_and_flush(given.extras, CPU, True), size]
+
+    def signature(self) -> tuple[Hashable, ...]:
+        return *super().signature(), self._buffered
 
 
 def _part(weight: Number, total: Number) -> Number:

@@ -41,12 +41,15 @@ class Freeze(Stage):
         params._call.notes.handled.update([index for index in frozen if frozen[index]])
         return {self.name: {}}
 
+    def labels(self) -> list[Labels[bool]]:
+        return [self._mask]
+
     def passed_on(self, params: Leaves) -> Leaves:
         return params._part(_thawed(params, self._mask.of(params)))
 
     def trace(self, leaves: Traced, path: Path) -> None:
         self.fields_of(leaves.link.state_at(path))
-        frozen = leaves.link.labels(self._mask, leaves.leaves)
+        frozen = leaves.link.labels(self, self._mask, leaves.leaves)
         leaves.drop(leaf_set(index for index in frozen if frozen[index]))
 
     def plan(self, leaves: Leaves, state: State) -> Run:

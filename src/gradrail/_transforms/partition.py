@@ -101,6 +101,12 @@ class Partition(Stage):
     def nested(self) -> list[tuple[trees.Path, Stage]]:
         return [(("inner", key), stage) for key, stage in self._stages.items()]
 
+    def labels(self) -> list[Labels[str | None]]:
+        return [self._keys]
+
+    def signature(self) -> tuple[Hashable, ...]:
+        return *super().signature(), *self._stages
+
     def plan(self, leaves: Leaves, state: State) -> Run:
         self.fields_of(state)
         if set(state["inner"]) != set(self._stages):
@@ -140,7 +146,7 @@ class Partition(Stage):
         self.fields_of(state)
         if set(link.state_at((*path, "inner"))) != set(self._stages):
             raise self.wrong_state(state)
-        keys = link.labels(self._keys, leaves.leaves)
+        keys = link.labels(self, self._keys, leaves.leaves)
         routed: dict[str | None, int] = dict.fromkeys([*self._stages, None], 0)
         for index in members(leaves.leaves):
             routed[keys.get(index)] |= 1 << index

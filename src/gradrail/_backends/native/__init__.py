@@ -3,8 +3,6 @@
 from __future__ import annotations
 
 import functools
-from collections.abc import Sequence
-from typing import Any
 
 import torch
 from torch import Tensor
@@ -123,33 +121,6 @@ class Native(PerLeaf):
             return None
         history, recording = bool(group._flags & _HAS_HISTORY), torch.is_grad_enabled()
         return None if writing and history and not recording else (group, history and recording)
-
-    @staticmethod
-    def functional_adam(
-        trees: Sequence[Sequence[Tensor]],
-        numbers: tuple[float, ...],
-        limits: list[float],
-        norms: Any,
-    ) -> tuple[list[list[Tensor]], list[float]] | None:
-        if MISSING or not is_eager():
-            return None
-        inputs = [list(map(Tensor.contiguous, tensors)) for tensors in trees]
-        outputs = [list(map(torch.empty_like, inputs[0])) for _ in range(3)]
-        found = _kernels.functional_adam(inputs + outputs, numbers, limits, norms)
-        return (outputs, found) if found else None
-
-    @staticmethod
-    def project(
-        tensors: list[Tensor], others: list[Tensor], norm: float, factor: float
-    ) -> tuple[list[Tensor], float] | None:
-        if not is_eager() or any(other.is_sparse for other in others):
-            return None
-        # Contiguous, so that both are laid out alike.
-        first, second = (_scan([x.contiguous() for x in xs]) for xs in (tensors, others))
-        if not (first and second):
-            return None
-        outputs = first._new_outputs()
-        return outputs, _kernels.project(first._batch, outputs, second._batch, 1 / norm, factor)
 
     def _has_runs(self, per: Per) -> bool:
         """Whether each row is one run of memory, as it is not in a transposed leaf."""

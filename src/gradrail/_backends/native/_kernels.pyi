@@ -41,11 +41,6 @@ def clamp(
 ) -> bool:
     """Takes low and high for float32, float64, bf16 and fp16, and says whether it clamped."""
 
-def project(
-    batch: Batch, outputs: list[Tensor], other: Batch, weight: float, factor: float, /
-) -> float:
-    """With `u = weight * batch`, writes `factor * (other - (u . other) u)`, returns `u . other`."""
-
 def scalar(value: float, is_double: bool, /) -> Tensor:
     """A 0-d float32 or float64 tensor. `torch.tensor` takes as long as a small tree's clip."""
 
@@ -84,7 +79,17 @@ def run(
         - None for anything else, such as shared memory, a history, or a requirement that fails.
     """
 
-def functional_adam(
-    trees: list[list[Tensor]], numbers: tuple[float, ...], limits: list[float], norms: Any, /
-) -> list[float] | None:
-    """Fills the last three lists. It takes only float32 or float64, and norms of ordinary size."""
+def evaluate(
+    compiled: tuple[bytes, bytes, tuple[Any, ...], Callable[[int, bytearray], None]],
+    lists: list[Any],
+    inputs: list[float | Tensor],
+    tasks: int,
+    /,
+) -> Any:
+    """Runs a program that has no state and writes only to new tensors, whatever autograd follows.
+
+    Unless `tasks` is -1, every tensor has that many tasks along axis 0, and it runs for each.
+
+    Returns:
+        The exports as a tuple of tensors with at most one dimension, or else what `run` would.
+    """

@@ -10,7 +10,7 @@ import torch
 
 from gradrail._backends import native
 from gradrail._backends.native.callbacks import InTorch
-from gradrail._backends.native.tiles import Code
+from gradrail._backends.native.tiles import RENAMED, Code
 from gradrail._base.checks import COMMON_DTYPES
 from gradrail._base.trees import Path, State, Tree
 from gradrail._program.entries import Entry, LeafSet, Single, members, reachable
@@ -46,6 +46,12 @@ class Kernel:
     def run(self, trees: list[Tree], state: State, inputs: list[Any], overwrites: bool) -> Any:
         """As `run` in _kernels.pyi."""
         return native._kernels.run(self._compiled, trees, state, inputs, overwrites)
+
+    def evaluate(self, lists: list[Any], inputs: list[Any], tasks: int | None) -> Any:
+        """As `evaluate` in _kernels.pyi."""
+        return native._kernels.evaluate(
+            self._compiled, lists, inputs, -1 if tasks is None else tasks
+        )
 
 
 class _Arena:
@@ -153,7 +159,7 @@ class _Assembler:
             waiting += [x for x in operands if x not in seen]
             seen.update(operands)
         dtypes = [own[index] for own in self._program.dtypes]
-        return [COMMON_DTYPES.index(x) if slot in slots else -1 for slot, x in enumerate(dtypes)]
+        return [COMMON_DTYPES.index(x) if x and k in slots else -1 for k, x in enumerate(dtypes)]
 
     def _working(self, number: int) -> torch.dtype:
         is_double = COMMON_DTYPES.index(torch.float64) in self._formats[number]
@@ -181,7 +187,8 @@ class _Assembler:
             arena.add(index)
         steps = self._all_steps()
         containers, fields, keys = self._state()
-        inputs = [x for i in program.inputs for x in (arena[i], self._examples[i].numel())]
+        inputs = [word for index in program.inputs for word in self._vector(index)]
+        exports = [word for index in program.exports for word in self._vector(index)]
         rows = program.rows and [-1 if count is None else count for count in program.rows]
         header = [program.count, len(roles), len(self._firsts), arena.size]
         header += [arena[program.present.index], arena[program.sizes.index]]
@@ -190,10 +197,14 @@ class _Assembler:
         header += [len(program.containers), self._put(containers)]
         header += [len(program.fields), self._put(fields)]
         header += [len(program.inputs), self._put(inputs)]
-        header += [len(program.exports), self._put([arena[i] for i in program.exports])]
+        header += [len(program.exports), self._put(exports)]
         header += [len(steps), self._put([word for step in steps for word in step])]
         self._words[:_HEADER_WORDS] = array("q", header)
         return self._words.tobytes(), constants.tobytes(), keys
+
+    def _vector(self, index: int) -> list[int]:
+        example = self._examples[index]
+        return [self._arena[index], example.numel(), TYPES.index(example.dtype), example.dim()]
 
     def _state(self) -> tuple[list[int], list[int], tuple[Any, ...]]:
         program, arena = self._program, self._arena
@@ -204,8 +215,8 @@ class _Assembler:
             example = self._examples[field.old]
             if example.dtype not in TYPES:
                 raise UnfitError(f"the state's {field.path[-1]!r} is {example.dtype}")
-            fields += [numbers[field.path[:-1]], TYPES.index(example.dtype), example.dim()]
-            fields += [arena[field.old], example.numel(), arena[field.new], arena[field.condition]]
+            fields += [numbers[field.path[:-1]], *self._vector(field.old)]
+            fields += [arena[field.new], arena[field.condition]]
         paths = [*program.containers, *program.fields]
         return containers, fields, tuple(path[-1] if path else None for path in paths)
 
@@ -236,7 +247,8 @@ class _Assembler:
         dtype = self._examples[call.results[0]].dtype if results else torch.float64
         found = []
         for step in steps:
-            words = [self._value_codes[step.operation], TYPES.index(dtype), step.length]
+            code = self._value_codes[RENAMED.get(step.operation, step.operation)]
+            words = [code, TYPES.index(dtype), step.length]
             words.append(results[0] if results else 0)
             for index in (*step.operands, None, None)[:3]:
                 words += [

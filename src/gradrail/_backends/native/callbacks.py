@@ -2,13 +2,11 @@
 
 from __future__ import annotations
 
-from typing import Any
-
 import numpy as np
 import torch
 from torch import Tensor
 
-from gradrail._program.tape import Call, Ref, mapped, parts_of
+from gradrail._program.tape import Call
 
 
 class InTorch:
@@ -31,15 +29,10 @@ class InTorch:
         if self._condition is not None and not arena[self._condition]:
             return
 
-        def read(given: Any) -> Any:
-            if not isinstance(given, Ref):
-                return given
-            span, example = self._forms[given.index]
+        def read(index: int) -> Tensor:
+            span, example = self._forms[index]
             return torch.from_numpy(arena[span]).view(example.shape).to(example.dtype)
 
-        args, kwargs = mapped(read, (self._call.args, self._call.kwargs))
-        results = [
-            x for x in parts_of(self._call.function(*args, **kwargs)) if isinstance(x, Tensor)
-        ]
+        results = self._call.on(read)
         for index, result in zip(self._call.results, results, strict=True):
             arena[self._forms[index][0]] = result.reshape(-1).double().numpy()

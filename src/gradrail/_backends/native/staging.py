@@ -25,16 +25,25 @@ def dtype_in_kernel(tensor: Any) -> torch.dtype | None:
 class Staging:
     """Lists of leaves for each slot, in which some are dense, real and laid out alike by now.
 
+    Args:
+        has_tasks: Whether axis 0 of each tensor is the tasks, which must then lie apart.
+
     Attributes:
         is_possible: Whether all those that were odd could be copied so.
     """
 
     def __init__(
-        self, lists: list[Any], odd: list[int], program: Program, written: set[int]
+        self,
+        lists: list[Any],
+        odd: list[int],
+        program: Program,
+        written: set[int],
+        has_tasks: bool = False,
     ) -> None:
         self.lists = [own and list(own) for own in lists]
         self._program = program
         self._written = written
+        self._needs_rows = has_tasks or program.rows is not None
         self._copies: list[tuple[Tensor, Tensor]] = []
         with torch.no_grad():
             self.is_possible = all(self._stage(index) for index in odd)
@@ -47,7 +56,7 @@ class Staging:
             return False
         # Most often it is only the gradient that lies differently.
         model = tensors[max(tensors)]
-        keeps_order = self._program.rows is None and not model.is_complex() and _is_usual(model)
+        keeps_order = not (self._needs_rows or model.is_complex()) and _is_usual(model)
         for slot, tensor in tensors.items():
             copy = tensor
             if not _is_usual(tensor) or not (

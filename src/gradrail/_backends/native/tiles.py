@@ -15,7 +15,8 @@ from gradrail._program.entries import Entry, Graph, Single, reachable
 from gradrail._program.passes import Pass
 from gradrail._program.program import UPDATES, Program
 
-_RENAMED = {"clamp_min": "maximum", "clamp_max": "minimum"}
+# A clamp differs from these only in its derivative at a tie.
+RENAMED = {"clamp_min": "maximum", "clamp_max": "minimum"}
 _REFLECTED = {"gt": "lt", "ge": "le"}
 
 
@@ -116,7 +117,7 @@ class Code:
             return graph.entry("where", operands[1], operands[0], graph.zero)
         if operation in _REFLECTED:
             return graph.entry(_REFLECTED[operation], *operands[::-1])
-        return graph.entry(_RENAMED.get(operation, operation), *operands, detail=detail)
+        return graph.entry(RENAMED.get(operation, operation), *operands, detail=detail)
 
     # Choosing instructions
 
@@ -242,6 +243,8 @@ class Code:
         return Instruction("as_plus_bt", entry, (a, b), (s, t))
 
     def _is_private(self, entry: Any, operation: str) -> bool:
+        if self._program.repeats_exactly:  # a compound instruction may round less often
+            return False
         return isinstance(entry, Entry) and entry.operation == operation and self._uses[entry] == 1
 
     def _split(self, entry: Any, operation: str, neutral: float) -> tuple[Any, Single]:

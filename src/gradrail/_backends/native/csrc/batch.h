@@ -56,8 +56,5 @@ int batch_scale(const Batch *out, const Batch *in, Per per, const double *first,
                 const double *second, int threads);
 /* Takes a (low, high) pair for each format, and returns whether any entry was outside it. */
 int batch_clamp(const Batch *out, const Batch *in, const double *bounds, int threads);
-/* With u = weight * in: along = u . other, and out = factor * (other - along * u). */
-int batch_project(const Batch *out, const Batch *in, const Batch *other, double weight,
-                  double factor, double *along, int threads);
 
 #endif

@@ -41,11 +41,10 @@
 #include "bf16_pairs.inc"
 
 /* `hot` names the version of the two loops that nearly all the time goes to. */
-#define ROW(format, hot, working)                                                         \
-    {JOIN(squares, hot, ISA),   JOIN(absolutes, format, ISA), JOIN(peak, format, ISA),   \
-     JOIN(powers, format, ISA), JOIN(dot, format, ISA),        JOIN(exceeds, format, ISA), \
-     JOIN(clamp, format, ISA),  JOIN(scale, hot, ISA),         JOIN(mix, format, ISA),     \
-     JOIN(tiles, working, ISA), JOIN(adam, format, ISA),     JOIN(adam_backward, format, ISA)}
+#define ROW(format, hot, working)                                                       \
+    {JOIN(squares, hot, ISA),   JOIN(absolutes, format, ISA), JOIN(peak, format, ISA),  \
+     JOIN(powers, format, ISA), JOIN(exceeds, format, ISA),   JOIN(clamp, format, ISA), \
+     JOIN(scale, hot, ISA),     JOIN(tiles, working, ISA)}
 
 static Kernels JOIN(kernels, for, ISA)[FORMATS] = {ROW(f32, f32, f32), ROW(f64, f64, f64),
                                                    ROW(bf16, pairs, f32), ROW(f16, f16, f32)};

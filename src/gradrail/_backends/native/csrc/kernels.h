@@ -16,24 +16,15 @@ typedef struct {
     size_t slots, single_count, registers;
 } Tiles;
 
-/* A functional step of Adam, with the bias corrections in the last three. */
-typedef struct {
-    double b1, b2, eps_root, eps, rate;
-} Adam;
-
 typedef struct {
     double (*squares)(const void *in, size_t n);
     double (*absolutes)(const void *in, size_t n);
     double (*peak)(const void *in, size_t n);
     double (*powers)(const void *in, size_t n, double magnitude, double p);
-    double (*dot)(const void *in, const void *other, size_t n, double weight);
     int (*exceeds)(const void *in, size_t n, double low, double high);
     void (*clamp)(void *out, const void *in, size_t n, double low, double high);
     void (*scale)(void *out, const void *in, size_t n, double first, double second);
-    void (*mix)(void *out, const void *in, const void *other, size_t n, const double weights[3]);
     void (*tiles)(const Tiles *job, size_t size);
-    void (*adam)(void *const data[], const Adam *adam, double factor, size_t n);
-    void (*adam_backward)(void *const data[], const Adam *adam, double factor, size_t n);
 } Kernels;
 
 /* The chosen instruction set's kernels, indexed by Format. */

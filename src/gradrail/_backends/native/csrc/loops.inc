@@ -23,15 +23,10 @@
 #define ENTRY_OF(data, i) ((double)WIDEN(((const STORED *)(data))[i]))
 #define SQUARE(i) (ENTRY_OF(in, i) * ENTRY_OF(in, i))
 #define ABSOLUTE(i) fabs(ENTRY_OF(in, i))
-#define PRODUCT(i) (ENTRY_OF(in, i) * weight * ENTRY_OF(other, i))
 
 TARGET static double NAME(squares)(const void *in, size_t n) { RETURN_SUM(SQUARE); }
 
 TARGET static double NAME(absolutes)(const void *in, size_t n) { RETURN_SUM(ABSOLUTE); }
-
-TARGET static double NAME(dot)(const void *in, const void *other, size_t n, double weight) {
-    RETURN_SUM(PRODUCT);
-}
 
 /* Without its sign, a float orders as its bits do, and NaN comes last. */
 TARGET static double NAME(peak)(const void *in, size_t n) {
@@ -84,15 +79,6 @@ TARGET static void NAME(scale)(void *out, const void *in, size_t n, double first
     FOR_EACH(SCALE);
 }
 
-TARGET static void NAME(mix)(void *out, const void *in, const void *other, size_t n,
-                             const double weights[3]) {
-    STORED *y = out;
-    const double weight = weights[0], along = weights[1], factor = weights[2];
-    INDEPENDENT
-    for (size_t i = 0; i < n; i++)
-        y[i] = NARROW((REAL)((ENTRY_OF(other, i) - ENTRY_OF(in, i) * weight * along) * factor));
-}
-
 #ifdef IS_A_WORKING_FORMAT
 TARGET static double NAME(total)(const void *in, size_t n) {
 #define ENTRY(i) ENTRY_OF(in, i)
@@ -107,8 +93,6 @@ TARGET static double NAME(products)(const void *in, const void *other, size_t n)
 #include "tiles.inc"
 #undef IS_A_WORKING_FORMAT
 #endif
-
-#include "functional.inc"
 
 #undef NAME
 #undef FORMAT

@@ -137,22 +137,6 @@ static DEFINE(clamp) {
     return status < 0 ? NULL : PyBool_FromLong(status);
 }
 
-static DEFINE(project) {
-    Batch *in, *other, *out;
-    PyObject *outputs;
-    double weight, factor, along;
-    int status;
-    if (!PyArg_ParseTuple(args, "O&OO&dd", to_batch, &in, &outputs, to_batch, &other, &weight, &factor))
-        return NULL;
-    /* Matching the outputs to both batches matches the two to each other. */
-    if (!(out = twin_of(other, outputs))) return NULL;
-    free_twin(out, other);
-    if (!(out = twin_of(in, outputs))) return NULL;
-    RUN(status, in, batch_project(out, in, other, weight, factor, &along, threads));
-    free_twin(out, in);
-    return status < 0 ? NULL : PyFloat_FromDouble(along);
-}
-
 #define FUNCTION(name) {#name, py_##name, METH_VARARGS, NULL}
 
 static PyMethodDef functions[] = {
@@ -164,13 +148,12 @@ static PyMethodDef functions[] = {
     FUNCTION(norms),
     FUNCTION(scale),
     FUNCTION(clamp),
-    FUNCTION(project),
     FUNCTION(scalar),
     FUNCTION(read_fields),
     FUNCTION(write_fields),
     FUNCTION(operations),
     FUNCTION(run),
-    FUNCTION(functional_adam),
+    FUNCTION(evaluate),
     {NULL, NULL, 0, NULL},
 };
 

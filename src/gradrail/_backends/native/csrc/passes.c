@@ -9,7 +9,7 @@
 #include "sweep.h"
 
 typedef struct {
-    const Batch *out, *in, *other;
+    const Batch *out, *in;
     const double *first, *second; /* the pass's own numbers */
     void *results;                /* one for each piece */
 } Job;
@@ -153,32 +153,4 @@ int batch_clamp(const Batch *out, const Batch *in, const double *bounds, int thr
     int any = memchr(found, 1, count) != NULL;
     free(found);
     return any;
-}
-
-/* The backward pass of a clip */
-
-static void dot_piece(void *data, const Piece *piece) {
-    const Job *job = data;
-    ((double *)job->results)[piece->slot] = kernels[format_of(job, piece)].dot(
-        data_of(job->in, piece), data_of(job->other, piece), piece->size, job->first[0]);
-}
-
-static void mix_piece(void *data, const Piece *piece) {
-    const Job *job = data;
-    kernels[format_of(job, piece)].mix(data_of(job->out, piece), data_of(job->in, piece),
-                                       data_of(job->other, piece), piece->size, job->first);
-}
-
-int batch_project(const Batch *out, const Batch *in, const Batch *other, double weight,
-                  double factor, double *along, int threads) {
-    size_t count = count_pieces(in, PER_TREE);
-    double weights[3] = {weight, 0, factor}, *dots = malloc((count + 1) * sizeof *dots);
-    if (!dots) return -1;
-    Job job = {.out = out, .in = in, .other = other, .first = weights, .results = dots};
-    sweep(in, PER_TREE, dot_piece, &job, threads);
-    for (size_t k = 0; k < count; k++) weights[1] += dots[k];
-    sweep(in, PER_TREE, mix_piece, &job, threads);
-    *along = weights[1];
-    free(dots);
-    return 0;
 }

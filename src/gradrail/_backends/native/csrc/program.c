@@ -12,6 +12,8 @@ typedef struct {
     PyObject *callback, *memory, *odd;
     double *arena;
     Operands operands;
+    int is_pure; /* whether it writes only to new tensors, of which autograd knows nothing yet */
+    Word task;
 } Run;
 
 static Outcome flatten_slots(Run *run, PyObject *trees) {
@@ -39,13 +41,13 @@ static Outcome describe_leaf(Run *run, Word index, Word class, Leaf *leaves) {
     PyObject *tensors[MOST_SLOTS];
     for (Word slot = 0; slot < program->slots; slot++) {
         tensors[slot] = NULL;
-        if (formats[slot] < 0) continue;
+        if (slot && formats[slot] < 0) continue; /* the first has the shape, even if it is not read */
         if (!run->lists[slot] || (tensors[slot] = PyList_GetItem(run->lists[slot], index)) == Py_None) return STALE;
         fetch_tensors(run->lists[slot], index);
-        if (!may_serve(tensors[slot], AT(program, Word, program->roles_at)[slot])) return DECLINED;
+        if (!run->is_pure && !may_serve(tensors[slot], AT(program, Word, program->roles_at)[slot])) return DECLINED;
     }
     int flags = 0;
-    if (!describe_alike(tensors, leaves, (size_t)program->slots, &flags) ||
+    if (!describe_alike(tensors, run->task, leaves, (size_t)program->slots, &flags) ||
         (program->rows_at >= 0 && flags & SCATTERED_ROWS)) {
         PyObject *number = PyLong_FromLongLong(index);
         int status = number && (run->odd || (run->odd = PyList_New(0))) ? PyList_Append(run->odd, number) : -1;
@@ -54,7 +56,7 @@ static Outcome describe_leaf(Run *run, Word index, Word class, Leaf *leaves) {
         return status < 0 ? FAILED : READY;
     }
     for (Word slot = 0; slot < program->slots; slot++)
-        if (tensors[slot] && (Word)leaves[slot].format != formats[slot]) return STALE;
+        if (formats[slot] >= 0 && (Word)leaves[slot].format != formats[slot]) return STALE;
     const Word rows = leaves->dims > 1 ? (Word)leaves->axis : 1;
     return program->rows_at < 0 || AT(program, Word, program->rows_at)[index] == rows ? READY : STALE;
 }
@@ -71,7 +73,7 @@ static void note_idle(const Run *run, Word index, Idle *idle) {
     PyObject *param = role & IS_WRITTEN && run->lists[1] ? PyList_GetItem(run->lists[1], index) : NULL;
     Leaf leaf;
     int flags = 0;
-    if (param && describe_alike(&param, &leaf, 1, &flags) && leaf.size) idle->data[idle->count++] = leaf.data;
+    if (param && describe_alike(&param, NO_TASK, &leaf, 1, &flags) && leaf.size) idle->data[idle->count++] = leaf.data;
 }
 
 static Outcome gather_into(Run *run, Batch *all, Idle *idle) {
@@ -102,7 +104,7 @@ static Outcome gather_into(Run *run, Batch *all, Idle *idle) {
         batch->size += leaves->size;
         batch->bytes += leaves->size * format_size(leaves->format);
     }
-    return batch->count && !run->odd && !batch_overlaps(all) ? READY : DECLINED;
+    return batch->count && !run->odd && (run->is_pure || !batch_overlaps(all)) ? READY : DECLINED;
 }
 
 static Outcome gather(Run *run) {
@@ -111,7 +113,8 @@ static Outcome gather(Run *run) {
     Batch *batch = malloc(sizeof(Batch) + count * (sizeof(Leaf) + sizeof(Word)) + tensors * sizeof(char *));
     Batch *all = malloc(sizeof(Batch) + tensors * sizeof(Leaf) + count * sizeof(char *));
     Outcome outcome = FAILED;
-    run->operands.batch = batch;
+    free(run->operands.batch);
+    run->operands = (Operands){.batch = batch};
     if (batch && all) {
         *batch = *all = (Batch){0};
         run->operands.indices = (Word *)(batch->leaves + count);
@@ -135,17 +138,17 @@ static Outcome read_inputs(const Run *run, PyObject *inputs) {
             run->arena[vectors[i].value] = PyFloat_AsDouble(given);
             continue;
         }
-        Outcome outcome = read_tensor(given, vectors[i], run->arena, &(Type){AS_BOOL}, &(Word){0}, &(char *){NULL});
+        Outcome outcome = read_tensor(given, run->task, &vectors[i], run->arena, &(char *){NULL});
         if (outcome != READY) return outcome;
     }
     return READY;
 }
 
 static PyObject *exports_of(const Run *run) {
-    const Word *values = AT(run->program, Word, run->program->exports_at);
+    const Vector *vectors = AT(run->program, Vector, run->program->exports_at);
     PyObject *exports = PyTuple_New(run->program->exports);
     for (Word i = 0; exports && i < run->program->exports; i++) {
-        PyObject *number = PyFloat_FromDouble(run->arena[values[i]]);
+        PyObject *number = PyFloat_FromDouble(run->arena[vectors[i].value]);
         if (!number || PyTuple_SetItem(exports, i, number) < 0) Py_CLEAR(exports);
     }
     return exports;
@@ -174,7 +177,7 @@ static Outcome take_pass(Run *run, const Pass *pass) {
     for (Word class = 0; class < program->classes; class++)
         any |= slots[class] = written_by(program, pass, class, run->arena);
     /* The versions go first, while the tensors' headers are still in the cache. */
-    int status = any ? mark_written(run, slots) : 0;
+    int status = any && !run->is_pure ? mark_written(run, slots) : 0;
     free(slots);
     Batch *batch = run->operands.batch;
     if (any) batch->bytes = run->operands.all_bytes; /* which say how many threads are worth waking */
@@ -207,8 +210,20 @@ static Outcome make_arena(Run *run, PyObject *constants) {
     return READY;
 }
 
+/* What `run` and `evaluate` return for a step that is not taken. */
+static PyObject *refusal(const Run *run, Outcome outcome) {
+    return outcome == FAILED ? NULL : Py_NewRef(outcome == STALE ? Py_False : run->odd ? run->odd : Py_None);
+}
+
+static void release_run(Run *run) {
+    for (int slot = 0; slot < MOST_SLOTS; slot++) Py_XDECREF(run->lists[slot]);
+    Py_XDECREF(run->memory);
+    Py_XDECREF(run->odd);
+    free(run->operands.batch);
+}
+
 DEFINE(run) {
-    Run run = {.program = NULL};
+    Run run = {.task = NO_TASK};
     State state = {.program = NULL};
     PyObject *words, *constants, *trees, *root, *inputs, *result = NULL;
     int overwrites;
@@ -226,14 +241,52 @@ DEFINE(run) {
     if (outcome == READY) {
         PyObject *next = write_state(&state, run.arena, overwrites);
         result = next ? Py_BuildValue("NN", next, exports_of(&run)) : NULL;
-    } else if (outcome != FAILED && !result) {
-        result = Py_NewRef(outcome == STALE ? Py_False : run.odd ? run.odd : Py_None);
+    } else if (!result) {
+        result = refusal(&run, outcome);
     }
     release_state(&state);
-    for (int slot = 0; slot < MOST_SLOTS; slot++) Py_XDECREF(run.lists[slot]);
-    Py_XDECREF(run.memory);
-    Py_XDECREF(run.odd);
-    free(run.operands.batch);
+    release_run(&run);
+    return result;
+}
+
+/* Runs a pure program for each task, and writes its exports to the memory at `targets`. */
+static Outcome take_tasks(Run *run, PyObject *inputs, Word tasks, char *const *targets) {
+    const Vector *exports = AT(run->program, Vector, run->program->exports_at);
+    Outcome outcome = READY;
+    const Word first = tasks == NO_TASK ? NO_TASK : 0, end = tasks == NO_TASK ? NO_TASK + 1 : tasks;
+    for (run->task = first; outcome == READY && run->task < end; run->task++) {
+        outcome = read_inputs(run, inputs);
+        if (outcome == READY) outcome = gather(run);
+        if (outcome == READY) outcome = take_steps(run);
+        for (Word i = 0; outcome == READY && i < run->program->exports; i++)
+            write_vector(&exports[i], run->arena + exports[i].value, run->task, targets[i]);
+    }
+    return outcome;
+}
+
+DEFINE(evaluate) {
+    Run run = {.is_pure = 1};
+    PyObject *words, *constants, *keys, *lists, *inputs;
+    long long tasks;
+    if (!PyArg_ParseTuple(args, "(SSOO)O!O!L", &words, &constants, &keys, &run.callback, &PyList_Type, &lists,
+                          &PyList_Type, &inputs, &tasks))
+        return NULL;
+    const Program *program = run.program = (const Program *)PyBytes_AsString(words);
+    char **targets = malloc(((size_t)program->exports + 1) * sizeof *targets);
+    PyObject *result = targets ? PyTuple_New(program->exports) : PyErr_NoMemory();
+    Outcome outcome = result ? flatten_slots(&run, lists) : FAILED;
+    for (Word i = 0; outcome == READY && i < program->exports; i++) {
+        PyObject *tensor = new_vector(AT(program, Vector, program->exports_at) + i, tasks, &targets[i]);
+        if (!tensor || PyTuple_SetItem(result, i, tensor) < 0) outcome = FAILED;
+    }
+    if (outcome == READY) outcome = make_arena(&run, constants);
+    if (outcome == READY) outcome = take_tasks(&run, inputs, tasks, targets);
+    if (outcome != READY) {
+        Py_XDECREF(result);
+        result = refusal(&run, outcome);
+    }
+    free(targets);
+    release_run(&run);
     return result;
 }
 

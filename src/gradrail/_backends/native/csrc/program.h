@@ -35,12 +35,13 @@ typedef struct {
 
 typedef enum { AS_FLOAT64, AS_FLOAT32, AS_INT64, AS_BOOL } Type;
 
+/* A small tensor in the arena: an input, an export or a field. */
 typedef struct {
-    Word value, length;
+    Word value, length, type, dims;
 } Vector;
 
 typedef struct {
-    Word container, type, dims;
+    Word container;
     Vector old;
     Word next, condition;
 } Field;

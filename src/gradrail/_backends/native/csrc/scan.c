@@ -37,15 +37,15 @@ static int leaf_of_view(const View *view, Leaf *leaf, int *flags) {
 }
 
 /* The view is good until `*owner` is released. */
-static int look_at(PyObject *tensor, View *view, PyObject **owner, Leaf *leaf, int *flags) {
-    return is_plain(tensor) && view_of(tensor, view, owner) && leaf_of_view(view, leaf, flags) &&
-           !is_negative_view(tensor);
+static int look_at(PyObject *tensor, int64_t task, View *view, PyObject **owner, Leaf *leaf, int *flags) {
+    return is_plain(tensor) && view_of(tensor, view, owner) && select_task(view, task) &&
+           leaf_of_view(view, leaf, flags) && !is_negative_view(tensor);
 }
 
 static int describe(PyObject *tensor, Leaf *leaf, int *flags) {
     View view;
     PyObject *owner = NULL;
-    int ok = look_at(tensor, &view, &owner, leaf, flags);
+    int ok = look_at(tensor, NO_TASK, &view, &owner, leaf, flags);
     Py_XDECREF(owner);
     return ok;
 }
@@ -58,15 +58,15 @@ static int lie_alike(const View *a, const View *b, size_t size) {
     return alike;
 }
 
-int describe_alike(PyObject *const *tensors, Leaf *leaves, size_t count, int *flags) {
+int describe_alike(PyObject *const *tensors, int64_t task, Leaf *leaves, size_t count, int *flags) {
     View model, view;
     PyObject *model_owner = NULL;
-    int ok = look_at(tensors[0], &model, &model_owner, &leaves[0], flags);
+    int ok = look_at(tensors[0], task, &model, &model_owner, &leaves[0], flags);
     for (size_t i = 1; ok && i < count; i++) {
         PyObject *owner = NULL;
         leaves[i] = (Leaf){.data = NULL};
         if (!tensors[i]) continue;
-        ok = look_at(tensors[i], &view, &owner, &leaves[i], flags) &&
+        ok = look_at(tensors[i], task, &view, &owner, &leaves[i], flags) &&
              lie_alike(&model, &view, leaves[0].size);
         Py_XDECREF(owner);
     }

@@ -18,7 +18,7 @@ Batch *scan(PyObject *list, Purpose purpose, int *flags);
 
 /* Describes tensors whose entries pair up in memory, or gives 0. All but the first may be NULL,
  * which counts as empty. */
-int describe_alike(PyObject *const *tensors, Leaf *leaves, size_t count, int *flags);
+int describe_alike(PyObject *const *tensors, int64_t task, Leaf *leaves, size_t count, int *flags);
 
 /* The entries of a dense float64 CPU tensor of the given size, or NULL with an exception. */
 double *doubles_of(PyObject *tensor, size_t size);

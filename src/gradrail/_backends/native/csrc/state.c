@@ -31,24 +31,32 @@ static Word contiguous_size(const View *view) {
     return size;
 }
 
-Outcome read_tensor(PyObject *tensor, Vector vector, double *arena, Type *type, Word *dims, char **data) {
+Outcome read_tensor(PyObject *tensor, Word task, const Vector *vector, double *arena, char **data) {
     View view;
     PyObject *owner = NULL;
     Outcome outcome = DECLINED;
     if (is_plain(tensor) && view_of(tensor, &view, &owner) && view.device_type == DL_CPU &&
-        !requires_grad(tensor) && !is_negative_view(tensor)) {
+        select_task(&view, task) && !is_negative_view(tensor)) {
         const Word size = contiguous_size(&view);
-        for (Type kind = AS_FLOAT64; kind <= AS_BOOL && size >= 0 && (view.data || !size); kind++) {
-            if (view.code != KINDS[kind].code || view.bits != KINDS[kind].bits) continue;
-            *type = kind;
-            *dims = view.dims;
-            *data = size ? (char *)view.data + view.byte_offset : NULL;
-            outcome = size == vector.length ? READY : STALE;
-        }
+        const int has_the_form = view.code == KINDS[vector->type].code && view.bits == KINDS[vector->type].bits &&
+                                 view.dims == vector->dims && size == vector->length;
+        if (size >= 0 && (view.data || !size)) outcome = has_the_form ? READY : STALE;
+        *data = outcome == READY && size ? (char *)view.data + view.byte_offset : NULL;
     }
-    if (outcome == READY) decode(*type, *data, arena + vector.value, vector.length);
+    if (outcome == READY) decode((Type)vector->type, *data, arena + vector->value, vector->length);
     Py_XDECREF(owner);
     return outcome;
+}
+
+PyObject *new_vector(const Vector *vector, Word tasks, char **data) {
+    View kind = KINDS[vector->type];
+    kind.dims = vector->dims > 0 || tasks != NO_TASK;
+    return new_tensor(&kind, (size_t)(vector->length * (tasks == NO_TASK ? 1 : tasks)), (void **)data);
+}
+
+void write_vector(const Vector *vector, const double *values, Word task, char *data) {
+    const Word start = task == NO_TASK ? 0 : task * vector->length * (KINDS[vector->type].bits / 8);
+    encode((Type)vector->type, values, data + start, vector->length);
 }
 
 static Py_ssize_t length_of(PyObject *node) {
@@ -82,11 +90,9 @@ Outcome read_state(State *state, PyObject *root, double *arena, int overwrites) 
         PyObject *tensor = child_of(state->containers[fields[i].container], key);
         if (!tensor) return STALE;
         state->fields[i].tensor = Py_NewRef(tensor);
-        Type type;
-        Word dims;
-        Outcome outcome = read_tensor(tensor, fields[i].old, arena, &type, &dims, &state->fields[i].data);
+        if (is_plain(tensor) && requires_grad(tensor)) return DECLINED;
+        Outcome outcome = read_tensor(tensor, NO_TASK, &fields[i].old, arena, &state->fields[i].data);
         if (outcome != READY) return outcome;
-        if (type != fields[i].type || dims != fields[i].dims) return STALE;
         if (overwrites && is_inference(tensor)) return DECLINED;
     }
     return READY;
@@ -117,13 +123,10 @@ static int put_child(State *state, Word container, PyObject *key, PyObject *chil
     return status;
 }
 
-/* A new tensor that holds some values, with 0 or 1 dimensions. */
-static PyObject *tensor_of(Type type, int dims, const double *values, Word n) {
-    View kind = KINDS[type];
-    void *data;
-    kind.dims = dims;
-    PyObject *tensor = new_tensor(&kind, (size_t)n, &data);
-    if (tensor) encode(type, values, data, n);
+static PyObject *tensor_of(const Vector *vector, const double *values) {
+    char *data;
+    PyObject *tensor = new_vector(vector, NO_TASK, &data);
+    if (tensor) write_vector(vector, values, NO_TASK, data);
     return tensor;
 }
 
@@ -131,12 +134,12 @@ DEFINE(scalar) {
     double value;
     int is_double;
     if (!PyArg_ParseTuple(args, "dp", &value, &is_double)) return NULL;
-    return tensor_of(is_double ? AS_FLOAT64 : AS_FLOAT32, 0, &value, 1);
+    return tensor_of(&(Vector){.length = 1, .type = is_double ? AS_FLOAT64 : AS_FLOAT32}, &value);
 }
 
 static PyObject *new_field(const Field *field, PyObject *old, const double *values) {
-    PyObject *tensor = tensor_of((Type)field->type, field->dims > 0, values, field->old.length);
-    if (!tensor || field->dims < 2) return tensor;
+    PyObject *tensor = tensor_of(&field->old, values);
+    if (!tensor || field->old.dims < 2) return tensor;
     PyObject *shaped = PyObject_CallMethod(tensor, "view_as", "(O)", old);
     Py_DECREF(tensor);
     return shaped;
@@ -150,7 +153,7 @@ PyObject *write_state(State *state, const double *arena, int overwrites) {
         if (field->next < 0 || !holds(arena, field->condition)) continue;
         const double *values = arena + field->next;
         if (!memcmp(values, arena + field->old.value, (size_t)field->old.length * sizeof *values)) continue;
-        if (overwrites) encode((Type)field->type, values, held.data, field->old.length);
+        if (overwrites) write_vector(&field->old, values, NO_TASK, held.data);
         PyObject *key = PyTuple_GetItem(state->keys, program->containers + i);
         int status = overwrites ? increment_version(held.tensor)
                                 : put_child(state, field->container, key, new_field(field, held.tensor, values));

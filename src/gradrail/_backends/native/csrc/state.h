@@ -20,8 +20,12 @@ typedef struct {
     Held *fields;
 } State;
 
-/* Fills a vector of the arena from a small CPU tensor of any Type. */
-Outcome read_tensor(PyObject *tensor, Vector vector, double *arena, Type *type, Word *dims, char **data);
+/* Fills a vector of the arena from a small CPU tensor, or from one task's slice of it. */
+Outcome read_tensor(PyObject *tensor, Word task, const Vector *vector, double *arena, char **data);
+/* A new tensor with room for a vector of each task, and with at most one dimension. */
+PyObject *new_vector(const Vector *vector, Word tasks, char **data);
+/* Writes one task's values into what `new_vector` has made. */
+void write_vector(const Vector *vector, const double *values, Word task, char *data);
 
 /* `state` must start as zeros but for the first two members, and be released whatever happens. */
 Outcome read_state(State *state, PyObject *root, double *arena, int overwrites);

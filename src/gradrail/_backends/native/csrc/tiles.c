@@ -92,10 +92,10 @@ static void visit(void *data, const Piece *piece) {
     if (active->start == active->stop) return;
 
     const Word *formats = AT(program, Word, program->formats_at) + (size_t)class * slots;
-    const size_t start = piece->offset / format_size((Format)formats[0]);
+    const size_t start = piece->offset / format_size(job->operands->batch->leaves[piece->leaf].format);
     char *pointers[MOST_SLOTS];
     for (size_t k = 0; k < slots; k++) {
-        char *whole = active->touched >> k & 1 ? job->operands->data[piece->leaf * slots + k] : NULL;
+        char *whole = formats[k] >= 0 && active->touched >> k & 1 ? job->operands->data[piece->leaf * slots + k] : NULL;
         pointers[k] = whole ? whole + start * format_size((Format)formats[k]) : NULL;
     }
     const Single *places = AT(program, Single, active->code->singles_at);

@@ -93,6 +93,18 @@ int view_of(PyObject *tensor, View *view, PyObject **owner) {
     return 0;
 }
 
+int select_task(View *view, int64_t task) {
+    if (task == NO_TASK) return 1;
+    if (view->dims < 1 || task >= view->shape[0]) return 0;
+    int64_t stride = view->strides ? view->strides[0] : 1;
+    for (int axis = 1; !view->strides && axis < view->dims; axis++) stride *= view->shape[axis];
+    view->byte_offset += (uint64_t)(task * stride) * (view->bits / 8u);
+    view->dims--;
+    view->shape++;
+    if (view->strides) view->strides++;
+    return 1;
+}
+
 /* Whether an answer, which is released, is the given one. An error is no answer. */
 static int is_answer(PyObject *answer, PyObject *expected) {
     if (!answer) PyErr_Clear();

@@ -20,6 +20,9 @@ void fetch_tensors(PyObject *list, Py_ssize_t index);
 /* Describes a tensor. The view is good until `*owner`, which may be NULL, is released. A tensor
  * that has no memory of its own gives 0. These leave no exception set. */
 int view_of(PyObject *tensor, View *view, PyObject **owner);
+/* Narrows a view to one slice along axis 0, or gives 0 if it has no such slice. */
+#define NO_TASK (-1)
+int select_task(View *view, int64_t task);
 int requires_grad(PyObject *tensor);
 int is_computed(PyObject *tensor); /* whether autograd recorded how it was made */
 int is_negative_view(PyObject *tensor);

@@ -1,0 +1,1 @@
+"""A step that writes only to new tensors, its derivative, and the autograd node for both."""
