@@ -1,51 +1,105 @@
-"""Each way of differentiating through a guard, a clip and Adam, with no model around them."""
+"""Five differentiated steps of a guard, a clip and an optimizer, with no model around them."""
 
 from collections.abc import Callable
-from typing import Any
+from functools import partial
+from typing import Any, NamedTuple
 
 import torch
 import torchopt
 from torch import Tensor
 
 import gradrail
+from benchmarks.chains import adabelief
 from benchmarks.contenders import guarded_clip, plain_clip
 from benchmarks.measure import Contender
 from benchmarks.workloads import Shapes
 
-STEPS, TASKS, RATE = 5, 8, 0.01
+STEPS = 5
+TASKS = 8
+RATE = 0.01
+DECAY = 0.01
 
-# From the parameters and each step's gradients to the last parameters.
-Loop = Callable[[list[Tensor], list[list[Tensor]]], list[Tensor]]
-
-
-def ours(rate: float | Tensor = RATE) -> Loop:
-    tx = guarded_clip(1.0).chain(gradrail.adam(rate))
-
-    def loop(params: list[Tensor], steps: list[list[Tensor]]) -> list[Tensor]:
-        state = tx.init(params)
-        for grads in steps:
-            params, state = tx.step(params, grads, state, inplace=False)
-        return params
-
-    return loop
+# From the parameters, each step's gradients and what is learnt, to the last parameters.
+Loop = Callable[[list[Tensor], list[list[Tensor]], Any], list[Tensor]]
 
 
-def plain(params: list[Tensor], steps: list[list[Tensor]]) -> list[Tensor]:
-    """As one would write it. Its guard only zeroes the gradients, which is cheaper than a skip."""
-    means = squares = [torch.zeros_like(param) for param in params]
-    for count, grads in enumerate(steps, start=1):
-        norm = torch.stack([grad.square().sum() for grad in grads]).sum().sqrt()
-        factor, finite = (1 / norm).clamp(max=1.0), norm.isfinite()
-        grads = [torch.where(finite, grad * factor, 0.0) for grad in grads]
-        means = [0.9 * m + 0.1 * g for m, g in zip(means, grads, strict=True)]
-        squares = [0.999 * v + 0.001 * g * g for v, g in zip(squares, grads, strict=True)]
-        rate, correction = RATE / (1 - 0.9**count), 1 - 0.999**count
-        each = zip(params, means, squares, strict=True)
-        params = [p - rate * m / ((v / correction).sqrt() + 1e-8) for p, m, v in each]
+def ours(make: Callable[[Any], Any], params: Any, steps: Any, learnt: Any) -> list[Tensor]:
+    """The chain is built and started in every call, as it must be around a learnt rate."""
+    tx = guarded_clip(1.0).chain(make(learnt))
+    state = tx.init(params)
+    for grads in steps:
+        params, state = tx.step(params, grads, state, inplace=False)
     return params
 
 
-def of_torchopt(params: list[Tensor], steps: list[list[Tensor]]) -> list[Tensor]:
+def ours_with_an_add(params: Any, steps: Any, learnt: Any) -> list[Tensor]:
+    tx = guarded_clip(1.0).chain(gradrail.adam(RATE))
+    state = tx.init(params)
+    for grads in steps:
+        updates, state = tx.update(grads, state, inplace=False)
+        params = [param + update for param, update in zip(params, updates, strict=True)]
+    return params
+
+
+def our_clip(params: Any, steps: Any, learnt: Any) -> list[Tensor]:
+    tx = gradrail.clip_by_global_norm(1.0)
+    return [x for grads in steps for x in tx.update(grads, tx.init(grads), inplace=False)[0]]
+
+
+# The same loops, as one would write them
+
+
+def _guarded_and_clipped(grads: list[Tensor]) -> list[Tensor]:
+    """This guard only zeroes the gradients, which is cheaper than a skip."""
+    norm = torch.stack([grad.square().sum() for grad in grads]).sum().sqrt()
+    factor = (1 / norm).clamp(max=1.0)
+    finite = norm.isfinite()
+    return [torch.where(finite, grad * factor, 0.0) for grad in grads]
+
+
+def plain_adam(
+    rate_at: Callable[[Any, int], Any], params: Any, steps: Any, learnt: Any, decay: float = 0.0
+) -> list[Tensor]:
+    """`rate_at(learnt, step)` gives one rate, or a list with one for each leaf."""
+    means = squares = [torch.zeros_like(param) for param in params]
+    for step, grads in enumerate(map(_guarded_and_clipped, steps)):
+        means = [0.9 * m + 0.1 * g for m, g in zip(means, grads, strict=True)]
+        squares = [0.999 * v + 0.001 * g * g for v, g in zip(squares, grads, strict=True)]
+        first = 1 - 0.9 ** (step + 1)
+        second = 1 - 0.999 ** (step + 1)
+        rate = rate_at(learnt, step)
+        rates = [x / first for x in rate] if isinstance(rate, list) else [rate / first] * len(grads)
+        if decay:
+            params = [p * (1 - rate * decay) for p in params]
+        each = zip(params, rates, means, squares, strict=True)
+        params = [p - r * m / ((v / second).sqrt() + 1e-8) for p, r, m, v in each]
+    return params
+
+
+def plain_momentum(params: Any, steps: Any, learnt: Any) -> list[Tensor]:
+    traces = [torch.zeros_like(param) for param in params]
+    for grads in map(_guarded_and_clipped, steps):
+        traces = [0.9 * t + g for t, g in zip(traces, grads, strict=True)]
+        params = [p - RATE * t for p, t in zip(params, traces, strict=True)]
+    return params
+
+
+def plain_adabelief(params: Any, steps: Any, learnt: Any) -> list[Tensor]:
+    means = spreads = [torch.zeros_like(param) for param in params]
+    for count, grads in enumerate(map(_guarded_and_clipped, steps), start=1):
+        means = [0.9 * m + 0.1 * g for m, g in zip(means, grads, strict=True)]
+        triples = zip(spreads, grads, means, strict=True)
+        spreads = [0.999 * s + 0.001 * (g - m) ** 2 for s, g, m in triples]
+        rate = RATE / (1 - 0.9**count)
+        second = 1 - 0.999**count
+        each = zip(params, means, spreads, strict=True)
+        params = [
+            p * (1 - RATE * DECAY) - rate * m / ((s / second).sqrt() + 1e-8) for p, m, s in each
+        ]
+    return params
+
+
+def of_torchopt(params: Any, steps: Any, learnt: Any) -> list[Tensor]:
     """With no guard, and a plain clip, since its own has the wrong derivative and no vmap."""
     tx = torchopt.adam(RATE, eps_root=1e-8)
     state = tx.init(steps[0])  # under vmap, its state must be batched
@@ -55,11 +109,56 @@ def of_torchopt(params: list[Tensor], steps: list[list[Tensor]]) -> list[Tensor]
     return params
 
 
-class Inputs:
-    """Parameters, and gradients that need their derivatives, for one task or for several."""
+class Pair(NamedTuple):
+    """Two loops with the same result. `learnt` makes their rates for a number of leaves."""
 
-    def __init__(self, shapes: Shapes, batched: bool) -> None:
-        tasks, self.batched = (TASKS,) * batched, batched
+    ours: Loop
+    plain: Loop
+    learnt: Callable[[int], list[Tensor]] = lambda leaves: []
+
+
+def _with_adam(
+    make: Callable[[Any], Any], rate_at: Callable[[Any, int], Any], *learnt: Any
+) -> Pair:
+    return Pair(
+        partial(ours, lambda x: gradrail.adam(make(x))), partial(plain_adam, rate_at), *learnt
+    )
+
+
+def _constant(learnt: Any, step: int) -> float:
+    return RATE
+
+
+LOOPS = {
+    "step": _with_adam(lambda _: RATE, _constant),
+    "update and an add": Pair(ours_with_an_add, partial(plain_adam, _constant)),
+    "a learnt rate": _with_adam(
+        lambda learnt: learnt[0], lambda learnt, step: learnt[0], lambda _: [torch.tensor(RATE)]
+    ),
+    "a rate for each leaf": _with_adam(
+        lambda learnt: learnt,
+        lambda learnt, step: learnt,
+        lambda leaves: [torch.tensor(RATE) for _ in range(leaves)],
+    ),
+    "a schedule": _with_adam(
+        lambda _: gradrail.linear_schedule(RATE, 0.0, 10), lambda _, step: RATE * (1 - step / 10)
+    ),
+    "decay": Pair(
+        partial(ours, lambda _: gradrail.adamw(RATE, weight_decay=DECAY)),
+        partial(plain_adam, _constant, decay=DECAY),
+    ),
+    "SGD and momentum": Pair(partial(ours, lambda _: gradrail.sgd(RATE, 0.9)), plain_momentum),
+    "a user's rule": Pair(partial(ours, lambda _: adabelief(RATE)), plain_adabelief),
+}
+
+
+class Inputs:
+    """Parameters, gradients and rates that need their derivatives, for one task or for several."""
+
+    def __init__(self, shapes: Shapes, batched: bool, learnt: list[Tensor] | None = None) -> None:
+        tasks = (TASKS,) * batched
+        self.batched = batched
+        self.learnt = [rate.requires_grad_() for rate in learnt or []]
         self.params = [torch.randn(shape, requires_grad=True) for shape in shapes]
         self.steps = [
             [torch.randn(*tasks, *shape, requires_grad=True) for shape in shapes]
@@ -67,23 +166,28 @@ class Inputs:
         ]
         self.cotangents = [torch.randn(*tasks, *shape) for shape in shapes]
 
+    def _mapped(self, loop: Loop) -> Loop:
+        return torch.vmap(loop, (None, 0, None)) if self.batched else loop
+
     def forward(self, loop: Loop) -> list[Tensor]:
-        return (torch.vmap(loop, (None, 0)) if self.batched else loop)(self.params, self.steps)
+        return self._mapped(loop)(self.params, self.steps, self.learnt)
 
     def contender(self, loop: Loop) -> Contender:
-        inputs = [*self.params, *(grad for grads in self.steps for grad in grads)]
+        inputs = [*self.params, *(grad for grads in self.steps for grad in grads), *self.learnt]
         return Contender(lambda: torch.autograd.grad(self.forward(loop), inputs, self.cotangents))
 
     def under_grad(self, loop: Loop) -> Contender:
         """With `torch.func.grad` in place of autograd's own."""
         params = [param.detach() for param in self.params]
         steps = [[grad.detach() for grad in grads] for grads in self.steps]
-        mapped = torch.vmap(loop, (None, 0)) if self.batched else loop
+        learnt = [rate.detach() for rate in self.learnt]
 
         def loss(*inputs: Any) -> Any:
-            return sum((x * y).sum() for x, y in zip(mapped(*inputs), self.cotangents, strict=True))
+            pairs = zip(self._mapped(loop)(*inputs), self.cotangents, strict=True)
+            return sum((x * y).sum() for x, y in pairs)
 
-        return Contender(lambda: torch.func.grad(loss, (0, 1))(params, steps))
+        slopes = torch.func.grad(loss, (0, 1, 2) if learnt else (0, 1))
+        return Contender(lambda: slopes(params, steps, learnt))
 
     def saved(self, loop: Loop) -> float:
         """The bytes saved for the backward pass, over those of the gradients."""
@@ -97,12 +201,3 @@ class Inputs:
             results = self.forward(loop)
         del results
         return sum(sizes.values()) / sum(x.nbytes for grads in self.steps for x in grads)
-
-
-def only(clip: Callable[[list[Tensor]], list[Tensor]]) -> Loop:
-    return lambda params, steps: [x for grads in steps for x in clip(grads)]
-
-
-def our_clip(grads: list[Tensor]) -> list[Tensor]:
-    tx = gradrail.clip_by_global_norm(1.0)
-    return tx.update(grads, tx.init(grads), inplace=False)[0]

@@ -234,30 +234,40 @@ def derivatives(workloads: list[str]) -> Iterator[Row]:
 
 
 def inner_loop(workloads: list[str]) -> Iterator[Row]:
-    """Five steps of guard, clip and Adam, forward and backward, and what they save for that."""
+    """Five steps forward and backward: speed and peak memory, as multiples of a plain loop's."""
     for workload in [name for name in workloads if name in ("maml-mlp", "conv4")]:
-        for mode, target in [("eager", 2), ("vmap", 1.2)]:
+        shapes = WORKLOADS[workload]
+        for name, pair in inner_loops.LOOPS.items():
+            row = {"workload": workload, "loop": name}
+            for mode, target in [("backward()", 2), ("func.grad", 1.5), ("vmap", 1.2)]:
+                inputs = inner_loops.Inputs(shapes, mode == "vmap", pair.learnt(len(shapes)))
+                make = inputs.under_grad if mode == "func.grad" else inputs.contender
+                entries = {"ours": make(pair.ours), "plain": make(pair.plain)}
+                times = race(entries)
+                ours, plain = (peak_extra_bytes(entry) or torch.nan for entry in entries.values())
+                row.setdefault("ours", duration(times["ours"]))
+                row[mode] = at_least(times["plain"] / times["ours"], target)
+                row[f"memory, {mode}"] = at_most(ours / plain, 1)
+            yield row
+
+
+def inner_peers(workloads: list[str]) -> Iterator[Row]:
+    """The first of those loops beside torchopt's, and the bytes that are saved for going back."""
+    ours, plain, _ = inner_loops.LOOPS["step"]
+    for workload in [name for name in workloads if name in ("maml-mlp", "conv4")]:
+        for mode in ("backward()", "vmap"):
             inputs = inner_loops.Inputs(WORKLOADS[workload], batched=mode == "vmap")
-            loops = {"ours": inner_loops.ours(), "plain": inner_loops.plain}
-            loops["torchopt"] = inner_loops.of_torchopt
-            loops["learnt"] = inner_loops.ours(torch.tensor(inner_loops.RATE, requires_grad=True))
-            by_grad = race({name: inputs.under_grad(loops[name]) for name in ("ours", "plain")})
+            loops = {"ours": ours, "torchopt": inner_loops.of_torchopt}
             with warnings.catch_warnings():
                 warnings.filterwarnings("ignore", ".*batching rule")  # in torchopt's Adam
                 times = race({name: inputs.contender(loop) for name, loop in loops.items()})
             yield {
                 "workload": workload,
                 "mode": mode,
-                "ours": duration(times["ours"]),
-                "plain / ours": at_least(times["plain"] / times["ours"], target),
                 "torchopt / ours": at_least(times["torchopt"] / times["ours"], 1),
-                "plain / ours with a learnt rate": at_least(times["plain"] / times["learnt"]),
-                "plain / ours under `func.grad`": at_least(by_grad["plain"] / by_grad["ours"]),
-                "our clip saves": at_most(
-                    inputs.saved(inner_loops.only(inner_loops.our_clip)), 1.2
-                ),
-                "our chain saves": at_most(inputs.saved(loops["ours"]), 4),
-                "plain saves": at_least(inputs.saved(loops["plain"])),
+                "our clip saves": at_most(inputs.saved(inner_loops.our_clip), 1.2),
+                "our chain saves": at_most(inputs.saved(ours), 4),
+                "plain saves": at_least(inputs.saved(plain)),
             }
 
 
@@ -482,6 +492,7 @@ TABLES = [
     fallback,
     derivatives,
     inner_loop,
+    inner_peers,
     long_loop,
     global_rules,
     monitor,

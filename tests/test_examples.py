@@ -95,4 +95,4 @@ def test_the_benchmark_runs(tmp_path):
         "maml-mlp",
     ]
     python("-m", "benchmarks", *tables, "--out", tmp_path)
-    assert (tmp_path / "benchmark.md").read_text(encoding="utf-8").count("| maml-mlp |") == 15
+    assert (tmp_path / "benchmark.md").read_text(encoding="utf-8").count("| maml-mlp |") == 21
