@@ -104,6 +104,8 @@ def allows_custom_backward() -> bool:
     """Whether an `autograd.Function` will need no more than a backward and a rule for vmap."""
     if is_traced() or forward_ad._current_level >= 0:
         return False
+    if not _are_functorch_transforms_active():
+        return True
     levels = _functorch.get_interpreter_stack() or ()
     return all(level.key() != _functorch.TransformType.Functionalize for level in levels)
 

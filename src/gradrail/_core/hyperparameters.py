@@ -94,15 +94,18 @@ class Hyperparameter:
         """The checked value after `step` applied steps, as a float if that is free."""
         return self.checked(self.unchecked(step), device, on_host) if self.varies else self.given
 
-    def checked(self, value: Any, device: torch.device, on_host: bool) -> Number:
+    def checked(
+        self, value: Any, device: torch.device, on_host: bool, widens: bool = True
+    ) -> Number:
         if not isinstance(value, Tensor):
             return checks.real(self.name, value, self._low, self.high)
         self._check_form(value)
         least = self._low_for(value)
         if on_host and value.is_cpu and not is_batched(value):
             number = checks.real(self.name, value.item(), least, self.high)
-            is_followed = torch.is_grad_enabled() and has_history(value)
-            return as_tensor(value, device) if is_followed else number
+            if not (torch.is_grad_enabled() and has_history(value)):
+                return number
+            return as_tensor(value, device) if widens else value
         value = as_tensor(value, device)
         # Without float64, a bound such as the largest float could not even be compared with.
         low, high = round_inward(least, self.high, value.dtype)
@@ -154,8 +157,9 @@ class HyperparameterTree:
         self._entries = Labels(given, name, entry)
 
     def over(self, leaves: Leaves, step: Number, device: torch.device, on_host: bool) -> ByLeaf:
-        entries = self._entries.prefixes.values()
-        known = {x: x.at(step, device, on_host) for x in entries if isinstance(x, Hyperparameter)}
+        entries = [x for x in self._entries.prefixes.values() if isinstance(x, Hyperparameter)]
+        # Widening each would cost an autograd node, and each is cast to its leaf's dtype anyway.
+        known = {x: x.checked(x.unchecked(step), device, on_host, widens=False) for x in entries}
         values = {}
         for index, entry in self._entries.of(leaves).items():
             if isinstance(entry, Tensor) and index in leaves._present:

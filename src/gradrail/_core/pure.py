@@ -27,13 +27,14 @@ from gradrail._base.torch_internals import (
 from gradrail._base.trees import Path, State
 from gradrail._core.fused import STALE, Fused, Mode, Result, fed, linked, traced
 from gradrail._core.stage import Stage
+from gradrail._core.state_map import StateMap
 from gradrail._derivative import node
-from gradrail._derivative.flow import Port
 from gradrail._derivative.function import Function
+from gradrail._derivative.layout import Port
 from gradrail._program.entries import LeafSet, split
 from gradrail._program.program import PARAMS, UPDATES, Program, Store, UnfitError
 from gradrail._tensors import aliasing
-from gradrail._tracing.inputs import DeclinedError, Given
+from gradrail._tracing.inputs import ByEntry, DeclinedError, Given
 from gradrail._tracing.link import Link
 
 _LEAF_TYPES = {*PLAIN_TYPES, type(None)}
@@ -87,7 +88,7 @@ class _Variant:
         for place, stage in enumerate(link.given.stages):
             numbers = stage.numbers().items()
             link.numbers[place] = {k: program.new_input(as_tensor(x, CPU)) for k, x in numbers}
-        inputs = [Port(False, index) for index in program.inputs]
+        inputs = [Port(False, index, is_a_float=True) for index in program.inputs]
         leaves = traced(stages, paths, link, mode)
         # Rule by rule, stages that only watch need no copy of the gradients.
         self.is_worthwhile = mode.is_whole or leaves.entry is not program.load(UPDATES)
@@ -107,7 +108,9 @@ class _Variant:
         fields = list(program.fields.values())
         changed = [field for field in fields if field.new is not None]
         inputs += [Port(False, field.old) for field in fields]
-        inputs += [Port(True, x) if isinstance(x, int) else Port(False, x.index) for x in link.fed]
+        forms = [form for feed in link.feeds for form in feed.forms]
+        for form, given in zip(forms, link.fed, strict=True):
+            inputs.append(Port(isinstance(form, ByEntry), given, is_a_float=isinstance(form, str)))
         inputs += [Port(True, slot) for slot in self._slots]
         dropped = functools.reduce(operator.or_, link.drops, False)
         flags = [program.index_of(dropped), *program.exports[: 0 if mode.is_whole else 2]]
@@ -119,7 +122,7 @@ class _Variant:
         written = [field.path for field in changed] + [
             self._sources[x] or () for x in self._moments
         ]
-        self._state = _StateMap(program.containers, list(program.fields), written)
+        self._state = StateMap(program.containers, list(program.fields), written)
         self._changed = slice(len(flags), len(flags) + len(changed))
 
         program.fields, program.containers = {}, {}
@@ -190,9 +193,8 @@ class _Variant:
                 slot in self._flat_slots or trees.are_alike(own, structure)
             ):
                 raise DeclinedError
-        if self._result == PARAMS and aliasing.repeats(
-            taken[PARAMS][0], given.inplace and is_eager()
-        ):
+        by_memory = given.inplace and is_eager()
+        if self._result == PARAMS and aliasing.repeats(taken[PARAMS][0], by_memory):
             raise DeclinedError
         return taken
 
@@ -237,50 +239,3 @@ def _next_value(program: Program, field: Any) -> int:
         return field.new
     new, old = map(program.tape.value_at, (field.new, field.old))
     return program.select(field.condition, new, old).index
-
-
-class _StateMap:
-    """Reads some fields of a nested state, and makes a copy of it with other entries.
-
-    Args:
-        containers: The length of each container by its path, with parents first.
-        read: The paths of the fields.
-        written: The paths of the entries that are replaced.
-    """
-
-    def __init__(self, containers: dict[Path, int], read: list[Path], written: list[Path]) -> None:
-        numbers = {path: number for number, path in enumerate(containers)}
-        self._lengths = list(containers.values())
-        self._children = [(numbers[path[:-1]], path[-1]) for path in containers if path]
-        self._read = [(numbers[path[:-1]], path[-1]) for path in read]
-        self._written = [(numbers[path[:-1]], path[-1]) for path in written]
-        copied = {numbers[path[:length]] for path in written for length in range(len(path))}
-        self._copied = sorted(copied, reverse=True)
-
-    def containers_of(self, state: State) -> list[Any] | None:
-        found = [state]
-        try:
-            for parent, key in self._children:
-                found.append(found[parent][key])
-        except (LookupError, TypeError):
-            return None
-        are_plain = {dict, list, tuple}.issuperset(map(type, found))
-        return found if are_plain and list(map(len, found)) == self._lengths else None
-
-    def fields_in(self, containers: list[Any]) -> list[Any]:
-        return [containers[number][key] for number, key in self._read]
-
-    def with_entries(self, containers: list[Any], entries: list[Any]) -> State:
-        copies = {}
-        for number in self._copied:
-            own = containers[number]
-            copies[number] = list(own) if type(own) is tuple else own.copy()
-        for (number, key), entry in zip(self._written, entries, strict=True):
-            copies[number][key] = entry
-        for number in self._copied:
-            copy = tuple(copies[number]) if type(containers[number]) is tuple else copies[number]
-            if not number:
-                return copy
-            parent, key = self._children[number - 1]
-            copies[parent][key] = copy
-        return containers[0]

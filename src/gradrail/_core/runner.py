@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import warnings
 from collections.abc import Callable
+from functools import cached_property
 from typing import Any
 
 from gradrail._backends.choice import runs_programs, runs_pure_programs
@@ -35,15 +36,37 @@ class Runner:
 
     def __init__(self, stage: Stage) -> None:
         self.stage = stage
-        self._stretches = Stretches(stage.flatten())
-        self._fused: Fused | None = None
-        self._pure: Pure | None = None
-        self._records = pairing.Records(stage)
-        every = list(stage.walk())
-        self.extras = {name for inner in every for name in inner.extras}
-        groups = (inner.settings.process_group for inner in every)
-        self.process_group = next((group for group in groups if group is not None), None)
-        self._reshapes = any(inner.reshapes for inner in every)
+
+    # Most chains are built only to become part of another, so the rest waits until it is needed.
+
+    @cached_property
+    def _stretches(self) -> Stretches:
+        return Stretches(self.stage.flatten())
+
+    @cached_property
+    def _fused(self) -> Fused:
+        return Fused(self.stage.flatten(), self.stage.paths(), self.stage.unpack)
+
+    @cached_property
+    def _pure(self) -> Pure:
+        return Pure(self.stage.flatten(), self.stage.paths(), self.stage.unpack)
+
+    @cached_property
+    def _records(self) -> pairing.Records:
+        return pairing.Records(self.stage)
+
+    @cached_property
+    def extras(self) -> set[str]:
+        return {name for inner in self.stage.walk() for name in inner.extras}
+
+    @cached_property
+    def process_group(self) -> Any:
+        groups = (inner.settings.process_group for inner in self.stage.walk())
+        return next((group for group in groups if group is not None), None)
+
+    @cached_property
+    def _reshapes(self) -> bool:
+        return any(inner.reshapes for inner in self.stage.walk())
 
     def init(self, params: Tree) -> State:
         return self._records.added(*self.bare_init(params), params)
@@ -163,8 +186,6 @@ class Runner:
         # Sharded parameters can call for a collective that the updates alone do not show.
         if shards.any_in(given.params):
             mode = mode._replace(across_ranks=True)
-        if self._fused is None:  # most chains are built only to become part of another
-            self._fused = Fused(self._stretches.stages, self.stage.paths(), self.stage.unpack)
         return self._fused.run(given, mode)
 
     def _purely(self, given: Given, mode: Mode) -> Result | None:
@@ -175,8 +196,6 @@ class Runner:
             given.inplace and not all_have_history(trees.flatten(given.updates))
         ):
             return None
-        if self._pure is None:
-            self._pure = Pure(self._stretches.stages, self.stage.paths(), self.stage.unpack)
         return self._pure.run(given, mode)
 
     def _on_a_device(

@@ -4,24 +4,14 @@ from __future__ import annotations
 
 from collections import defaultdict
 from collections.abc import Sequence
-from typing import NamedTuple, TypeAlias
 
+from gradrail._derivative.layout import Port, Ports
 from gradrail._program.entries import Entry, LeafSet, reachable
 from gradrail._program.passes import Pass, needed
 from gradrail._program.program import Program, Reduction, Store
 from gradrail._program.tape import Call
 
-# A set of the inputs or of the outputs, with the bit of each one's position.
-Ports: TypeAlias = int
-
 _CONDITIONS = {"lt", "le", "gt", "ge", "eq", "ne", "logical_and", "logical_or", "isfinite"}
-
-
-class Port(NamedTuple):
-    """An input or an output: a value on the tape, or a slot. Without a `number` it is not used."""
-
-    is_slot: bool
-    number: int | None = None
 
 
 def in_order(program: Program) -> list[Entry | Call]:

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import functools
+import operator
 from collections.abc import Sequence
 from typing import Any
 
@@ -12,41 +13,11 @@ from gradrail._backends.native.assembler import Kernel
 from gradrail._backends.native.staging import Staging
 from gradrail._base.torch_internals import undisturbed
 from gradrail._derivative import flow
-from gradrail._derivative.flow import Port, Ports, Sources
+from gradrail._derivative.flow import Sources
+from gradrail._derivative.layout import MOST_PATTERNS, Layout, Port, Ports
 from gradrail._derivative.reverse import Reversal
 from gradrail._program.entries import LeafSet, members
 from gradrail._program.program import Program, Store, UnfitError
-
-_MOST_PATTERNS = 64
-
-
-class Layout:
-    """Where some ports lie in a list. A value has one place, and a slot has one for each leaf.
-
-    The places of a port that is not used, or of a leaf that it lacks, hold None.
-    """
-
-    def __init__(self, ports: Sequence[Port], count: int) -> None:
-        self.ports = list(ports)
-        self.spans: list[slice] = []
-        self.length = 0
-        for port in ports:
-            self.spans.append(slice(self.length, self.length + (count if port.is_slot else 1)))
-            self.length = self.spans[-1].stop
-        used = [pair for pair in zip(ports, self.spans, strict=True) if pair[0].number is not None]
-        self.slots = {port.number or 0: span for port, span in used if port.is_slot}
-        self.values = {span.start: port.number or 0 for port, span in used if not port.is_slot}
-        self.having = functools.lru_cache(_MOST_PATTERNS)(self._having)
-        self.marks = functools.lru_cache(_MOST_PATTERNS)(self._marks)
-
-    def _having(self, marks: tuple[bool, ...]) -> Ports:
-        """The ports that have any marked place."""
-        return sum(1 << position for position, span in enumerate(self.spans) if any(marks[span]))
-
-    def _marks(self, ports: Ports) -> list[bool]:
-        """Whether each place belongs to one of some ports."""
-        spans = enumerate(self.spans)
-        return [bool(ports >> k & 1) for k, span in spans for _ in range(span.start, span.stop)]
 
 
 class Function:
@@ -58,6 +29,9 @@ class Function:
 
     Attributes:
         written: The leaves of each output slot.
+        dtypes: The dtype of each leaf in each output slot, or None where it has none.
+        differentiable: The places of the inputs that a derivative can reach.
+        numbers: The inputs that are Python floats.
         passed_on: For an output that is simply one of the inputs, the position of that.
         read: The inputs whose entries it uses.
         borrowed: The inputs that their owner may overwrite once the function has returned.
@@ -77,6 +51,7 @@ class Function:
         self.outputs = Layout(outputs, program.count)
         self.passed_on: dict[int, int] = {}
         self.borrowed: Ports = 0
+        self.reads_slot_0 = program.dtypes[0][0] is not None
         self.read: Ports = sum(
             1 << position
             for position, port in enumerate(inputs)
@@ -89,7 +64,7 @@ class Function:
         for store in program.stores:
             self.written[store.slot] |= store.leaves
         self._models = models or {}
-        self._dtypes = {
+        self.dtypes = {
             slot: [x if own >> i & 1 else None for i, x in enumerate(program.dtypes[slot])]
             for slot, own in self.written.items()
         }
@@ -99,8 +74,11 @@ class Function:
         self._shaped = {place: shape for place, shape in shapes.items() if shape}
         self._slopes = Sources(program, self.nodes, inputs, for_slopes=True)
         self._reads = Sources(program, self.nodes, inputs, for_slopes=False)
-        self.reached = functools.lru_cache(_MOST_PATTERNS)(self._reached)
-        self.derivative = functools.lru_cache(_MOST_PATTERNS)(self._derivative)
+        self.numbers: Ports = sum(port.is_a_float << k for k, port in enumerate(inputs))
+        with_slopes = functools.reduce(operator.or_, map(self._slopes.of_output, outputs), 0)
+        self.differentiable = self.inputs.places(with_slopes & ~self.numbers)
+        self.reached = functools.lru_cache(MOST_PATTERNS)(self._reached)
+        self.derivative = functools.lru_cache(MOST_PATTERNS)(self._derivative)
 
     def _reached(self, inputs: Ports, by_slopes: bool) -> Ports:
         """The outputs that depend on some inputs: at all, or so that they have a derivative."""
@@ -147,10 +125,6 @@ class Function:
     def _are_alike(self, output: int, slot: int, leaves: LeafSet) -> bool:
         dtypes = self.program.dtypes
         return self.written.get(output) == leaves and dtypes[output] == dtypes[slot]
-
-    @property
-    def reads_slot_0(self) -> bool:
-        return self.program.dtypes[0][0] is not None
 
     @functools.cached_property
     @undisturbed()
@@ -202,15 +176,14 @@ class Function:
         return outputs
 
     def _new_tensors(self, slot: int, lists: list[Any], has_tasks: bool) -> list[Any]:
-        order = torch.contiguous_format if has_tasks else torch.preserve_format
+        make = _empty_by_task if has_tasks else torch.empty_like
+        pairs = zip(lists[self._models.get(slot, 0)], self.dtypes[slot], strict=True)
         return [
-            None
-            if dtype is None or like is None
-            else torch.empty_like(like, dtype=dtype, memory_format=order)
-            for like, dtype in zip(
-                lists[self._models.get(slot, 0)], self._dtypes[slot], strict=True
-            )
+            None if like is None else dtype and make(like, dtype=dtype) for like, dtype in pairs
         ]
+
+
+_empty_by_task = functools.partial(torch.empty_like, memory_format=torch.contiguous_format)
 
 
 def _pruned(program: Program, inputs: list[Port], outputs: list[Port]) -> list[Port]:

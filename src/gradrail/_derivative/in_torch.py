@@ -1,6 +1,7 @@
 """A function as torch operations, for a backward pass that the kernel cannot take.
 
-That is one under forward mode, with `is_grads_batched`, on tensor subclasses or while it is traced.
+That is one under forward mode, with `is_grads_batched`, on sparse tensors or subclasses, or
+while it is traced.
 """
 
 from __future__ import annotations

@@ -6,6 +6,9 @@ told which inputs the results came from. The backward pass is a function too, an
 
 from __future__ import annotations
 
+import functools
+import itertools
+import operator
 from collections.abc import Sequence
 from typing import Any
 
@@ -19,13 +22,18 @@ from gradrail._base.torch_internals import (
     allows_custom_backward,
     apply_at_this_level,
     has_levels,
-    is_batched_by_autograd,
+    is_wrapped,
     without_ended_levels,
 )
-from gradrail._derivative.flow import Ports
 from gradrail._derivative.function import Function
 from gradrail._derivative.in_torch import in_torch
+from gradrail._derivative.layout import Places, Ports
 from gradrail._program.entries import members
+
+# Endless arguments for `map`, which spares the hot path a Python loop.
+_REQUIRES_GRAD = itertools.repeat("requires_grad")
+_OTHERWISE = itertools.repeat(False)
+_NONE = itertools.repeat(None)
 
 
 def apply(function: Function, inputs: list[Any], tasks: int | None = None) -> Any:
@@ -64,10 +72,11 @@ def _below_vmap(
         if inner is not None:
             outputs = [x if x is None else x.unflatten(0, (size, inner)) for x in outputs]
         # What is the same for all the tasks, such as a count, stays one that the host can read.
-        marks = function.outputs.marks(function.reached(batched, False))
+        places = function.outputs.places(function.reached(batched, False))
+        differing = places.spread(places.taken(outputs))
         return [
-            x if x is None else level.batched(x) if differs else x[0]
-            for x, differs in zip(outputs, marks, strict=True)
+            x if x is None else x[0] if own is None else level.batched(x)
+            for x, own in zip(outputs, differing, strict=True)
         ]
 
 
@@ -85,80 +94,101 @@ def _attached(
     """
     if not torch.is_grad_enabled():
         return outputs
-    marks = tuple([type(x) not in NO_TENSORS and x.requires_grad for x in own])
-    followed = function.inputs.having(marks)
-    reached = function.reached(followed, True)
-    if not reached:
-        return outputs
-    chosen = _only(outputs, function.outputs.marks(reached))
-    step = function, followed, reached, tasks, inputs, chosen
-    results = apply_at_this_level(_Step, step, *_only(own, marks))
-    return [x if result is None else result for x, result in zip(outputs, results, strict=True)]
+    marks = map(getattr, function.differentiable.taken(own), _REQUIRES_GRAD, _OTHERWISE)
+    plan = _plan(function, tuple(marks))
+    if plan is not None:
+        step = plan, tasks, inputs, plan.reached.taken(outputs)
+        # This gives those very tensors a history.
+        apply_at_this_level(_Step, step, *plan.followed.taken(own))
+    return outputs
 
 
-def _only(values: Sequence[Any], marks: Sequence[bool]) -> list[Any]:
-    return [x if is_marked else None for x, is_marked in zip(values, marks, strict=False)]
+class _Plan:
+    """Which places of the inputs and the outputs have to do with one node.
+
+    Args:
+        followed: The places of the inputs that require grad.
+    """
+
+    def __init__(self, function: Function, followed: Places, ports: Ports) -> None:
+        self.function = function
+        self.followed = followed
+        self.ports = ports
+        reached = function.reached(ports, True)
+        self.reached = function.outputs.places(reached)
+        read = function.derivative(ports, reached).read
+        self.numbers = function.inputs.places(read & function.numbers)
+        self.saved = function.inputs.places(read & ~function.numbers)
+        # Autograd has no say over these, so their owner may well zero or step them in place.
+        self.copied = [function.inputs.spans[k] for k in members(read & function.borrowed & ~ports)]
+
+
+@functools.lru_cache(maxsize=1024)
+def _plan(function: Function, marks: tuple[bool, ...]) -> _Plan | None:
+    places = list(itertools.compress(function.differentiable.indices, marks))
+    followed = Places(places, function.inputs.length)
+    ports = function.inputs.having(tuple(followed.spread([True] * len(places))))
+    return _Plan(function, followed, ports) if places else None
 
 
 class _Step(torch.autograd.Function):
     """Saves those inputs that the backward pass reads, and nothing else."""
 
     @staticmethod
-    def forward(ctx: Any, step: Any, *followed: Tensor | None) -> tuple[Tensor | None, ...]:
-        function, ports, reached, tasks, inputs, outputs = step
-        ctx.step = function, ports, tasks
-        derivative = function.derivative(ports, reached)
-        saved = _only(inputs, derivative.inputs.marks(derivative.read))
-        # Autograd has no say over these, so their owner may well zero or step them in place.
-        for position in members(function.borrowed & derivative.read & ~ports):
-            span = function.inputs.spans[position]
-            saved[span] = [x if x is None or x.requires_grad else x.clone() for x in saved[span]]
-        ctx.numbers = [x if type(x) is float else None for x in saved]
-        ctx.save_for_backward(*[None if type(x) is float else x for x in saved])
-        ctx.shapes = [x if x is None else x.shape for x in inputs[function.inputs.slots[0]]]
+    def forward(ctx: Any, step: Any, *followed: Tensor) -> tuple[Tensor | None, ...]:
+        plan, tasks, inputs, outputs = step
+        if plan.copied:
+            inputs = list(inputs)
+            for span in plan.copied:
+                inputs[span] = [
+                    x if x is None or x.requires_grad else x.clone() for x in inputs[span]
+                ]
+        shapes = [x if x is None else x.shape for x in inputs[plan.function.inputs.slots[0]]]
+        ctx.step = plan, tasks, plan.numbers.taken(inputs), shapes
+        ctx.save_for_backward(*plan.saved.taken(inputs))
         ctx.set_materialize_grads(False)
-        return tuple(outputs)
+        return outputs
 
     @staticmethod
     def backward(ctx: Any, *cotangents: Any) -> tuple[Tensor | None, ...]:
-        function, followed, tasks = ctx.step
-        given = function.outputs.having(tuple([x is not None for x in cotangents]))
+        plan, tasks, numbers, shapes = ctx.step
+        function = plan.function
+        ons = plan.reached.spread(_usable(cotangents))
+        given = function.outputs.having(tuple(map(operator.is_not, ons, _NONE)))
         if not given:
             return (None,) * len(ctx.needs_input_grad)
-        derivative = function.derivative(followed, given)
-        pairs = zip(ctx.saved_tensors, ctx.numbers, strict=True)
-        inputs = [number if x is None else without_ended_levels(x) for x, number in pairs]
-        inputs += _filled(function, given, cotangents, ctx.shapes)
+        derivative = function.derivative(plan.ports, given)
+        inputs = plan.saved.spread(_usable(ctx.saved_tensors))
+        for place, number in zip(plan.numbers.indices, numbers, strict=True):
+            inputs[place] = number
+        if type(None) in map(type, cotangents):
+            _fill_with_zeros(ons, function, given, shapes)
+        inputs += ons
         if not derivative.reads_slot_0:
-            inputs[function.inputs.slots[0]] = _models(derivative, inputs, ctx.shapes)
-        is_usual = allows_custom_backward() and not any(
-            is_batched_by_autograd(x) for x in cotangents if x is not None
-        )
-        outputs = (is_usual and apply(derivative, inputs, tasks)) or in_torch(
-            derivative, inputs, tasks
-        )
+            inputs[function.inputs.slots[0]] = _models(derivative, inputs, shapes)
+        outputs = allows_custom_backward() and apply(derivative, inputs, tasks)
+        if not outputs:
+            dense = [
+                x if type(x) in NO_TENSORS or not x.is_sparse else x.to_dense() for x in inputs
+            ]
+            outputs = in_torch(derivative, dense, tasks)
         for output, source in derivative.passed_on.items():
             outputs[derivative.outputs.spans[output]] = inputs[derivative.inputs.spans[source]]
-        return None, *_only(outputs, ctx.needs_input_grad[1:])
+        return None, *plan.followed.taken(outputs)
 
 
-def _filled(
-    function: Function, given: Ports, cotangents: Sequence[Any], shapes: list[Any]
-) -> list[Any]:
-    """Dense derivatives by the outputs, with zeros for a leaf that has none where others do."""
-    filled = [
-        x if x is None else without_ended_levels(x.to_dense() if x.is_sparse else x)
-        for x in cotangents
-    ]
+def _usable(tensors: Sequence[Any]) -> list[Any]:
+    return [x if x is None or not is_wrapped(x) else without_ended_levels(x) for x in tensors]
+
+
+def _fill_with_zeros(ons: list[Any], function: Function, given: Ports, shapes: list[Any]) -> None:
+    """Gives a derivative to each leaf of an output that lacks one while others have theirs."""
     for position in members(given):
-        port, span = function.outputs.ports[position], function.outputs.spans[position]
-        if port.is_slot and any(x is None for x in filled[span]):
-            slot = port.number or 0
-            for index in members(function.written[slot]):
-                if filled[span.start + index] is None and shapes[index] is not None:
-                    dtype = function.program.dtypes[slot][index]
-                    filled[span.start + index] = torch.zeros(shapes[index], dtype=dtype, device=CPU)
-    return filled
+        port = function.outputs.ports[position]
+        start = function.outputs.spans[position].start
+        for index, dtype in enumerate(function.dtypes[port.number or 0] if port.is_slot else ()):
+            if ons[start + index] is None and dtype and shapes[index] is not None:
+                ons[start + index] = torch.zeros(shapes[index], dtype=dtype, device=CPU)
 
 
 def _models(derivative: Function, inputs: list[Any], shapes: list[Any]) -> list[Any]:

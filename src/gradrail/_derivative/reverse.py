@@ -12,7 +12,7 @@ import torch
 from torch import Tensor
 
 from gradrail._base.devices import CPU
-from gradrail._derivative.flow import Port
+from gradrail._derivative.layout import Port
 from gradrail._derivative.rules import RULES, through_a_reduction
 from gradrail._derivative.terms import Term
 from gradrail._program.entries import Entry, LeafSet, Single, split

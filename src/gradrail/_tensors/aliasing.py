@@ -9,6 +9,7 @@ from typing import Any
 import numpy as np
 import torch
 from torch import Tensor
+from torch.compiler import is_compiling
 
 from gradrail._base.checks import leaf_fault
 from gradrail._base.devices import LAZY_DEVICES
@@ -53,6 +54,8 @@ def repeats(tensors: list[Any], by_memory: bool) -> dict[int, int]:
     With `by_memory`, another view of exactly the same entries is the same tensor, as in a
     `state_dict`. Not so one that requires grad, since autograd gives it a gradient of its own.
     """
+    if not (by_memory or is_compiling()) and len(set(map(id, tensors))) == len(tensors):
+        return {}
     firsts: dict[Any, int] = {}
     found = {}
     for index, tensor in enumerate(tensors):

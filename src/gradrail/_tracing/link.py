@@ -84,7 +84,7 @@ class Link:
         self.changes: dict[Entry, Flag] = {}
         self.renewed: dict[int, int] = {}
         self.feeds: list[Feed] = []
-        self.fed: list[Value | int] = []
+        self.fed: list[int] = []
         self.numbers: dict[int, dict[str, Value]] = {}
         self.checks: list[Any] = []
         self.drops: list[Flag] = []
@@ -168,7 +168,8 @@ class Link:
                 [(others, program.load(slot)), (form.zeros, program.graph.zero)]
             )
         example = first_task(given).clone() if isinstance(given, Tensor) else as_tensor(given, CPU)
-        self.fed.append(value := program.new_input(example != 0 if form == "flag" else example))
+        value = program.new_input(example != 0 if form == "flag" else example)
+        self.fed.append(value.index)
         if isinstance(form, tuple):
             return value.to(form[1])
         if isinstance(form, int):

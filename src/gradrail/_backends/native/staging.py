@@ -9,7 +9,7 @@ from torch import Tensor
 
 from gradrail._backends import bulk
 from gradrail._base.checks import COMMON_DTYPES
-from gradrail._base.torch_internals import PLAIN_TYPES, is_flipped
+from gradrail._base.torch_internals import PLAIN_TYPES, is_batched_by_autograd, is_flipped
 from gradrail._program.program import Program
 
 _HALVES = {torch.complex64: torch.float32, torch.complex128: torch.float64}
@@ -71,7 +71,9 @@ class Staging:
         return True
 
     def _may_copy(self, slot: int, tensor: Any, gradient: Any) -> bool:
-        if dtype_in_kernel(tensor) is None or tensor.shape != gradient.shape:
+        if dtype_in_kernel(tensor) is None or is_batched_by_autograd(tensor):
+            return False
+        if tensor.shape != gradient.shape:
             return False
         if tensor.layout != torch.strided:
             return self._program.ignores_zeros and slot == 0 and slot not in self._written
