@@ -23,22 +23,28 @@ DECAY = 0.01
 Loop = Callable[[list[Tensor], list[list[Tensor]], Any], list[Tensor]]
 
 
-def ours(make: Callable[[Any], Any], params: Any, steps: Any, learnt: Any) -> list[Tensor]:
-    """The chain is built and started in every call, as it must be around a learnt rate."""
-    tx = guarded_clip(1.0).chain(make(learnt))
+def _stepped(tx: Any, params: Any, steps: Any, learnt: Any) -> list[Tensor]:
     state = tx.init(params)
     for grads in steps:
         params, state = tx.step(params, grads, state, inplace=False)
     return params
 
 
-def ours_with_an_add(params: Any, steps: Any, learnt: Any) -> list[Tensor]:
-    tx = guarded_clip(1.0).chain(gradrail.adam(RATE))
+def _updated(tx: Any, params: Any, steps: Any, learnt: Any) -> list[Tensor]:
     state = tx.init(params)
     for grads in steps:
         updates, state = tx.update(grads, state, inplace=False)
         params = [param + update for param, update in zip(params, updates, strict=True)]
     return params
+
+
+def ours(optimizer: Any, loop: Any = _stepped) -> Loop:
+    return partial(loop, guarded_clip(1.0).chain(optimizer))
+
+
+def ours_learning(rate_in: Callable[[Any], Any]) -> Loop:
+    """The chain is built in every call, as it must be around a rate that `func.grad` follows."""
+    return lambda params, steps, learnt: ours(gradrail.adam(rate_in(learnt)))(params, steps, learnt)
 
 
 def our_clip(params: Any, steps: Any, learnt: Any) -> list[Tensor]:
@@ -117,38 +123,28 @@ class Pair(NamedTuple):
     learnt: Callable[[int], list[Tensor]] = lambda leaves: []
 
 
-def _with_adam(
-    make: Callable[[Any], Any], rate_at: Callable[[Any, int], Any], *learnt: Any
-) -> Pair:
-    return Pair(
-        partial(ours, lambda x: gradrail.adam(make(x))), partial(plain_adam, rate_at), *learnt
-    )
-
-
-def _constant(learnt: Any, step: int) -> float:
-    return RATE
-
+_constant = partial(plain_adam, lambda learnt, step: RATE)
 
 LOOPS = {
-    "step": _with_adam(lambda _: RATE, _constant),
-    "update and an add": Pair(ours_with_an_add, partial(plain_adam, _constant)),
-    "a learnt rate": _with_adam(
-        lambda learnt: learnt[0], lambda learnt, step: learnt[0], lambda _: [torch.tensor(RATE)]
+    "step": Pair(ours(gradrail.adam(RATE)), _constant),
+    "update and an add": Pair(ours(gradrail.adam(RATE), _updated), _constant),
+    "a learnt rate": Pair(
+        ours_learning(lambda learnt: learnt[0]),
+        partial(plain_adam, lambda learnt, step: learnt[0]),
+        lambda leaves: [torch.tensor(RATE)],
     ),
-    "a rate for each leaf": _with_adam(
-        lambda learnt: learnt,
-        lambda learnt, step: learnt,
+    "a rate for each leaf": Pair(
+        ours_learning(lambda learnt: learnt),
+        partial(plain_adam, lambda learnt, step: learnt),
         lambda leaves: [torch.tensor(RATE) for _ in range(leaves)],
     ),
-    "a schedule": _with_adam(
-        lambda _: gradrail.linear_schedule(RATE, 0.0, 10), lambda _, step: RATE * (1 - step / 10)
+    "a schedule": Pair(
+        ours(gradrail.adam(gradrail.linear_schedule(RATE, 0.0, 10))),
+        partial(plain_adam, lambda learnt, step: RATE * (1 - step / 10)),
     ),
-    "decay": Pair(
-        partial(ours, lambda _: gradrail.adamw(RATE, weight_decay=DECAY)),
-        partial(plain_adam, _constant, decay=DECAY),
-    ),
-    "SGD and momentum": Pair(partial(ours, lambda _: gradrail.sgd(RATE, 0.9)), plain_momentum),
-    "a user's rule": Pair(partial(ours, lambda _: adabelief(RATE)), plain_adabelief),
+    "decay": Pair(ours(gradrail.adamw(RATE, weight_decay=DECAY)), partial(_constant, decay=DECAY)),
+    "SGD and momentum": Pair(ours(gradrail.sgd(RATE, 0.9)), plain_momentum),
+    "a user's rule": Pair(ours(adabelief(RATE)), plain_adabelief),
 }
 
 
