@@ -81,6 +81,10 @@ def header_of(tensor: Tensor) -> tuple[int, int, int]:
 # What is going on around this call
 
 
+def in_forward_mode() -> bool:
+    return forward_ad._current_level >= 0
+
+
 def is_transformed() -> bool:
     """Whether vmap, grad or forward-mode differentiation may be wrapping the tensors."""
     return _are_functorch_transforms_active() or forward_ad._current_level >= 0
@@ -102,7 +106,7 @@ def is_traced() -> bool:
 
 def allows_custom_backward() -> bool:
     """Whether an `autograd.Function` will need no more than a backward and a rule for vmap."""
-    if is_traced() or forward_ad._current_level >= 0:
+    if is_traced() or in_forward_mode():
         return False
     if not _are_functorch_transforms_active():
         return True

@@ -15,7 +15,7 @@ from gradrail._backends.rounding import round_inward
 from gradrail._base import checks, trees
 from gradrail._base.devices import LAZY_DEVICES
 from gradrail._base.numbers import INF, Number, as_tensor, is_zero
-from gradrail._base.torch_internals import has_history, is_batched, require
+from gradrail._base.torch_internals import has_history, in_forward_mode, is_batched, require
 from gradrail._base.trees import Tree
 from gradrail._core.labels import Labels
 from gradrail._tensors import shards
@@ -44,6 +44,12 @@ def value_at(given: Any, step: Number) -> Any:
 
 # Set while a function runs on detached copies of tensors that are being learnt.
 DETACHED_FOR_NOW = contextvars.ContextVar("detached_for_now", default=False)
+
+
+def _is_learnt(value: Tensor) -> bool:
+    if is_compiling():
+        return value.requires_grad
+    return has_history(value) or DETACHED_FOR_NOW.get() or in_forward_mode()
 
 
 class Hyperparameter:
@@ -77,12 +83,7 @@ class Hyperparameter:
                 checks.real(name, known, self._low_for(given), high)
 
     def _low_for(self, value: Tensor) -> float:
-        if not self._is_a_rate:
-            return self._low
-        is_learnt = (
-            value.requires_grad if is_compiling() else has_history(value) or DETACHED_FOR_NOW.get()
-        )
-        return -self.high if is_learnt else self._low
+        return -self.high if self._is_a_rate and _is_learnt(value) else self._low
 
     def unchecked(self, step: Number) -> Any:
         if not (self._is_a_rate and callable(self.given)) or torch.is_grad_enabled():

@@ -64,7 +64,9 @@ class Pure(Fused):
         super().__init__(stages, paths, check)
         every = self._all
         self._numbers = [number for stage in every for number in stage.numbers().values()]
-        signatures = [(every.index(stage), stage.signature()) for stage in every]
+        # A stage that stands in two places is read at the first.
+        firsts: dict[Stage, int] = {}
+        signatures = [(firsts.setdefault(x, k), x.signature()) for k, x in enumerate(every)]
         self._variants, self.unfit = _shared((*paths, *signatures))
 
     def run(self, given: Given, mode: Mode) -> Result | None:

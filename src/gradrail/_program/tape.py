@@ -161,7 +161,8 @@ class Tape:
     def _example(self, given: Any) -> Any:
         if isinstance(given, Value):
             return self.examples[given.index]
-        return first_task(given) if isinstance(given, Tensor) and is_wrapped(given) else given
+        is_followed = isinstance(given, Tensor) and (given.requires_grad or is_wrapped(given))
+        return first_task(given) if is_followed else given
 
     def _write(self, function: Any, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
         target = args[0]
