@@ -135,7 +135,7 @@ class Code:
     def _on_a_whole_piece(
         self, number: int, sink: Sink, rest: dict[int, Sink]
     ) -> Instruction | None:
-        """One instruction on a slot's own memory needs no tiles, and streams faster without."""
+        """One instruction on the slots' own memory needs no tiles, and streams faster without."""
         entry, bit = sink.entry, 1 << number
         if sink.operation == "norm" and entry.operation == "load":
             p = self._program.single(sink.target)
@@ -144,13 +144,18 @@ class Code:
             return None
         if entry is self._graph.zero:
             return Instruction("piece_zero", -1, (sink.target,), (), bit)
-        if not entry.operands or entry.operands[0] is not self._graph.entry(
-            "load", detail=sink.target
-        ):
+        source = next(iter(entry.operands), None)
+        if not (isinstance(source, Entry) and source.operation == "load"):
             return None
-        if entry.operation == "scale":
-            return Instruction("piece_scale", -1, (sink.target,), entry.operands[1:], bit)
-        if entry.operation != "hold" or sink.target != UPDATES:
+        slots = sink.target, source.detail
+        is_in_place = source.detail == sink.target
+        is_overwritten = any(
+            x.operation == "store" and x.target == source.detail for x in self.sinks
+        )
+        is_alike = self._dtype(source.detail) == self._dtype(sink.target)
+        if entry.operation == "scale" and (is_in_place or (is_alike and not is_overwritten)):
+            return Instruction("piece_scale", -1, slots, entry.operands[1:], bit)
+        if entry.operation != "hold" or slots != (UPDATES, UPDATES):
             return None
         report = Sink("outside", entry, sink.condition, 2.0)
         accumulator = next((key for key, other in rest.items() if other == report), -1)

@@ -39,6 +39,8 @@ typedef struct {
 
 void borrow_pool(Pool pool);
 size_t count_rows(const Batch *batch, Per per);
+/* Filling new memory is mostly page faults, so large outputs ask for huge pages, as NumPy's do. */
+void expect_writes(char *data, size_t bytes);
 
 /* The passes below, on one run of adjacent entries. `clamp_run` says whether any was outside. */
 Norm norm_of_run(Format format, const void *in, size_t n, double p);

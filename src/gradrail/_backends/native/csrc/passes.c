@@ -22,17 +22,18 @@ static Format format_of(const Job *job, const Piece *piece) {
     return job->in->leaves[piece->leaf].format;
 }
 
-/* Filling new memory is mostly page faults, so large outputs ask for huge pages, as NumPy's do. */
-static void expect_writes(const Batch *out) {
+void expect_writes(char *data, size_t bytes) {
 #ifdef MADV_HUGEPAGE
     const uintptr_t huge = (uintptr_t)1 << 21;
-    for (const Leaf *leaf = out->leaves; leaf < out->leaves + out->count; leaf++) {
-        uintptr_t begin = ((uintptr_t)leaf->data + huge - 1) & ~(huge - 1);
-        uintptr_t end = ((uintptr_t)leaf->data + leaf->size * format_size(leaf->format)) & ~(huge - 1);
-        if (begin < end) madvise((void *)begin, end - begin, MADV_HUGEPAGE);
-    }
+    const uintptr_t begin = ((uintptr_t)data + huge - 1) & ~(huge - 1), end = ((uintptr_t)data + bytes) & ~(huge - 1);
+    if (begin < end) madvise((void *)begin, end - begin, MADV_HUGEPAGE);
 #endif
-    (void)out;
+    (void)data, (void)bytes;
+}
+
+static void expect_outputs(const Batch *out) {
+    for (const Leaf *leaf = out->leaves; leaf < out->leaves + out->count; leaf++)
+        expect_writes(leaf->data, leaf->size * format_size(leaf->format));
 }
 
 /* Norms */
@@ -115,7 +116,7 @@ static void scale_piece(void *data, const Piece *piece) {
 
 int batch_scale(const Batch *out, const Batch *in, Per per, const double *first,
                 const double *second, int threads) {
-    if (out != in) expect_writes(out);
+    if (out != in) expect_outputs(out);
     sweep(in, per, scale_piece, &(Job){.out = out, .in = in, .first = first, .second = second},
           threads);
     return 0;
@@ -147,7 +148,7 @@ int batch_clamp(const Batch *out, const Batch *in, const double *bounds, int thr
     size_t count = count_pieces(in, PER_TREE);
     char *found = malloc(count + 1);
     if (!found) return -1;
-    if (out != in) expect_writes(out);
+    if (out != in) expect_outputs(out);
     sweep(in, PER_TREE, clamp_piece, &(Job){.out = out, .in = in, .first = bounds, .results = found},
           threads);
     int any = memchr(found, 1, count) != NULL;

@@ -95,8 +95,11 @@ static Outcome gather_into(Run *run, Batch *all, Idle *idle) {
         for (size_t i = 0; i < idle->count; i++)
             if (idle->data[i] == leaves[1].data) return DECLINED;
         for (Word slot = 0; slot < program->slots; slot++) {
+            const size_t bytes = leaves[slot].size * format_size(leaves[slot].format);
             operands->data[all->count++] = leaves[slot].data;
-            operands->all_bytes += leaves[slot].size * format_size(leaves[slot].format);
+            operands->all_bytes += bytes;
+            if (run->is_pure && AT(program, Word, program->roles_at)[slot] & IS_WRITTEN)
+                expect_writes(leaves[slot].data, bytes);
         }
         run->arena[program->sizes + index] = (double)leaves->size;
         operands->indices[batch->count] = index;

@@ -78,7 +78,7 @@ static void run_on_piece(const Job *job, const Tiles *tiles, const Instruction *
         job->wrote[piece->slot] = (char)clamp_run(format, data, data, piece->size, s, t);
         if (op->result >= 0) tiles->accumulators[op->result].total = job->wrote[piece->slot];
     } else {
-        scale_run(format, data, data, piece->size, op->operation == TILE_piece_zero ? 0 : s, t);
+        scale_run(format, data, tiles->data[op->b], piece->size, op->operation == TILE_piece_zero ? 0 : s, t);
     }
 }
 
