@@ -95,6 +95,7 @@ class _Variant:
         # Rule by rule, stages that only watch need no copy of the gradients.
         self.is_worthwhile = mode.is_whole or leaves.entry is not program.load(UPDATES)
         self._leaves = leaves.leaves
+        self._has_arithmetic = link.has_arithmetic
         self._mode = mode
         self._checks = link.checks
         self._feeds = link.feeds
@@ -168,7 +169,9 @@ class _Variant:
         if not _LEAF_TYPES.issuperset(map(type, [*fields, *inputs[start:]])):
             return None
 
-        outputs = node.apply(function, inputs)
+        # Rule by rule, a lone clip needs no copy of an odd leaf, unless it has a derivative.
+        may_copy = self._has_arithmetic or any(getattr(x, "requires_grad", False) for x in inputs)
+        outputs = node.apply(function, inputs, None, may_copy)
         if not outputs:
             return STALE if outputs is False else None
         flags = list(map(on_host_if_shared, outputs[: self._flags]))

@@ -134,11 +134,12 @@ class Function:
         except UnfitError as error:
             return error.with_traceback(None)
 
-    def in_kernel(self, inputs: Sequence[Any], tasks: int | None) -> Any:
+    def in_kernel(self, inputs: Sequence[Any], tasks: int | None, may_copy: bool) -> Any:
         """The outputs, with no history; or False for inputs of other forms; or else None.
 
         Args:
             tasks: How many there are along axis 0 of every tensor, if they have such an axis.
+            may_copy: Whether to copy a leaf that the kernel cannot take as it is.
         """
         kernel = self.kernel
         if isinstance(kernel, UnfitError):
@@ -158,7 +159,7 @@ class Function:
                 inputs[place] = inputs[place].contiguous()
         values = [inputs[place] for place in self.inputs.values]
         exports = kernel.evaluate(lists, values, tasks)
-        if type(exports) is list:
+        if type(exports) is list and may_copy:
             staging = Staging(lists, exports, self.program, kernel.written, tasks is not None)
             exports = staging.is_possible and kernel.evaluate(staging.lists, values, tasks)
             if type(exports) is tuple:
