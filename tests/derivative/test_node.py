@@ -10,6 +10,7 @@ import torchopt
 from torch.autograd import forward_ad, gradcheck
 from torch.func import grad, vmap
 from torch.fx.experimental.proxy_tensor import make_fx
+from torch.utils.checkpoint import checkpoint
 
 import gradrail
 from benchmarks import inner_loops
@@ -192,11 +193,45 @@ def test_results_keep_their_order_in_memory_beside_a_transposed_gradient(in_the_
     assert_same(torch.autograd.grad(moved.sum(), slope)[0], torch.full_like(slope, -0.5))
 
 
-def test_a_gradient_without_history_may_be_zeroed_before_the_backward_pass():
+def test_what_has_no_history_may_be_overwritten_before_the_backward_pass():
     lr, slope = rate(), tensor([3.0], torch.float64)
-    updates, _ = once(gradrail.rmsprop(lr, 0.75, 0.0), slope, inplace=False)
-    slope.zero_()
+    tx = gradrail.rmsprop(lr, 0.75, 0.0)
+    state = tx.init(slope)
+    updates, _ = tx.update(slope, state, inplace=False)
+    with torch.no_grad():
+        tx.update(slope, state)
     assert torch.autograd.grad(updates, lr)[0] == -2
+
+
+def test_a_program_from_inference_mode_has_a_derivative_later(taken):
+    tx, x = gradrail.clip_by_quantile(window=3), tensor([3.0, 4.0]).requires_grad_()
+    with torch.inference_mode():
+        once(tx, x, False)
+    assert_close(torch.autograd.grad(once(tx, x, False)[0].sum(), x)[0], torch.ones(2))
+    assert taken["programs"] == 2
+
+
+@pytest.mark.parametrize("name", CHAINS)
+def test_a_first_step_can_be_run_again_by_torchs_checkpoint(taken, name):
+    lr, params, grads = rate(), random(), random()
+    loss = lambda: sum(x.sin().sum() for x in two_steps(CHAINS[name](lr), params, grads))  # noqa: E731
+    found = torch.autograd.grad(checkpoint(loss, use_reentrant=False), [lr, *grads])
+    with rule_by_rule():
+        assert_close(found, torch.autograd.grad(loss(), [lr, *grads]))
+
+
+@pytest.mark.parametrize("name", CHAINS)
+def test_the_backward_pass_may_run_while_tensors_are_saved_elsewhere(name):
+    lr, params, grads = rate(), random(), random()
+
+    def slopes():
+        loss = sum(x.sin().sum() for x in two_steps(CHAINS[name](lr), params, grads))
+        return torch.autograd.grad(loss, [lr, *grads])
+
+    with torch.autograd.graph.save_on_cpu():
+        found = slopes()
+    with rule_by_rule():
+        assert_close(found, slopes())
 
 
 def test_a_linear_step_saves_nothing():

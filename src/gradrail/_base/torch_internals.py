@@ -186,9 +186,32 @@ within_levels = pyfunctorch.temporarily_restore_interpreter_stack
 
 @contextlib.contextmanager
 def undisturbed() -> Iterator[list[Any]]:
-    """Takes every level and dispatch mode out of force. It gives the levels for `within_levels`."""
-    with pyfunctorch.temporarily_clear_interpreter_stack() as levels, _disable_current_modes():
+    """Ordinary eager mode, for making what will outlive the call.
+
+    It takes every level, dispatch mode and inference mode out of force, and gives the levels for
+    `within_levels`.
+    """
+    records = torch.is_grad_enabled()
+    with (
+        pyfunctorch.temporarily_clear_interpreter_stack() as levels,
+        _disable_current_modes(),
+        torch.inference_mode(False)
+        if torch.is_inference_mode_enabled()
+        else contextlib.nullcontext(),
+        torch.set_grad_enabled(records),
+    ):
         yield levels
+
+
+@contextlib.contextmanager
+def without_saving_hooks() -> Iterator[None]:
+    """Sets aside all `saved_tensors_hooks`, under which `torch.func.vjp` refuses to run."""
+    autograd = torch._C._autograd
+    with contextlib.ExitStack() as stack:
+        while hooks := autograd._top_saved_tensors_default_hooks(True):
+            autograd._pop_saved_tensors_default_hooks()
+            stack.callback(autograd._push_saved_tensors_default_hooks, *hooks)
+        yield
 
 
 def vmap_levels() -> list[int]:

@@ -16,7 +16,7 @@ from torch import Tensor
 
 from gradrail._base import trees
 from gradrail._base.devices import CPU
-from gradrail._base.numbers import as_tensor
+from gradrail._base.numbers import as_flag, as_tensor
 from gradrail._base.torch_internals import (
     PLAIN_TYPES,
     has_history,
@@ -90,54 +90,34 @@ class _Variant:
         for place, stage in enumerate(link.given.stages):
             numbers = stage.numbers().items()
             link.numbers[place] = {k: program.new_input(as_tensor(x, CPU)) for k, x in numbers}
-        inputs = [Port(False, index, is_a_float=True) for index in program.inputs]
+        numbers = list(program.inputs)
         leaves = traced(stages, paths, link, mode)
         # Rule by rule, stages that only watch need no copy of the gradients.
         self.is_worthwhile = mode.is_whole or leaves.entry is not program.load(UPDATES)
         self._leaves = leaves.leaves
         self._has_arithmetic = link.has_arithmetic
-        self._mode = mode
+        self._is_whole = mode.is_whole
         self._checks = link.checks
         self._feeds = link.feeds
-        self._result = PARAMS if mode.output == "params" else UPDATES
-        self._sources = dict(enumerate(link.slots, start=2))
         self._flat_slots = link.flat_slots
         self._renewed = link.renewed
+        self._result = PARAMS if mode.output == "params" else UPDATES
+        self._moments = [slot for slot in link.renewed if slot != self._result]
+        self._paths = {slot: path for slot, path in enumerate(link.slots, start=2) if path}
+        self._slots = [UPDATES, *([PARAMS] * link.reads_params), *self._paths]
         for old, new in link.renewed.items():
             _fill_in(program, old, new, self._leaves if old == self._result else 0)
 
-        self._slots = [UPDATES, *([PARAMS] * link.reads_params)]
-        self._slots += [slot for slot, path in self._sources.items() if path]
-        fields = list(program.fields.values())
-        changed = [field for field in fields if field.new is not None]
-        inputs += [Port(False, field.old) for field in fields]
-        forms = [form for feed in link.feeds for form in feed.forms]
-        for form, given in zip(forms, link.fed, strict=True):
-            inputs.append(Port(isinstance(form, ByEntry), given, is_a_float=isinstance(form, str)))
-        inputs += [Port(True, slot) for slot in self._slots]
-        dropped = functools.reduce(operator.or_, link.drops, False)
-        flags = [program.index_of(dropped), *program.exports[: 0 if mode.is_whole else 2]]
-        outputs = [Port(False, index) for index in flags]
-        outputs += [Port(False, _next_value(program, field)) for field in changed]
-        outputs += [Port(True, slot) for slot in link.renewed.values()]
-        self._flags = len(flags)
-        self._moments = [slot for slot in link.renewed if slot != self._result]
-        written = [field.path for field in changed] + [
-            self._sources[x] or () for x in self._moments
-        ]
+        dropped = program.index_of(functools.reduce(operator.or_, link.drops, as_flag(False, CPU)))
+        flags = [dropped] if mode.is_whole else [dropped, *program.exports[:2]]
+        changed = [field for field in program.fields.values() if field.new is not None]
+        written = [*(field.path for field in changed), *(self._paths[x] for x in self._moments)]
         self._state = StateMap(program.containers, list(program.fields), written)
         self._changed = slice(len(flags), len(flags) + len(changed))
-
-        program.fields, program.containers = {}, {}
-        program.splits_complex = program.ignores_zeros = False
-        routed = (1 << program.count) - 1 if mode.leaves is None else mode.leaves
-        models = {new: old for old, new in link.renewed.items()}
-        function = self._function = Function(program, routed, inputs, outputs, models)
-        function.borrowed = sum(
-            1 << inputs.index(Port(True, x)) for x in self._slots if x <= PARAMS
-        )
-        if self.is_worthwhile and isinstance(function.kernel, UnfitError):
-            raise function.kernel
+        values = [*flags, *(_next_value(program, field) for field in changed)]
+        self._function = _as_function(link, mode, _inputs(link, numbers, self._slots), values)
+        if self.is_worthwhile and isinstance(self._function.kernel, UnfitError):
+            raise self._function.kernel
 
     def run(self, given: Given) -> Any:
         """A `Result`, `STALE` if the step is of another form, or None."""
@@ -158,14 +138,8 @@ class _Variant:
         for value in fed_inputs:
             inputs += value if type(value) is list else [value]
         start = len(inputs)
-        has_all = type(None) not in map(type, grads)
         for slot in self._slots:
-            flat = taken[slot][0]
-            inputs += (
-                flat
-                if has_all
-                else [x if g is not None else g for x, g in zip(flat, grads, strict=True)]
-            )
+            inputs += _where_present(taken[slot][0], grads)
         if not _LEAF_TYPES.issuperset(map(type, [*fields, *inputs[start:]])):
             return None
 
@@ -174,12 +148,8 @@ class _Variant:
         outputs = node.apply(function, inputs, None, may_copy)
         if not outputs:
             return STALE if outputs is False else None
-        flags = list(map(on_host_if_shared, outputs[: self._flags]))
-        return (
-            None
-            if type(flags[0]) is not Tensor and flags[0]
-            else self._finished(outputs, flags[1:], containers, taken)
-        )
+        dropped, *flags = map(on_host_if_shared, outputs[: self._changed.start])
+        return None if dropped is True else self._finished(outputs, flags, containers, taken)
 
     def _trees(
         self, given: Given, grads: list[Any], structure: Any
@@ -188,15 +158,13 @@ class _Variant:
         taken = {UPDATES: (grads, structure)}
         if given.params is not None:
             taken[PARAMS] = trees.taken_apart(given.params)
-        for slot in self._slots:
-            if slot > PARAMS:
-                taken[slot] = trees.taken_apart(trees.at(given.state, self._sources[slot] or ()))
-            elif slot not in taken:
-                raise DeclinedError
+        elif PARAMS in self._slots:
+            raise DeclinedError
+        for slot, path in self._paths.items():
+            taken[slot] = trees.taken_apart(trees.at(given.state, path))
         for slot, (flat, own) in taken.items():
-            if len(flat) != len(grads) or not (
-                slot in self._flat_slots or trees.are_alike(own, structure)
-            ):
+            is_alike = slot in self._flat_slots or trees.are_alike(own, structure)
+            if not is_alike or len(flat) != len(grads):
                 raise DeclinedError
         by_memory = given.inplace and is_eager()
         if self._result == PARAMS and aliasing.repeats(taken[PARAMS][0], by_memory):
@@ -217,12 +185,42 @@ class _Variant:
 
         entries = outputs[self._changed] + [rebuilt(slot) for slot in self._moments]
         result = Result(self._state.with_entries(containers, entries), flags, self._leaves)
-        if self._mode.is_whole:
+        if self._is_whole:
             result.tree = rebuilt(self._result)
         else:
             news = enumerate(outputs[spans[self._renewed[UPDATES]]])
             result.news = {index: new for index, new in news if new is not None}
         return result
+
+
+def _where_present(leaves: list[Any], grads: list[Any]) -> list[Any]:
+    if type(None) not in map(type, grads):
+        return leaves
+    return [None if grad is None else leaf for leaf, grad in zip(leaves, grads, strict=True)]
+
+
+def _inputs(link: Link, numbers: list[int], slots: list[int]) -> list[Port]:
+    ports = [Port(False, index, is_a_float=True) for index in numbers]
+    ports += [Port(False, field.old) for field in link.program.fields.values()]
+    forms = [form for feed in link.feeds for form in feed.forms]
+    for form, number in zip(forms, link.fed, strict=True):
+        ports.append(Port(isinstance(form, ByEntry), number, is_a_float=isinstance(form, str)))
+    return ports + [Port(True, slot) for slot in slots]
+
+
+def _as_function(link: Link, mode: Mode, inputs: list[Port], values: list[int]) -> Function:
+    """Its outputs are some values, and then the new slots. It has no state of its own any more."""
+    program = link.program
+    program.fields = {}
+    program.containers = {}
+    program.splits_complex = program.ignores_zeros = False
+    outputs = [Port(False, index) for index in values]
+    outputs += [Port(True, slot) for slot in link.renewed.values()]
+    routed = (1 << program.count) - 1 if mode.leaves is None else mode.leaves
+    models = {new: old for old, new in link.renewed.items()}
+    function = Function(program, routed, inputs, outputs, models)
+    function.borrowed = sum(port.is_slot << position for position, port in enumerate(inputs))
+    return function
 
 
 def _fill_in(program: Program, old: int, new: int, least: LeafSet) -> None:

@@ -122,7 +122,8 @@ class _Plan:
         self.numbers = function.inputs.places(read & function.numbers)
         self.saved = function.inputs.places(read & ~function.numbers)
         # Autograd has no say over these, so their owner may well zero or step them in place.
-        self.copied = [function.inputs.spans[k] for k in members(read & function.borrowed & ~ports)]
+        borrowed = function.inputs.places(read & function.borrowed).indices
+        self.copied = sorted(set(borrowed) - set(followed.indices))
 
 
 @functools.lru_cache(maxsize=1024)
@@ -141,10 +142,8 @@ class _Step(torch.autograd.Function):
         plan, tasks, inputs, outputs = step
         if plan.copied:
             inputs = list(inputs)
-            for span in plan.copied:
-                inputs[span] = [
-                    x if x is None or x.requires_grad else x.clone() for x in inputs[span]
-                ]
+            for place in plan.copied:
+                inputs[place] = None if inputs[place] is None else inputs[place].clone()
         shapes = [x if x is None else x.shape for x in inputs[plan.function.inputs.slots[0]]]
         ctx.step = plan, tasks, plan.numbers.taken(inputs), shapes
         ctx.save_for_backward(*plan.saved.taken(inputs))

@@ -9,10 +9,10 @@ from collections.abc import Callable, Sequence
 from typing import Any, TypeAlias
 
 import torch
-from torch import Tensor
 
 from gradrail._base.devices import CPU
 from gradrail._derivative.layout import Port
+from gradrail._derivative.pullback import Pullback
 from gradrail._derivative.rules import RULES, through_a_reduction
 from gradrail._derivative.terms import Term
 from gradrail._program.entries import Entry, LeafSet, Single, split
@@ -214,43 +214,12 @@ class Reversal:
     def _through_torch(self, call: Call, flags: Flags, ons: list[Any]) -> None:
         inputs = list(dict.fromkeys(call.inputs()))
         wanted = list(filter(self._is_followed, inputs))
-        pullback = _Pullback(
-            call, inputs, wanted, [k for k, on in enumerate(ons) if on is not None]
-        )
+        pullback = Pullback(call, inputs, wanted, [k for k, on in enumerate(ons) if on is not None])
         results = [self._tape.new_value(self._tape.examples[index]) for index in wanted]
         given = [*map(self._tape.value_at, inputs), *(on for on in ons if on is not None)]
         self._tape.record(pullback, tuple(given), {}, results)
         for index, part in zip(wanted, results, strict=True):
             self._add_to_value(index, flags, part)
-
-
-class _Pullback:
-    """The backward pass of a call that has no rule here, such as a sort, which torch then derives.
-
-    It takes the call's `inputs`, and then the derivatives by its results at `positions`.
-    """
-
-    __name__ = "pullback"
-
-    def __init__(
-        self, call: Call, inputs: list[int], wanted: list[int], positions: list[int]
-    ) -> None:
-        self._call = call
-        self._inputs = inputs
-        self._wanted = wanted
-        self._positions = positions
-
-    def __call__(self, *given: Tensor) -> Any:
-        known = dict(zip(self._inputs, given, strict=False))
-
-        def forward(*varied: Tensor) -> list[Tensor]:
-            values = known | dict(zip(self._wanted, varied, strict=True))
-            results = self._call.on(values.__getitem__)
-            return [results[position] for position in self._positions]
-
-        results, pull_back = torch.func.vjp(forward, *(known[index] for index in self._wanted))[:2]
-        ons = given[len(self._inputs) :]
-        return pull_back([on.to(result.dtype) for on, result in zip(ons, results, strict=True)])
 
 
 def _fitted(part: Any, shape: torch.Size) -> Any:
