@@ -386,6 +386,16 @@ def on_host_if_shared(tensor: Tensor) -> Any:
     return tensor if is_batched(tensor) else tensor.item()
 
 
+def of_every_task(tensor: Tensor) -> list[Any]:
+    """The numbers that a 0-d CPU tensor holds for all the tasks of the enclosing vmaps."""
+    if not is_wrapped(tensor):
+        return [tensor.item()]
+    while is_wrapped(tensor):
+        tensor = _functorch.get_unwrapped(tensor)
+    with torch._C._DisableFuncTorch():
+        return tensor.detach().reshape(-1).tolist()
+
+
 def is_batched(tensor: Tensor) -> bool:
     return _functorch.is_batchedtensor(_below_grad(tensor))
 

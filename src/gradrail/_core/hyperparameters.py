@@ -15,7 +15,13 @@ from gradrail._backends.rounding import round_inward
 from gradrail._base import checks, trees
 from gradrail._base.devices import LAZY_DEVICES
 from gradrail._base.numbers import INF, Number, as_tensor, is_zero
-from gradrail._base.torch_internals import has_history, in_forward_mode, is_batched, require
+from gradrail._base.torch_internals import (
+    has_history,
+    in_forward_mode,
+    is_batched,
+    of_every_task,
+    require,
+)
 from gradrail._base.trees import Tree
 from gradrail._core.labels import Labels
 from gradrail._tensors import shards
@@ -102,10 +108,10 @@ class Hyperparameter:
             return checks.real(self.name, value, self._low, self.high)
         self._check_form(value)
         least = self._low_for(value)
-        if on_host and value.is_cpu and not is_batched(value):
-            number = checks.real(self.name, value.item(), least, self.high)
-            if not (torch.is_grad_enabled() and has_history(value)):
-                return number
+        if on_host and value.is_cpu:
+            numbers = [checks.real(self.name, x, least, self.high) for x in of_every_task(value)]
+            if not (is_batched(value) or (torch.is_grad_enabled() and has_history(value))):
+                return numbers[0]
             return as_tensor(value, device) if widens else value
         value = as_tensor(value, device)
         # Without float64, a bound such as the largest float could not even be compared with.

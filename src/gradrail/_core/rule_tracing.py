@@ -100,7 +100,8 @@ def _read(place: int, path: Path, routed: LeafSet, names: list[str], given: Give
     step = on_host_if_shared(state[rule.name]["_step"]) if own.varying else 0
     overrides = given.overrides and given.overrides.get(rule)
     shown = partial(given.leaves, routed)
-    found = own.at(step, CPU, not isinstance(step, Tensor), shown, overrides, given.known)
+    known = None if isinstance(step, Tensor) else given.known
+    found = own.at(step, CPU, True, shown, overrides, known)
     if rule.check:
         leaves = shown()
         _check(rule, leaves, state, own.masked(found, leaves))

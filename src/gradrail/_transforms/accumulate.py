@@ -225,7 +225,7 @@ class Accumulate(Stage):
         """The weight, whether to flush, and the size of the group."""
         stage = given.stages[place]
         emitted = on_host_if_shared(trees.at(given.state, path)[stage.name]["emitted_steps"])
-        size = stage._size(emitted, CPU, not isinstance(emitted, Tensor))
+        size = stage._size(emitted, CPU, True)
         return [*_weight_and_flush(given.extras, CPU, True), size]
 
     def signature(self) -> tuple[Hashable, ...]:
