@@ -36,7 +36,9 @@ def test_maml_improves_learns_its_rates_and_contains_its_faults(plot, options, l
     before, after = numbers(r"([\d.]+)%", printed)
     assert after > before
     assert re.search(r"skipped: [1-9]\d*; bad weights: \[\]", printed)
-    assert re.findall(r"'(\d).weight'", printed) == list(layers)
+    rates = dict(re.findall(r"rates of layer (\d): (.*)", printed))
+    assert [layer for layer, own in rates.items() if len(set(own.split())) == 3] == list(layers)
+    assert re.findall(r"an outer step with (\w+): [\d.]+ ms", printed) == ["gradrail", "torchopt"]
 
 
 def test_learnt_weights_single_out_the_corrupted_labels(plot):
