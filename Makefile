@@ -6,7 +6,8 @@ PYTEST := -m pytest -q --numprocesses auto --maxprocesses 4 --dist loadgroup
 # The tests that need nothing beyond the package's own requirements.
 CORE_SUITE := src --ignore src/gradrail/integrations \
 	tests/interop tests/backends tests/transforms tests/conformance \
-	tests/tensors tests/core tests/optimizers tests/test_arguments.py tests/test_layers.py
+	tests/tensors tests/core tests/derivative tests/optimizers \
+	tests/test_arguments.py tests/test_layers.py
 # The tests that start whole programs or trainers, which are slow.
 WHOLE_PROGRAMS := tests/integrations tests/test_docs.py tests/test_examples.py
 NO_PROGRAMS := $(addprefix --ignore ,$(WHOLE_PROGRAMS))
@@ -51,7 +52,7 @@ sanitize: .venv/.dev
 		tests/tensors/test_operations.py \
 		tests/optimizers/test_inputs.py tests/tensors/test_applying.py tests/tensors/test_aliasing.py \
 		tests/tensors/test_trees.py tests/interop/test_dropins.py \
-		tests/optimizers/test_meta_learning.py \
+		tests/optimizers/test_meta_learning.py tests/derivative/test_rules.py tests/derivative/test_node.py \
 		-k "not compile and not assert_stands and not python_values and not per_leaf and not foreach and not fallback and not 1e8 \
 		and not accelerator and not finite_differences and not sweep"
 

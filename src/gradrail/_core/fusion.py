@@ -1,6 +1,6 @@
-"""The chains that still have formulas of their own: on an accelerator, and as one autograd node.
+"""The chains that still have formulas of their own, on an accelerator.
 
-On the CPU any chain is a program, and this table plays no part in a step without derivatives.
+On the CPU any chain is a program, and this table plays no part.
 """
 
 from __future__ import annotations

@@ -41,8 +41,9 @@ def scale_by_learning_rate(lr: Schedulable | Tree, *, backend: str = "auto") -> 
     """Multiplies by `-lr`, so that adding the updates descends.
 
     Args:
-        lr: A number, a 0-d tensor, a schedule, or a prefix tree of those. For one leaf it may also
-            be a tensor of that leaf's shape.
+        lr: A number, a 0-d tensor, a schedule, or a prefix tree of those, which a schedule may
+            also return. For one leaf it may be a tensor of that leaf's shape. It may be negative
+            only if it requires grad.
 
     Examples:
         >>> tx = gradrail.scale_by_learning_rate({"body": 0.1, "head": 1.0})
