@@ -4,11 +4,11 @@ from __future__ import annotations
 
 import warnings
 from collections.abc import Callable
-from functools import cached_property
 from typing import Any
 
 from gradrail._backends.choice import runs_programs, runs_pure_programs
 from gradrail._base import trees
+from gradrail._base.lazy import lazy
 from gradrail._base.numbers import Flag
 from gradrail._base.torch_internals import is_eager
 from gradrail._base.trees import ReorderedError, State, Tree
@@ -39,32 +39,32 @@ class Runner:
 
     # Most chains are built only to become part of another, so the rest waits until it is needed.
 
-    @cached_property
+    @lazy
     def _stretches(self) -> Stretches:
         return Stretches(self.stage.flatten())
 
-    @cached_property
+    @lazy
     def _fused(self) -> Fused:
         return Fused(self.stage.flatten(), self.stage.paths(), self.stage.unpack)
 
-    @cached_property
+    @lazy
     def _pure(self) -> Pure:
         return Pure(self.stage.flatten(), self.stage.paths(), self.stage.unpack)
 
-    @cached_property
+    @lazy
     def _records(self) -> pairing.Records:
         return pairing.Records(self.stage)
 
-    @cached_property
+    @lazy
     def extras(self) -> set[str]:
         return {name for inner in self.stage.walk() for name in inner.extras}
 
-    @cached_property
+    @lazy
     def process_group(self) -> Any:
         groups = (inner.settings.process_group for inner in self.stage.walk())
         return next((group for group in groups if group is not None), None)
 
-    @cached_property
+    @lazy
     def _reshapes(self) -> bool:
         return any(inner.reshapes for inner in self.stage.walk())
 
