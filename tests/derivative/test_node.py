@@ -143,7 +143,7 @@ def traced(results, inputs, ons):
 
 @pytest.mark.parametrize("name", CHAINS)
 @pytest.mark.parametrize("way", [batched, in_forward_mode, sparse, traced])
-@pytest.mark.parametrize("tasks", [(), (2,)])
+@pytest.mark.parametrize("tasks", [(), pytest.param((2,), marks=pytest.mark.slow)])
 def test_as_torch_operations_the_backward_pass_is_the_same(name, way, tasks):
     lr, params, grads, ons = rate(), random(*tasks), random(*tasks), random(*tasks)
     ons = [x.detach() for x in ons]

@@ -66,6 +66,7 @@ def beside_torchs_muon(options, inplace):
     return [torch.cat([(a - b).flatten() for a, b in zip(x, start, strict=True)]) for x in results]
 
 
+@pytest.mark.slow  # the CPU multiplies torch's bf16 matrices slowly
 @pytest.mark.parametrize("options", MUON)
 def test_muon_follows_torch_as_closely_as_torchs_bf16_allows(options, inplace):
     ours, theirs = beside_torchs_muon(options, inplace)
