@@ -252,6 +252,26 @@ def test_a_detached_clip_keeps_the_derivative_of_a_clip_before_it(in_the_kernel)
     assert_close(torch.autograd.grad(clipped[0], x)[0], tensor([0.064, -0.048]))
 
 
+@pytest.mark.parametrize("outer", ["func.grad", "autograd"])
+@pytest.mark.parametrize("first", [0, 1, 2])
+def test_an_outer_derivative_reaches_what_the_inner_one_does_not_follow(outer, first):
+    def loss(lr, params, grads):
+        return sum(x.sin().sum() for x in two_steps(CHAINS["adamw"](lr), params, grads))
+
+    def total(*inputs):
+        return sum(x.square().sum() for x in optree.tree_leaves(grad(loss, first)(*inputs)))
+
+    def slopes():
+        if outer == "autograd":
+            return list(torch.autograd.grad(total(*inputs), optree.tree_leaves(inputs)))
+        return optree.tree_leaves(grad(total, (0, 1, 2))(*inputs))
+
+    inputs = rate(), random(), random()
+    found = slopes()
+    with rule_by_rule():
+        assert_close(found, slopes())
+
+
 def test_no_grad_around_torch_func_is_respected():
     lr = rate()
     slope = grad(lambda x: once(sgd(lr), x * x, False)[0].sum())

@@ -98,10 +98,15 @@ def _attached(
         return outputs
     marks = map(getattr, function.differentiable.taken(own), _REQUIRES_GRAD, _OTHERWISE)
     plan = _plan(function, tuple(marks))
-    if plan is not None:
-        step = plan, tasks, inputs, plan.reached.taken(outputs)
-        # This gives those very tensors a history.
-        apply_at_this_level(_Step, step, *plan.followed.taken(own))
+    if plan is None:
+        return outputs
+    # Copied here and not in the node, where a copy would lose its history at an outer level.
+    kept = list(inputs)
+    for place in plan.copied:
+        kept[place] = None if inputs[place] is None else inputs[place].clone()
+    step = plan, tasks, kept, plan.reached.taken(outputs)
+    # This gives those very tensors a history.
+    apply_at_this_level(_Step, step, *plan.followed.taken(own))
     return outputs
 
 
@@ -140,10 +145,6 @@ class _Step(torch.autograd.Function):
     @staticmethod
     def forward(ctx: Any, step: Any, *followed: Tensor) -> tuple[Tensor | None, ...]:
         plan, tasks, inputs, outputs = step
-        if plan.copied:
-            inputs = list(inputs)
-            for place in plan.copied:
-                inputs[place] = None if inputs[place] is None else inputs[place].clone()
         shapes = [x if x is None else x.shape for x in inputs[plan.function.inputs.slots[0]]]
         ctx.step = plan, tasks, plan.numbers.taken(inputs), shapes
         ctx.save_for_backward(*plan.saved.taken(inputs))
