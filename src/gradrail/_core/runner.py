@@ -190,11 +190,13 @@ class Runner:
 
     def _purely(self, given: Given, mode: Mode) -> Result | None:
         """A whole step into new tensors, as one autograd node."""
-        if not runs_pure_programs() or self.process_group is not None:
-            return None
-        if shards.any_in(given.params) or (
-            given.inplace and not all_have_history(trees.flatten(given.updates))
+        if (
+            not runs_pure_programs()
+            or self.process_group is not None
+            or shards.any_in(given.params)
         ):
+            return None
+        if given.inplace and not all_have_history(trees.flatten(given.updates)):
             return None
         return self._pure.run(given, mode)
 

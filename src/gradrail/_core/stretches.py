@@ -113,15 +113,14 @@ def _has_derivatives(leaves: Leaves) -> bool:
 
 def _spans_ranks(leaves: Leaves) -> bool:
     call = leaves._call
-    is_sharded = call.flat_shards is not None or any(
-        map(shards.is_dtensor, leaves._present.values())
-    )
-    return is_sharded or call.spans_ranks(len(leaves))
+    has_dtensors = any(map(shards.is_dtensor, leaves._present.values()))
+    return has_dtensors or call.flat_shards is not None or call.spans_ranks(len(leaves))
 
 
 def _mode(leaves: Leaves, ending: Ending, is_pure: bool) -> Mode:
     call, present = leaves._call, leaves._present
     overwrites = call.inplace and not (call.holds or is_pure)
+    may_write = leaves._may_overwrite() and not is_pure
     output: Output = "new"
     if (
         ending == "step"
@@ -129,9 +128,7 @@ def _mode(leaves: Leaves, ending: Ending, is_pure: bool) -> Mode:
         and not any(is_computed(leaves._flat_params()[i]) for i in present)
     ):
         output = "params"
-    elif leaves._may_overwrite() and not (
-        is_pure or leaves._must_be_spared() or leaves._grouped().copied
-    ):
+    elif may_write and not (leaves._must_be_spared() or leaves._grouped().copied):
         # What comes after an inner stretch would get the results rounded, and so round them twice.
         is_exact = ending == "update" or all(leaf.itemsize >= 4 for leaf in present.values())
         output = "updates" if is_exact else "new"

@@ -109,7 +109,7 @@ class Function:
             is_slot, index = inputs[position].is_slot, inputs[position].number or 0
             if not is_slot:
                 outputs[position] = Port(False, reversal.by_value(index))
-                program.exports.append(outputs[position].number or 0)
+                program.exports.append(outputs[position].number or 0)  # for `_pruned` to see
                 continue
             entry = reversal.by_slot(index, loaded[index])
             if entry.operation == "load" and self._are_alike(entry.detail, index, loaded[index]):
