@@ -8,7 +8,6 @@ from typing import Any
 
 from gradrail._backends.choice import runs_programs, runs_pure_programs
 from gradrail._base import trees
-from gradrail._base.lazy import lazy
 from gradrail._base.numbers import Flag
 from gradrail._base.torch_internals import is_eager
 from gradrail._base.trees import ReorderedError, State, Tree
@@ -36,37 +35,19 @@ class Runner:
 
     def __init__(self, stage: Stage) -> None:
         self.stage = stage
-
-    # Most chains are built only to become part of another, so the rest waits until it is needed.
-
-    @lazy
-    def _stretches(self) -> Stretches:
-        return Stretches(self.stage.flatten())
-
-    @lazy
-    def _fused(self) -> Fused:
-        return Fused(self.stage.flatten(), self.stage.paths(), self.stage.unpack)
-
-    @lazy
-    def _pure(self) -> Pure:
-        return Pure(self.stage.flatten(), self.stage.paths(), self.stage.unpack)
-
-    @lazy
-    def _records(self) -> pairing.Records:
-        return pairing.Records(self.stage)
-
-    @lazy
-    def extras(self) -> set[str]:
-        return {name for inner in self.stage.walk() for name in inner.extras}
-
-    @lazy
-    def process_group(self) -> Any:
-        groups = (inner.settings.process_group for inner in self.stage.walk())
-        return next((group for group in groups if group is not None), None)
-
-    @lazy
-    def _reshapes(self) -> bool:
-        return any(inner.reshapes for inner in self.stage.walk())
+        self._stretches = Stretches(stage.flatten())
+        # Most chains are built only to become part of another, so these wait for a first step.
+        self._fused: Fused | None = None
+        self._pure: Pure | None = None
+        self._records = pairing.Records(stage)
+        self.extras: set[str] = set()
+        self.process_group: Any = None
+        self._reshapes = False
+        for inner in stage.walk():
+            self.extras.update(inner.extras)
+            self._reshapes |= inner.reshapes
+            if self.process_group is None:
+                self.process_group = inner.settings.process_group
 
     def init(self, params: Tree) -> State:
         return self._records.added(*self.bare_init(params), params)
@@ -186,6 +167,8 @@ class Runner:
         # Sharded parameters can call for a collective that the updates alone do not show.
         if shards.any_in(given.params):
             mode = mode._replace(across_ranks=True)
+        if self._fused is None:
+            self._fused = Fused(self._stretches.stages, self.stage.paths(), self.stage.unpack)
         return self._fused.run(given, mode)
 
     def _purely(self, given: Given, mode: Mode) -> Result | None:
@@ -198,6 +181,8 @@ class Runner:
             return None
         if given.inplace and not all_have_history(trees.flatten(given.updates)):
             return None
+        if self._pure is None:
+            self._pure = Pure(self._stretches.stages, self.stage.paths(), self.stage.unpack)
         return self._pure.run(given, mode)
 
     def _on_a_device(
