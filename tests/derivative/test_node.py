@@ -234,6 +234,14 @@ def test_the_backward_pass_may_run_while_tensors_are_saved_elsewhere(name):
         assert_close(found, slopes())
 
 
+def test_an_update_that_no_rule_sees_is_passed_on_as_it_is(in_the_kernel):
+    grads = random()
+    updates, _ = once(gradrail.masked(sgd(0.5, 0.9), is_matrix), grads, False)
+    assert updates[1] is grads[1]
+    slopes = torch.autograd.grad(sum(x.sum() for x in updates), grads)
+    assert [x.unique().tolist() for x in slopes] == [[-0.5], [1]]
+
+
 def test_a_linear_step_saves_nothing():
     inputs = inner_loops.Inputs(SHAPES, batched=False)
     tx = sgd(0.1, 0.9, weight_decay=0.1)

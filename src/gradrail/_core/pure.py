@@ -31,7 +31,7 @@ from gradrail._core.state_map import StateMap
 from gradrail._derivative import node
 from gradrail._derivative.function import Function
 from gradrail._derivative.layout import Port
-from gradrail._program.entries import LeafSet, split
+from gradrail._program.entries import LeafSet, members, split
 from gradrail._program.program import PARAMS, UPDATES, Program, Store, UnfitError
 from gradrail._tensors import aliasing
 from gradrail._tracing.inputs import ByEntry, DeclinedError, Given
@@ -93,7 +93,8 @@ class _Variant:
         numbers = list(program.inputs)
         leaves = traced(stages, paths, link, mode)
         # Rule by rule, stages that only watch need no copy of the gradients.
-        self.is_worthwhile = mode.is_whole or leaves.entry is not program.load(UPDATES)
+        is_changed = leaves.entry is not program.load(UPDATES)
+        self.is_worthwhile = bool(link.seen) and (mode.is_whole or is_changed)
         self._leaves = leaves.leaves
         self._has_arithmetic = link.has_arithmetic
         self._is_whole = mode.is_whole
@@ -105,8 +106,13 @@ class _Variant:
         self._moments = [slot for slot in link.renewed if slot != self._result]
         self._paths = {slot: path for slot, path in enumerate(link.slots, start=2) if path}
         self._slots = [UPDATES, *([PARAMS] * link.reads_params), *self._paths]
+        # An update that no rule has seen comes back as the same tensor.
+        passing = self._leaves & ~link.seen if mode.output == "updates" else 0
+        self._passing = members(passing)
+        stores = (store._replace(leaves=store.leaves & ~passing) for store in program.stores)
+        program.stores = [store for store in stores if store.leaves]
         for old, new in link.renewed.items():
-            _fill_in(program, old, new, self._leaves if old == self._result else 0)
+            _fill_in(program, old, new, self._leaves & ~passing if old == self._result else 0)
 
         dropped = program.index_of(functools.reduce(operator.or_, link.drops, as_flag(False, CPU)))
         flags = [dropped] if mode.is_whole else [dropped, *program.exports[:2]]
@@ -181,6 +187,8 @@ class _Variant:
             news = outputs[spans[self._renewed[slot]]]
             if slot != UPDATES:
                 news = [old if new is None else new for old, new in zip(olds, news, strict=True)]
+            for index in self._passing:
+                news[index] = olds[index]
             return structure.unflatten(news)
 
         entries = outputs[self._changed] + [rebuilt(slot) for slot in self._moments]

@@ -49,6 +49,7 @@ class Link:
         renewed: The slot that takes the new tensors of each slot that is not overwritten.
         keeps: As in `Call`, the flags of the skips that have ended.
         has_arithmetic: Whether any rule does more than measure, clip and skip.
+        seen: The leaves that any rule has been given.
         watchers: The stages that have left the entries as they were, but for a pending factor.
         barriers: For a report, the stages that cannot be traced, and why. Otherwise they raise.
         across_ranks: Whether a norm would need a collective.
@@ -92,6 +93,7 @@ class Link:
         self.group_weight: Any = None
         self.has_arithmetic = False
         self.reads_params = False
+        self.seen: LeafSet = 0
         self.watchers: set[Any] = set()
         self.barriers: dict[Any, str] | None = None
         self.state_at(())

@@ -254,11 +254,12 @@ class Traced(Operations):
             self.link.keeps.append(self.keep)
             self._take(self._node("kept", self.wide(), self.link.program.single(self.keep)))
             self.keep = outer
-        self.enter(self.settings)
+        self.link.program.tape.condition = self.link.program.condition_of(self.keep)
 
     def enter(self, settings: Settings) -> None:
         """Starts a stage, whose calls are needless if the step has been skipped before it."""
         self.settings = settings
+        self.link.seen |= self.leaves
         self.link.program.tape.condition = self.link.program.condition_of(self.keep)
 
     def _apply_factor(self, per: str = "tree") -> None:
