@@ -107,12 +107,14 @@ class Hyperparameter:
         if not isinstance(value, Tensor):
             return checks.real(self.name, value, self._low, self.high)
         self._check_form(value)
-        least = self._low_for(value)
         if on_host and value.is_cpu:
-            numbers = [checks.real(self.name, x, least, self.high) for x in of_every_task(value)]
-            if not (is_batched(value) or (torch.is_grad_enabled() and has_history(value))):
-                return numbers[0]
+            for number in of_every_task(value):
+                if not self._low <= number <= self.high:
+                    checks.real(self.name, number, self._low_for(value), self.high)
+            if not ((torch.is_grad_enabled() and has_history(value)) or is_batched(value)):
+                return float(number)
             return as_tensor(value, device) if widens else value
+        least = self._low_for(value)
         value = as_tensor(value, device)
         # Without float64, a bound such as the largest float could not even be compared with.
         low, high = round_inward(least, self.high, value.dtype)

@@ -84,10 +84,13 @@ class Labels(Generic[Value]):
             f"{shown}{more}.{'' if trees.is_keyed(paths) else ' ' + hint}"
         )
 
+    def _prefixes_of(self, path: trees.Path) -> list[trees.Path]:
+        return [path[:n] for n in range(len(path)) if path[:n] in self.prefixes]
+
     def _by_prefix(self, paths: list[trees.Path], judged: dict[int, Any]) -> dict[int, Value]:
         values, used = {}, set()
         for index, path in enumerate(paths):
-            found = [path[:n] for n in range(len(path) + 1) if path[:n] in self.prefixes]
+            found = [path] if path in self.prefixes else self._prefixes_of(path)
             if found:
                 values[index] = self.prefixes[found[0]]
             elif index in judged:

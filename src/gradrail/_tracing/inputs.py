@@ -54,7 +54,8 @@ class Given:
     def leaves(self, routed: LeafSet | None = None) -> Leaves:
         """The updates, for what is said of them in Python."""
         whole = Leaves(self.updates, Call(self.params, extras=self.extras))
-        return whole if routed is None else whole._part(members(routed))
+        is_whole = routed is None or routed == (1 << len(whole)) - 1
+        return whole if is_whole else whole._part(members(routed or 0))
 
 
 class LeafValues:
@@ -125,13 +126,13 @@ class Feed:
             raise DeclinedError
         if value.is_complex() or value.layout != torch.strided:
             raise DeclinedError
-        if needs_grad(value) and not self._is_pure:
+        if not self._is_pure and needs_grad(value):
             raise DeclinedError
         return value
 
     def _by_leaf(self, values: list[Any], given: Given) -> tuple[Any, Any]:
         tensors = [self._checked(x) for x in values if type(x) is not float]
-        zeros = leaf_set(index for index, x in enumerate(values) if type(x) is float and not x)
+        zeros = leaf_set([index for index, x in enumerate(values) if type(x) is float and not x])
         if not tensors:
             return zeros, torch.tensor(values, dtype=torch.float64, device=CPU)
         if not self._is_pure:
