@@ -55,7 +55,7 @@ class Apply:
         key = next(key for key, own in self._recordings.items() if own is recording)
         traced = _Traced(place, key, recording)
         if grads.link.is_pure:
-            grads.link.checks.append(traced)
+            grads.link.reader.checks.append(traced)
         return recording.play(
             given, lambda x: grads.link.feed(partial(traced.outside, recording.place_of(x)))[0]
         )

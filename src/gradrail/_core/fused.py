@@ -23,7 +23,7 @@ from gradrail._program.program import PARAMS, UPDATES, UnfitError
 from gradrail._tensors import aliasing, shards
 from gradrail._tensors.arithmetic import wide_empty
 from gradrail._tensors.grouping import Present
-from gradrail._tracing.inputs import DeclinedError, Feed, Given
+from gradrail._tracing.inputs import DeclinedError, Given
 from gradrail._tracing.link import Link, both
 from gradrail._tracing.traced import Traced
 
@@ -61,6 +61,9 @@ class Mode(NamedTuple):
     ends_skips: bool = True
     is_pure: bool = False
 
+    def routed(self, count: int) -> LeafSet:
+        return (1 << count) - 1 if self.leaves is None else self.leaves
+
 
 @dataclasses.dataclass(slots=True, eq=False)
 class Result:
@@ -83,8 +86,8 @@ class Result:
 def traced(stages: Sequence[Stage], paths: Sequence[Path], link: Link, mode: Mode) -> Traced:
     """Traces stages and the writing of their updates. It returns those as they are at the end."""
     program = link.program
-    everything = (1 << program.count) - 1
-    leaves = Traced(link, everything if mode.leaves is None else mode.leaves, program.load(UPDATES))
+    routed = mode.routed(program.count)
+    leaves = Traced(link, routed, program.load(UPDATES))
     leaves.are_updates = True
     if mode.rounded_to:
         dtypes = dict(mode.rounded_to)
@@ -99,7 +102,7 @@ def traced(stages: Sequence[Stage], paths: Sequence[Path], link: Link, mode: Mod
     if mode.is_whole and mode.output == "updates":
         leaves.end_skip(True)
     program.tape.condition = None
-    link.require_units_if_mixed(everything if mode.leaves is None else mode.leaves)
+    link.require_units_if_mixed(routed)
     _write_updates(leaves, mode.output)
     went_ahead: Flag = True
     for keep in link.keeps:
@@ -139,21 +142,6 @@ def linked(given: Given, mode: Mode) -> Link:
     return link
 
 
-def fed(checks: list[Any], feeds: list[Feed], given: Given) -> list[Any] | None:
-    """A program's inputs for a step, or None if the step is of another form."""
-    # These go first, since a feed may make a collective that only this form of step has.
-    for check in checks:
-        if not check.holds(given):
-            return None
-    inputs: list[Any] = []
-    for feed in feeds:
-        forms, own = feed.now(given)
-        if forms != feed.forms:
-            return None
-        inputs += own
-    return inputs
-
-
 class _Variant:
     """One program, with what must hold for it to serve a step."""
 
@@ -167,8 +155,7 @@ class _Variant:
         self.is_worthwhile = mode.is_whole or link.has_arithmetic
         # Rule by rule, it also needs no copy of a leaf that the kernel cannot take as it is.
         self._may_stage = link.has_arithmetic
-        self._feeds = link.feeds
-        self._checks = link.checks
+        self._reader = link.reader
         self._slots = link.slots
         self._flat_slots = link.flat_slots
         self._renewed = link.renewed
@@ -179,14 +166,13 @@ class _Variant:
                 program.index_of(True) if x.condition is None else x.condition
                 for x in program.stores
             ]
-        routed = (1 << program.count) - 1 if mode.leaves is None else mode.leaves
         if self.is_worthwhile:
-            self._kernel = Kernel(program, routed, mode.are_constant)
+            self._kernel = Kernel(program, mode.routed(program.count), mode.are_constant)
 
     def run(self, given: Given) -> Any:
         """A `Result`, `STALE` if the step is of another form, or None."""
         try:
-            inputs = fed(self._checks, self._feeds, given)
+            inputs = self._reader.inputs(given)
             if inputs is None:
                 return STALE
             slots = [given.updates, given.params]

@@ -25,7 +25,7 @@ from gradrail._base.torch_internals import (
     undisturbed,
 )
 from gradrail._base.trees import Path, State
-from gradrail._core.fused import STALE, Fused, Mode, Result, fed, linked, traced
+from gradrail._core.fused import STALE, Fused, Mode, Result, linked, traced
 from gradrail._core.stage import Stage
 from gradrail._core.state_map import StateMap
 from gradrail._derivative import node
@@ -98,8 +98,7 @@ class _Variant:
         self._leaves = leaves.leaves
         self._has_arithmetic = link.has_arithmetic
         self._is_whole = mode.is_whole
-        self._checks = link.checks
-        self._feeds = link.feeds
+        self._reader = link.reader
         self._flat_slots = link.flat_slots
         self._renewed = link.renewed
         self._result = PARAMS if mode.output == "params" else UPDATES
@@ -133,7 +132,7 @@ class _Variant:
         if len(grads) != function.program.count or containers is None:
             return STALE
         try:
-            fed_inputs = fed(self._checks, self._feeds, given)
+            fed_inputs = self._reader.inputs(given)
             if fed_inputs is None:
                 return STALE
             fields = self._state.fields_in(containers)
@@ -210,7 +209,7 @@ def _where_present(leaves: list[Any], grads: list[Any]) -> list[Any]:
 def _inputs(link: Link, numbers: list[int], slots: list[int]) -> list[Port]:
     ports = [Port(False, index, is_a_float=True) for index in numbers]
     ports += [Port(False, field.old) for field in link.program.fields.values()]
-    forms = [form for feed in link.feeds for form in feed.forms]
+    forms = [form for feed in link.reader.feeds for form in feed.forms]
     for form, number in zip(forms, link.fed, strict=True):
         ports.append(Port(isinstance(form, ByEntry), number, is_a_float=isinstance(form, str)))
     return ports + [Port(True, slot) for slot in slots]
@@ -224,9 +223,8 @@ def _as_function(link: Link, mode: Mode, inputs: list[Port], values: list[int]) 
     program.splits_complex = program.ignores_zeros = False
     outputs = [Port(False, index) for index in values]
     outputs += [Port(True, slot) for slot in link.renewed.values()]
-    routed = (1 << program.count) - 1 if mode.leaves is None else mode.leaves
     models = {new: old for old, new in link.renewed.items()}
-    function = Function(program, routed, inputs, outputs, models)
+    function = Function(program, mode.routed(program.count), inputs, outputs, models)
     function.borrowed = sum(port.is_slot << position for position, port in enumerate(inputs))
     return function
 

@@ -184,6 +184,28 @@ class LabelCheck:
         )
 
 
+class Reader:
+    """All that a program checks and reads in Python at each step."""
+
+    def __init__(self) -> None:
+        self.checks: list[Any] = []
+        self.feeds: list[Feed] = []
+
+    def inputs(self, given: Given) -> list[Any] | None:
+        """The program's inputs for a step, or None if the step is of another form."""
+        # These go first, since a feed may make a collective that only this form of step has.
+        for check in self.checks:
+            if not check.holds(given):
+                return None
+        inputs: list[Any] = []
+        for feed in self.feeds:
+            forms, own = feed.now(given)
+            if forms != feed.forms:
+                return None
+            inputs += own
+        return inputs
+
+
 def norm_across_ranks(given: Given, p: float) -> list[Tensor]:
     """Measures once for each step, so that the ranks make the same collectives on any route.
 

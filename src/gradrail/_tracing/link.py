@@ -29,6 +29,7 @@ from gradrail._tracing.inputs import (
     Given,
     LabelCheck,
     LeafValues,
+    Reader,
     norm_across_ranks,
 )
 
@@ -84,10 +85,9 @@ class Link:
         self.flat_slots: set[int] = set()
         self.changes: dict[Entry, Flag] = {}
         self.renewed: dict[int, int] = {}
-        self.feeds: list[Feed] = []
+        self.reader = Reader()
         self.fed: list[int] = []
         self.numbers: dict[int, dict[str, Value]] = {}
-        self.checks: list[Any] = []
         self.drops: list[Flag] = []
         self.keeps: list[Flag] = []
         self.group_weight: Any = None
@@ -157,7 +157,7 @@ class Link:
         feed = Feed(read, self.program.count, is_steady, self.is_pure)
         with within_levels(self.levels):
             feed.forms, inputs = feed.now(self.given)
-        self.feeds.append(feed)
+        self.reader.feeds.append(feed)
         return list(map(self._input, feed.forms, inputs))
 
     def _input(self, form: Any, given: Any) -> Any:
@@ -189,7 +189,7 @@ class Link:
         place = self.place_of(stage), stage.labels().index(labels)
         with within_levels(self.levels):
             found = labels.of(leaves)
-            self.checks.append(LabelCheck(place, self.given, list(labels.judged(leaves))))
+            self.reader.checks.append(LabelCheck(place, self.given, list(labels.judged(leaves))))
         return found
 
     def with_units(self) -> None:
