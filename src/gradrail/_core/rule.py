@@ -131,10 +131,10 @@ class Rule(Stage):
 
     def signature(self) -> tuple[Hashable, ...]:
         own = self.arguments
-        flags = [(name, x if x in (0, 1) else None) for name, x in own.numbers.items()]
+        constants = own.numbers | dict.fromkeys(self.numbers())
         apply = self.apply.signature() if self.fuses else None
         rest = tuple(own.varying), tuple(own.masks), self._needs, self.check is None
-        return *super().signature(), apply, *rest, *flags
+        return *super().signature(), apply, *rest, *constants.items()
 
     def needs_at(self, arguments: Values) -> tuple[str, ...]:
         """What it `needs` at a step with these hyperparameters."""

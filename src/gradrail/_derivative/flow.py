@@ -6,12 +6,10 @@ from collections import defaultdict
 from collections.abc import Sequence
 
 from gradrail._derivative.layout import Port, Ports
-from gradrail._program.entries import Entry, LeafSet, reachable
+from gradrail._program.entries import CONDITIONS, Entry, LeafSet, reachable
 from gradrail._program.passes import Pass, needed
 from gradrail._program.program import Program, Reduction, Store
 from gradrail._program.tape import Call
-
-_CONDITIONS = {"lt", "le", "gt", "ge", "eq", "ne", "logical_and", "logical_or", "isfinite"}
 
 
 def in_order(program: Program) -> list[Entry | Call]:
@@ -77,7 +75,7 @@ class Sources:
     def _of_entry(self, entry: Entry) -> Ports:
         if entry.operation == "load":
             return self._slots[entry.detail]
-        if self._for_slopes and entry.operation in _CONDITIONS:
+        if self._for_slopes and entry.operation in CONDITIONS:
             return 0
         return self.of(*(x if isinstance(x, Entry) else x.value for x in entry.operands))
 

@@ -8,6 +8,9 @@ from typing import Any, NamedTuple, TypeAlias
 # A set of leaves, with the bit of each one's index.
 LeafSet: TypeAlias = int
 
+# The entrywise operations whose result is a truth value.
+CONDITIONS = "lt", "le", "gt", "ge", "eq", "ne", "logical_and", "logical_or", "isfinite"
+
 
 def leaf_set(indices: Iterable[int]) -> LeafSet:
     return sum(1 << index for index in indices)

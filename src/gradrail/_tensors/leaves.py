@@ -28,6 +28,7 @@ from gradrail._base.numbers import (
 )
 from gradrail._base.torch_internals import has_history, is_transformed, needs_grad
 from gradrail._base.trees import Tree
+from gradrail._program.entries import CONDITIONS
 from gradrail._tensors import (
     aliasing,
     arithmetic,
@@ -46,7 +47,6 @@ from gradrail._tensors.operations import Operations, Scope, checked_flag, checke
 
 _DEFAULTS = Settings()
 _IN_BULK = "add", "sub", "mul", "div", "sign", "sqrt"  # what the backends have kernels for
-_CONDITIONS = "lt", "le", "gt", "ge", "eq", "ne", "logical_and", "logical_or", "isfinite"
 
 
 class NoLeavesError(TypeError):
@@ -566,7 +566,7 @@ class Leaves(Operations):
             present = arithmetic.in_bulk(operation, wide, sources[0]._grouped(), differentiable)
         result = self._like(present)
         result._is_reshaped = broadcasts
-        result._is_a_condition = operation in _CONDITIONS
+        result._is_a_condition = operation in CONDITIONS
         return result
 
     def _operand(self, given: Any) -> Operand:
