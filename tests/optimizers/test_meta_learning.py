@@ -227,8 +227,7 @@ def test_first_order_maml_leaves_the_moments_without_a_history():
 def test_the_clip_saves_the_gradient_once_and_the_chain_three_times(batched):
     inputs = inner_loops.Inputs([(64, 64), (64,)], batched)
     assert 1 <= inputs.saved(inner_loops.our_clip) < 1.01
-    # Under vmap, the tasks share their first moments.
-    assert 2.6 < inputs.saved(inner_loops.LOOPS["step"].ours) < 3.01
+    assert 3 <= inputs.saved(inner_loops.LOOPS["step"].ours) < 3.01
 
 
 def test_over_tasks_an_accelerator_is_never_waited_for(accelerator):

@@ -54,8 +54,8 @@ def trace(rule: Any, leaves: Traced, path: Path) -> None:
         leaves.become(updates)
     if leaves.keep is not keep:
         link.drop_unless(keep, leaves.keep)
-    if since and leaves.keep is not keep:
-        link.only_if(leaves.keep, since)
+        if since:
+            link.only_if(leaves.keep, since)
     for slot, entry in moved.items():
         link.write_slot(slot, routed, entry, keep, link.overwrites)
     link.write_fields((*path, rule.name), fields, write_fields(fields, changed, False), keep)

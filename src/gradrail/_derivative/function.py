@@ -161,11 +161,11 @@ class Function:
         exports = kernel.evaluate(lists, values, tasks)
         if type(exports) is list and may_copy:
             staging = Staging(lists, exports, self.program, kernel.written, tasks is not None)
-            exports = staging.is_possible and kernel.evaluate(staging.lists, values, tasks)
+            if not staging.is_possible:
+                return None
+            exports = kernel.evaluate(staging.lists, values, tasks)
             if type(exports) is tuple:
                 staging.copy_back()
-            elif not staging.is_possible:
-                return None
         if type(exports) is not tuple:
             return False if exports is False else None
         for place, tensor in zip(self.outputs.values, exports, strict=True):

@@ -62,10 +62,10 @@ class Recording:
         """Equal to another recording's if the two differ only in the tensors from `outside`."""
 
         def outlined(part: Any) -> Any:
-            if isinstance(part, (Ref, Tensor)):
-                return type(part) is Ref, part.index if isinstance(part, Ref) else self.place_of(
-                    part
-                )
+            if isinstance(part, Ref):
+                return "value", part.index
+            if isinstance(part, Tensor):
+                return "outside", self.place_of(part)
             return repr(part) if isinstance(part, _PLAIN) else object()
 
         calls = [(x.function, mapped(outlined, (x.args, x.kwargs))) for x in self.tape.calls]
