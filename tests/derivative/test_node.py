@@ -300,6 +300,13 @@ def test_chains_of_one_form_share_their_programs(taken):
     assert taken["programs"] == 2
 
 
+@pytest.mark.parametrize("tx", [gradrail.accumulate(sgd(0.1), 2), sgd(lambda step: 0.1)])
+def test_a_program_from_the_cpu_reads_no_state_on_another_device(taken, tx):
+    for device in ("cpu", "meta"):
+        assert once(tx, torch.ones(2, device=device), False)[0].device.type == device
+    assert taken["evaluations"] == 1
+
+
 SETTING = 1.0
 
 

@@ -132,10 +132,16 @@ class _Variant:
         if len(grads) != function.program.count or containers is None:
             return STALE
         try:
+            fields = self._state.fields_in(containers)
+        except LookupError:
+            return STALE
+        # The program may come from a chain on the CPU, and its feeds read the state on the host.
+        if not all(type(x) in PLAIN_TYPES and x.is_cpu for x in fields):
+            return None
+        try:
             fed_inputs = self._reader.inputs(given)
             if fed_inputs is None:
                 return STALE
-            fields = self._state.fields_in(containers)
             taken = self._trees(given, grads, structure)
         except (DeclinedError, LookupError, TypeError):
             return None
@@ -145,7 +151,7 @@ class _Variant:
         start = len(inputs)
         for slot in self._slots:
             inputs += _where_present(taken[slot][0], grads)
-        if not _LEAF_TYPES.issuperset(map(type, [*fields, *inputs[start:]])):
+        if not _LEAF_TYPES.issuperset(map(type, inputs[start:])):
             return None
 
         # Rule by rule, a lone clip needs no copy of an odd leaf, unless it has a derivative.
