@@ -27,12 +27,12 @@ from gradrail._base.torch_internals import (
 from gradrail._base.trees import Path, State
 from gradrail._core.fused import STALE, Fused, Mode, Result, linked, traced
 from gradrail._core.stage import Stage
-from gradrail._core.state_map import StateMap
 from gradrail._derivative import node
 from gradrail._derivative.function import Function
 from gradrail._derivative.layout import Port
 from gradrail._program.entries import LeafSet, members, split
 from gradrail._program.program import PARAMS, UPDATES, Program, Store, UnfitError
+from gradrail._program.state_map import StateMap
 from gradrail._tensors import aliasing
 from gradrail._tracing.inputs import ByEntry, DeclinedError, Given
 from gradrail._tracing.link import Link

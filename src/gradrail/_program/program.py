@@ -160,6 +160,10 @@ class Program:
         self.dtypes.append(dtypes)
         return len(self.dtypes) - 1
 
+    def written(self) -> set[int]:
+        """The slots that it may write."""
+        return {store.slot for store in self.stores}
+
     def load(self, slot: int) -> Entry:
         return self.graph.entry("load", detail=slot)
 

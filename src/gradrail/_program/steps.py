@@ -40,6 +40,23 @@ class Step(NamedTuple):
     offset: int = 0
 
 
+class Translation:
+    """`steps_for` the calls of one program, each of which is translated once."""
+
+    def __init__(self, program: Program) -> None:
+        self._program = program
+        self._known: dict[int, list[Step] | None] = {}
+
+    def of(self, call: Call) -> list[Step] | None:
+        if id(call) not in self._known:
+            self._known[id(call)] = steps_for(call, self._program)
+        return self._known[id(call)]
+
+    def may_fail(self, call: Call) -> bool:
+        steps = self.of(call)
+        return steps is None or any(step.operation in ("require", "gather") for step in steps)
+
+
 def steps_for(call: Call, program: Program) -> list[Step] | None:
     """The steps that do what a call does, or None if only torch can."""
     if call.function is assert_later:

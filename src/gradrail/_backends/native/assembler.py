@@ -10,18 +10,17 @@ import torch
 
 from gradrail._backends import native
 from gradrail._backends.native.callbacks import InTorch
-from gradrail._backends.native.tiles import RENAMED, Code
-from gradrail._base.checks import COMMON_DTYPES
+from gradrail._backends.native.operands import Words
+from gradrail._backends.native.tiles import Code
 from gradrail._base.trees import Path, State, Tree
-from gradrail._program.entries import Entry, LeafSet, Single, members, reachable
+from gradrail._program.classes import RENAMED, classify
+from gradrail._program.entries import Entry, LeafSet, Single, members
 from gradrail._program.passes import Pass, schedule
-from gradrail._program.program import PARAMS, UPDATES, Program, UnfitError
-from gradrail._program.steps import TYPES, Step, steps_for
+from gradrail._program.program import Program, UnfitError
+from gradrail._program.steps import TYPES, Translation
 from gradrail._program.tape import Call
 
 _PER = {"tree": 0, "leaf": 1, "unit": 2}
-_IS_WRITTEN, _MAY_REQUIRE_GRAD = 1, 2
-_HEADER_WORDS = 20
 _MOST_SINKS = 63
 
 
@@ -36,10 +35,8 @@ class Kernel:
     def __init__(self, program: Program, leaves: LeafSet, params_are_constant: bool) -> None:
         assembler = _Assembler(program, leaves)
         self.passes = sum(isinstance(step, Pass) for step in assembler.steps)
-        self.written = {store.slot for store in program.stores}
-        roles = [_IS_WRITTEN * (slot in self.written) for slot in range(len(program.dtypes))]
-        roles[PARAMS] |= _MAY_REQUIRE_GRAD * params_are_constant
-        words, constants, keys = assembler.assembled(roles)
+        self.written = program.written()
+        words, constants, keys = assembler.assembled(params_are_constant)
         callbacks = assembler.callbacks
         self._compiled = words, constants, keys, lambda number, memory: callbacks[number](memory)
 
@@ -89,95 +86,30 @@ class _Assembler:
         self._tile_codes = {name: code for code, name in enumerate(tile_names.split())}
         self._program = program
         self._examples = program.tape.examples
-        self._words = array("q", [0] * _HEADER_WORDS)
+        self._words = Words()
+        self._put = self._words.put
         self._arena = _Arena(self._examples)
         self._unit_tables: dict[LeafSet, int] = {}
-        self._translated: dict[int, list[Step] | None] = {}
+        self._translation = Translation(program)
         self.callbacks: list[InTorch] = []
-        self.steps = schedule(program, self._may_fail)
-        self._classes, self._firsts = self._classify(leaves)
-        self._formats = [self._formats_of(index) for index in self._firsts]
+        self.steps = schedule(program, self._translation.may_fail)
+        self._classes = classify(program, self.steps, leaves)
         # All that may add a constant comes before the arena is laid out.
         self._codes = {id(x): self._codes_for(x) for x in self.steps if isinstance(x, Pass)}
         for call in [step for step in self.steps if isinstance(step, Call)]:
-            self._steps_for(call)
-
-    def _steps_for(self, call: Call) -> list[Step] | None:
-        if id(call) not in self._translated:
-            self._translated[id(call)] = steps_for(call, self._program)
-        return self._translated[id(call)]
-
-    def _may_fail(self, call: Call) -> bool:
-        steps = self._steps_for(call)
-        return steps is None or any(step.operation in ("require", "gather") for step in steps)
-
-    def _put(self, words: list[Any]) -> int:
-        self._words.extend(words)
-        return len(self._words) - len(words)
-
-    # Classes of leaves
-
-    def _sinks(self) -> list[Any]:
-        passes = [step for step in self.steps if isinstance(step, Pass)]
-        return [x for own in passes for x in [*(c.function for c in own.reductions), *own.stores]]
-
-    def _classify(self, leaves: LeafSet) -> tuple[list[int], list[int]]:
-        """Each leaf's class, and each class's first leaf."""
-        program, sinks = self._program, self._sinks()
-        sets = {sink.leaves for sink in sinks}
-        for entry in reachable(sink.entry for sink in sinks):
-            sets.update(entry.detail if entry.operation == "either" else ())
-        ways: list[list[int]] = [[] for _ in range(program.count)]
-        for number, own in enumerate(sets):
-            for index in members(own):
-                ways[index].append(number)
-        dtypes = list(zip(program.rounded_to, *program.dtypes, strict=True))
-        numbers: dict[Any, int] = {}
-        classes = [-1] * program.count
-        firsts: list[int] = []
-        for index in members(leaves):
-            classes[index] = numbers.setdefault((*ways[index], dtypes[index]), len(numbers))
-            firsts += [index] * (classes[index] == len(firsts))
-        return classes, firsts
-
-    def _formats_of(self, index: int) -> list[int]:
-        """The format of each slot that a leaf may need, and -1 for the others."""
-        slots = {UPDATES}
-        waiting: list[Entry] = []
-        for sink in [sink for sink in self._sinks() if sink.leaves >> index & 1]:
-            slots.add(getattr(sink, "slot", UPDATES))
-            waiting.append(sink.entry)
-        seen = set()
-        while waiting:
-            entry = waiting.pop()
-            operands = [x for x in entry.operands if isinstance(x, Entry)]
-            if entry.operation == "either":
-                operands = [
-                    x for x, own in zip(operands, entry.detail, strict=True) if own >> index & 1
-                ]
-            slots.add(entry.detail if entry.operation == "load" else UPDATES)
-            waiting += [x for x in operands if x not in seen]
-            seen.update(operands)
-        dtypes = [own[index] for own in self._program.dtypes]
-        return [COMMON_DTYPES.index(x) if x and k in slots else -1 for k, x in enumerate(dtypes)]
-
-    def _working(self, number: int) -> torch.dtype:
-        is_double = COMMON_DTYPES.index(torch.float64) in self._formats[number]
-        return torch.float64 if is_double else torch.float32
+            self._translation.of(call)
 
     def _codes_for(self, step: Pass) -> list[Code]:
         for call in step.reductions:
             self._program.index_of(call.function.p)
-        firsts = enumerate(self._firsts)
-        return [Code(self._program, step, index, self._working(number)) for number, index in firsts]
+        return [Code(self._program, step, own) for own in self._classes]
 
     # The whole
 
-    def assembled(self, roles: list[int]) -> tuple[bytes, bytes, tuple[Any, ...]]:
+    def assembled(self, params_are_constant: bool) -> tuple[bytes, bytes, tuple[Any, ...]]:
         """The words, the start of the arena, and the keys of the state."""
         program, arena = self._program, self._arena
-        if len(roles) > self._limits[0]:
-            raise UnfitError(f"it needs more than {self._limits[0]} tensors for each leaf")
+        leaves = self._words.put_leaves(program, self._classes, params_are_constant)
         constants = array("d")
         for index in program.constants.values():
             arena.add(index)
@@ -189,18 +121,14 @@ class _Assembler:
         containers, fields, keys = self._state()
         inputs = [word for index in program.inputs for word in self._vector(index)]
         exports = [word for index in program.exports for word in self._vector(index)]
-        rows = program.rows and [-1 if count is None else count for count in program.rows]
-        header = [program.count, len(roles), len(self._firsts), arena.size]
-        header += [arena[program.present.index], arena[program.sizes.index]]
-        header += [self._put(self._classes), self._put([x for own in self._formats for x in own])]
-        header += [self._put(roles), self._put(rows) if rows else -1]
+        header = [program.count, len(program.dtypes), len(self._classes), arena.size]
+        header += [arena[program.present.index], arena[program.sizes.index], *leaves]
         header += [len(program.containers), self._put(containers)]
         header += [len(program.fields), self._put(fields)]
         header += [len(program.inputs), self._put(inputs)]
         header += [len(program.exports), self._put(exports)]
         header += [len(steps), self._put([word for step in steps for word in step])]
-        self._words[:_HEADER_WORDS] = array("q", header)
-        return self._words.tobytes(), constants.tobytes(), keys
+        return self._words.with_header(header), constants.tobytes(), keys
 
     def _vector(self, index: int) -> list[int]:
         example = self._examples[index]
@@ -240,7 +168,7 @@ class _Assembler:
     def _call(self, call: Call) -> list[list[int]]:
         arena = self._arena
         results = [arena.add(index) for index in call.results]
-        steps = self._steps_for(call)
+        steps = self._translation.of(call)
         if steps is None:
             self.callbacks.append(InTorch(call, self._examples, arena.places))
             return [self._control("call", len(self.callbacks) - 1)]
@@ -285,7 +213,7 @@ class _Assembler:
         singles = [x for code in codes for op in code.instructions for x in op.singles]
         scopes = [x.per for x in [*singles, *(call.function for call in step.reductions)]]
         words = [int("unit" in scopes), 1 + max([-1, *(x for c in codes for x in c.accumulators)])]
-        words.append(self._put([self._code(code, number) for number, code in enumerate(codes)]))
+        words.append(self._put([self._code(code) for code in codes]))
         return self._control("pass", self._put([*words, len(step.reductions), self._put(joins)]))
 
     def _single(self, single: Single) -> list[int]:
@@ -298,7 +226,7 @@ class _Assembler:
         table = self._unit_tables[single.leaves] if single.per == "unit" else 0
         return [self._arena[single.value], _PER[single.per], table]
 
-    def _code(self, code: Code, number: int) -> int:
+    def _code(self, code: Code) -> int:
         most_slots, most_registers, most_singles = self._limits
         singles = {self._program.single(1.0): 0}
         registers: dict[Any, int] = dict(code.homes)
@@ -335,7 +263,7 @@ class _Assembler:
             is_told = sink.operation == "store" and index not in code.quiet_sinks
             sinks += [self._arena[sink.condition], sink.target if is_told else -1]
         header = [
-            int(self._working(number) == torch.float64),
+            int(code.working == torch.float64),
             len(code.instructions),
             self._put(words),
         ]

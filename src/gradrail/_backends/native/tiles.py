@@ -1,23 +1,15 @@
-"""Turns a pass into the extension's instructions on tiles of entries (csrc/tiles.inc).
-
-Leaves that take the same way through the program, in the same dtypes, are a *class* and share code.
-"""
+"""Turns a pass into the extension's instructions on tiles of entries (csrc/tiles.inc)."""
 
 from __future__ import annotations
 
 from collections import Counter
 from typing import Any, NamedTuple
 
-import torch
-
 from gradrail._base.checks import COMMON_DTYPES
-from gradrail._program.entries import Entry, Graph, Single, reachable
+from gradrail._program.classes import Class, Sink, Work
+from gradrail._program.entries import Entry, Single, reachable
 from gradrail._program.passes import Pass
 from gradrail._program.program import UPDATES, Program
-
-# A clamp differs from these only in its derivative at a tie.
-RENAMED = {"clamp_min": "maximum", "clamp_max": "minimum"}
-_REFLECTED = {"gt": "lt", "ge": "le"}
 
 
 class Instruction(NamedTuple):
@@ -34,90 +26,19 @@ class Instruction(NamedTuple):
     sinks: int = 0
 
 
-class Sink(NamedTuple):
-    """A store or a reduction. `target` is its slot, or the p of its norm."""
-
-    operation: str
-    entry: Entry
-    condition: int | None
-    target: Any
-
-
-class Code:
-    """What one pass does to the class of the leaf at `index`.
+class Code(Work):
+    """The instructions for what one pass does to one class.
 
     Attributes:
-        accumulators: For each of the pass's reductions, which accumulator has this class's share.
         homes: The entries that live in a slot's own memory, and not in scratch.
     """
 
-    def __init__(self, program: Program, step: Pass, index: int, working: torch.dtype) -> None:
-        self._program = program
-        self._index = index
-        self._working = working
-        self._graph = Graph()
+    def __init__(self, program: Program, step: Pass, own: Class) -> None:
+        super().__init__(program, step, own)
         self._one = program.single(1.0)
-        self.sinks: list[Sink] = []
-        self.accumulators: list[int] = []
-        self._collect_sinks(step)
         self.homes: dict[Entry, int] = {}
         self.quiet_sinks: set[int] = set()  # the stores that say for themselves if they wrote
         self.instructions = self._instructions()
-
-    # What this class has to compute
-
-    def _collect_sinks(self, step: Pass) -> None:
-        bit = 1 << self._index
-        reductions = [call.function for call in step.reductions]
-        own = self._specialized([x.entry for x in [*reductions, *step.stores] if x.leaves & bit])
-        for call, reduction in zip(step.reductions, reductions, strict=True):
-            if not reduction.leaves & bit:
-                self.accumulators.append(-1)
-                continue
-            sink = Sink(reduction.operation, own[reduction.entry], call.condition, reduction.p)
-            sink = next((x for x in self.sinks if x == sink._replace(condition=None)), sink)
-            if sink not in self.sinks:
-                self.sinks.append(sink)
-            self.accumulators.append(self.sinks.index(sink))
-        for store in [store for store in step.stores if store.leaves & bit]:
-            entry = own[store.entry]
-            if entry.operation == "narrow" and entry.detail == self._dtype(store.slot):
-                entry = entry.operands[0]  # the store rounds it anyway
-            if (entry.operation, entry.detail) != ("load", store.slot):
-                self.sinks.append(Sink("store", entry, store.condition, store.slot))
-
-    def _dtype(self, slot: int) -> torch.dtype:
-        return self._program.dtypes[slot][self._index]
-
-    def _specialized(self, roots: list[Entry]) -> dict[Entry, Entry]:
-        """The entries as they are for this class, without choices by leaf or needless rounding."""
-        own: dict[Entry, Entry] = {}
-        for entry in reachable(roots):
-            operands = [own[x] if isinstance(x, Entry) else x for x in entry.operands]
-            own[entry] = self._simplified(entry.operation, operands, entry.detail)
-        return own
-
-    def _simplified(self, operation: str, operands: list[Any], detail: Any) -> Entry:
-        graph = self._graph
-        if operation == "either":
-            chosen = (x for x, own in zip(operands, detail, strict=True) if own >> self._index & 1)
-            return next(chosen, graph.zero)
-        if operation == "narrow":
-            detail = self._program.rounded_to[self._index]
-            source = operands[0]
-            is_stored = source.operation == "load" and self._dtype(source.detail) == detail
-            if is_stored or detail == self._working or source.operation in ("hold", "narrow"):
-                return source
-        if operation == "mul" and graph.zero in operands:
-            return graph.zero
-        if operation == "add" and graph.zero in operands:
-            other = operands[1] if operands[0] is graph.zero else operands[0]
-            return other if isinstance(other, Entry) else graph.entry("fill", other)
-        if operation == "kept":
-            return graph.entry("where", operands[1], operands[0], graph.zero)
-        if operation in _REFLECTED:
-            return graph.entry(_REFLECTED[operation], *operands[::-1])
-        return graph.entry(RENAMED.get(operation, operation), *operands, detail=detail)
 
     # Choosing instructions
 
@@ -142,7 +63,7 @@ class Code:
             return Instruction("piece_norm", number, (entry.detail,), (p,), bit)
         if sink.operation != "store":
             return None
-        if entry is self._graph.zero:
+        if entry is self.graph.zero:
             return Instruction("piece_zero", -1, (sink.target,), (), bit)
         source = next(iter(entry.operands), None)
         if not (isinstance(source, Entry) and source.operation == "load"):
@@ -152,7 +73,7 @@ class Code:
         is_overwritten = any(
             x.operation == "store" and x.target == source.detail for x in self.sinks
         )
-        is_alike = self._dtype(source.detail) == self._dtype(sink.target)
+        is_alike = self.dtype(source.detail) == self.dtype(sink.target)
         if entry.operation == "scale" and (is_in_place or (is_alike and not is_overwritten)):
             return Instruction("piece_scale", -1, slots, entry.operands[1:], bit)
         if entry.operation != "hold" or slots != (UPDATES, UPDATES):
@@ -174,7 +95,7 @@ class Code:
                 masks[entry] |= op.sinks
         found = []
         for entry in reversed(entries):
-            if entry.operation == "load" and self._dtype(entry.detail) == self._working:
+            if entry.operation == "load" and self.dtype(entry.detail) == self.working:
                 self.homes[entry] = entry.detail
             elif masks[entry]:
                 found += self._with_fills(self._chosen(entry)._replace(sinks=masks[entry]), masks)
@@ -221,7 +142,7 @@ class Code:
             return Instruction(operation, entry, operands[:1], operands[1:])
         if operation == "fill":
             return Instruction("fill", entry, (), operands)
-        is_masked = operation == "where" and operands[2] is self._graph.zero
+        is_masked = operation == "where" and operands[2] is self.graph.zero
         if is_masked and tuple(map(type, operands[:2])) == (Single, Entry):
             return Instruction("a_if_s", entry, operands[1:2], operands[:1])
         with_single = {"add": "a_plus_s", "mul": "a_times_s", "div": "a_over_s"}.get(operation)
@@ -270,7 +191,7 @@ class Code:
                 op.operation == "store"
                 and entry in places
                 and entry not in self.homes
-                and self._dtype(slot) == self._working
+                and self.dtype(slot) == self.working
                 and len(self._conditions(found[places[entry]].sinks)) == 1
                 and not any(self._reads(x, slot) for x in [*found[places[entry] + 1 :], *last])
             )
@@ -291,4 +212,4 @@ class Code:
         return {x.condition for number, x in enumerate(self.sinks) if sinks >> number & 1}
 
     def _reads(self, op: Instruction, slot: int) -> bool:
-        return self._graph.entry("load", detail=slot) in op.registers
+        return self.graph.entry("load", detail=slot) in op.registers
