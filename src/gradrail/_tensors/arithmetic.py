@@ -9,7 +9,7 @@ import torch
 from torch import Tensor
 
 from gradrail._backends import choice
-from gradrail._backends.per_leaf import as_reals, from_reals
+from gradrail._backends.per_leaf import applied, as_reals, from_reals, root_of
 from gradrail._base.numbers import Number, as_tensor, is_zero, move
 from gradrail._base.torch_internals import base_of, needs_grad
 from gradrail._tensors import ranks, shards, sparse
@@ -197,13 +197,6 @@ def _as_operand(leaf: Tensor, value: Number, sharing: list[Any], broadcasts: boo
     return _operand_for(leaf, value, sharing)  # type: ignore[return-value]
 
 
-def applied(operation: str, tensors: list[Tensor]) -> Tensor:
-    dtype = torch.float64 if any(x.dtype == torch.float64 for x in tensors) else torch.float32
-    if operation == "where":
-        return torch.where(tensors[0] != 0, tensors[1], tensors[2])
-    return (root_of if operation == "sqrt" else getattr(torch, operation))(*tensors).to(dtype)
-
-
 def along(operation: str, leaf: Tensor, axis: int) -> Tensor:
     """The sum, mean or max of a wide leaf along an axis, which is kept with a length of 1."""
     if axis < -leaf.dim():
@@ -245,13 +238,6 @@ def map_whole(function: Callable[..., Any], trees: list[Present]) -> tuple[list[
             wide = tensor.to(working_dtype(tensor), copy=is_held)
             own[index] = shards.spread_like(wide, leaves[0])
     return results, are_several
-
-
-def root_of(tensor: Tensor) -> Tensor:
-    """The square root, with slope 0 at 0."""
-    # sqrt has an infinite slope at 0, and where() alone would pass the NaN back.
-    zero = tensor == 0
-    return torch.where(zero, 0.0, torch.where(zero, 1.0, tensor).sqrt())
 
 
 def _reals(tensor: Tensor) -> Tensor:
