@@ -4,6 +4,7 @@ import hypothesis
 import pytest
 import torch
 
+from gradrail._backends.device_kernel import DeviceKernel
 from gradrail._backends.native.assembler import Kernel
 from gradrail._core import pure
 from tests.accelerator import pretend
@@ -53,7 +54,10 @@ def accelerator(monkeypatch):
 
 @pytest.fixture
 def taken(monkeypatch):
-    """Counts the CPU kernel's "steps" in place, its "evaluations", and its new "programs"."""
+    """Counts the CPU kernel's "steps" in place, its "evaluations", and its new "programs".
+
+    It also counts the steps "on a device".
+    """
     counter = collections.Counter()
     make = Kernel.__init__
     pure._shared.cache_clear()
@@ -72,6 +76,7 @@ def taken(monkeypatch):
 
     monkeypatch.setattr(Kernel, "run", watched(Kernel.run, "steps"))
     monkeypatch.setattr(Kernel, "evaluate", watched(Kernel.evaluate, "evaluations"))
+    monkeypatch.setattr(DeviceKernel, "run", watched(DeviceKernel.run, "on a device"))
     monkeypatch.setattr(Kernel, "__init__", made)
     return counter
 

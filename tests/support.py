@@ -16,7 +16,6 @@ from torch.utils._python_dispatch import TorchDispatchMode
 
 import gradrail
 from gradrail._base import devices
-from gradrail._core import fusion
 from gradrail._core.fused import Fused
 
 ROOT = Path(__file__).parents[1]
@@ -150,10 +149,9 @@ def train(tx, params, steps, inplace=True, state=None):
 
 @contextlib.contextmanager
 def rule_by_rule():
-    """No program runs, and no fused formula: each rule takes its own torch operations."""
+    """No program runs: each rule takes its own torch operations."""
     with pytest.MonkeyPatch.context() as patch:
         patch.setattr(Fused, "run", lambda *args, **kwargs: None)
-        patch.setattr(fusion, "OPTIMIZERS", [])
         yield
 
 

@@ -231,7 +231,8 @@ ONES = [torch.ones(2, 2)]
         (ONES, chain(custom(lambda g, s: (g, {})), adam()), r"^partly.*custom \(.*fuse=True"),
         ([ONES[0].half()], gradrail.accumulate(adam(), 1), "^fused: accumulate, "),
         (ONES, torchopt.adam(), "^not fused.*not one of gradrail's"),
-        (ONES, adam(backend="foreach"), "^not fused.*backend='foreach'"),
+        (ONES, adam(backend="foreach"), "^fused: .*scale_by_learning_rate$"),
+        (ONES, adam(backend="per_leaf"), "^not fused.*backend='per_leaf'"),
         (ONES, adam(tensor(1.0).requires_grad_()), "^not fused.*lr needs its derivative"),
         (ONES, adam(ONES), "^partly fused.*lr differs by entry"),
         ([ONES[0].cfloat()], adam(), "^fused"),
@@ -244,4 +245,4 @@ def test_the_report_says_whether_it_fuses_and_why_not(taken, params, tx, report)
     assert re.search(report, found)
     params, tx = [x if x.dim() == 1 else x.clone() for x in params], chain(tx)
     tx.step(params, converted(torch.ones_like, params), tx.init(params))
-    assert bool(taken["steps"]) != found.startswith("not")
+    assert bool(taken["steps"] + taken["on a device"]) != found.startswith("not")

@@ -1,14 +1,12 @@
 """The route that CUDA takes, with real values on the CPU. The `backend` fixture runs it too."""
 
-import collections
-
 import optree
 import pytest
 import torch
 
 import gradrail
 from gradrail import adamw, chain, sgd
-from gradrail._backends.accelerator import optimizers
+from gradrail._backends.accelerator import entries, parts
 from tests.accelerator import NoWaiting, pretending
 from tests.conformance.subjects import FACTORIES, build, converted, steps, tree
 from tests.core.test_fused_optimizer import BEFORE, OPTIMIZERS, trained
@@ -29,8 +27,6 @@ from tests.support import (
 )
 
 guard, clip = gradrail.skip_nonfinite, gradrail.clip_by_global_norm
-# Adam needs torch's kernel, which takes neither `eps_root` nor scheduled decays.
-UNFUSED = ["adam", "scheduled"]
 OPTIMIZERS = {
     **OPTIMIZERS,
     "coupled": lambda: gradrail.adam(0.1, weight_decay=0.1),
@@ -41,19 +37,6 @@ OPTIMIZERS = {
     "trace of 0": lambda: chain(gradrail.trace(0.0), gradrail.scale(-0.1)),
     "rmsprop without eps": lambda: gradrail.rmsprop(eps=0.0, momentum=0.5),
 }
-
-
-@pytest.fixture
-def fused(monkeypatch):
-    """Counts the groups that were stepped."""
-    counter, step = collections.Counter(), optimizers.step
-
-    def watched(*args):
-        counter["groups"] += 1
-        step(*args)
-
-    monkeypatch.setattr(optimizers, "step", watched)
-    return counter
 
 
 def beside_float64(make, params, grads, method="step"):
@@ -86,25 +69,25 @@ def test_no_rule_makes_the_host_wait(accelerator, name, inplace, dtype):
 @pytest.mark.parametrize("method", ["step", "update"])
 @pytest.mark.parametrize("dtype", DTYPES)
 @pytest.mark.parametrize("name", OPTIMIZERS)
-def test_each_optimizer_matches_float64(fused, name, dtype, method):
+def test_each_optimizer_matches_float64(taken, name, dtype, method):
     grads = steps(dtype)
     grads[0]["weight"] = grads[2]["bias"] = None
     make = lambda: chain(guard(), clip(1.0), OPTIMIZERS[name]())  # noqa: E731
     beside_float64(make, tree(0, dtype=dtype), grads, method)
-    assert fused["groups"] == (0 if name in UNFUSED else len(grads))
+    assert taken["on a device"] == len(grads)
     with pretending():
         report = gradrail.backend_report(tree(0, dtype=dtype), make())["fusion"]
-    assert report.startswith("not fused" if name in UNFUSED else "fused: skip_nonfinite")
+    assert report.startswith("fused: skip_nonfinite")
 
 
 @pytest.mark.parametrize("method", ["step", "update"])
 @pytest.mark.parametrize("name", BEFORE)
-def test_it_fuses_behind_any_guard_and_clip(fused, name, method):
+def test_it_fuses_behind_any_guard_and_clip(taken, name, method):
     beside_float64(lambda: chain(*BEFORE[name], adamw(0.1)), tree(0), steps(bad=False), method)
-    assert fused["groups"] == 8
+    assert taken["on a device"] == 8
 
 
-def test_it_fuses_inside_accumulate_and_partition_and_when_forced(fused):
+def test_it_fuses_inside_accumulate_and_partition_and_when_forced(taken):
     def make():
         parts = {True: sgd(0.1, 0.9, backend="foreach"), False: adamw(0.1)}
         inner = chain(guard(), clip(1.0), gradrail.partition(parts, [True, False]))
@@ -112,7 +95,7 @@ def test_it_fuses_inside_accumulate_and_partition_and_when_forced(fused):
 
     params, *grads = ([x["weight"], x["bias"]] for x in (tree(0), *steps()))
     beside_float64(make, params, grads)
-    assert fused["groups"] == 16
+    assert taken["on a device"] == 8
 
 
 @pytest.mark.parametrize("dtype", DTYPES)
@@ -128,18 +111,18 @@ def test_a_run_with_bad_steps_has_the_bits_of_the_clean_one(accelerator, name, d
 
 
 @pytest.mark.parametrize(
-    ("arrange", "groups"),
+    "arrange",
     [
-        (lambda a, b: [a.double(), b.bfloat16(), torch.ones(0, 2), torch.ones(())], 3),
-        (lambda a, b: [a.T, b.reshape(1, 3, 2, 2).to(memory_format=torch.channels_last)], 1),
-        (lambda a, b: [a, b.cfloat()], 0),
+        lambda a, b: [a.double(), b.bfloat16(), torch.ones(0, 2), torch.ones(())],
+        lambda a, b: [a.T, b.reshape(1, 3, 2, 2).to(memory_format=torch.channels_last)],
+        lambda a, b: [a, b.cfloat()],
     ],
     ids=["mixed", "permuted", "complex"],
 )
-def test_any_dtypes_and_dense_layouts_step_rightly(fused, arrange, groups):
+def test_any_dtypes_and_dense_layouts_step_rightly(taken, arrange):
     params, *grads = (arrange(torch.randn(3, 4), torch.randn(12)) for _ in range(3))
     beside_float64(lambda: chain(guard(), clip(1.0), adamw(0.1)), params, grads)
-    assert fused["groups"] == 2 * groups
+    assert taken["on a device"] == 2
 
 
 @pytest.mark.parametrize("method", ["step", "update"])
@@ -169,19 +152,19 @@ def test_a_tied_parameter_steps_once_and_a_gradient_may_be_the_parameter(acceler
 
 
 def test_half_precision_is_widened_in_bounded_parts(monkeypatch):
-    monkeypatch.setattr(optimizers, "DEVICE_PIECE", 7)
-    copies, sizes = optimizers.copies, []
+    monkeypatch.setattr(parts, "MOST_WIDENED", 7)
+    copies, sizes = entries.copies, []
 
     def watched(tensors, dtype):
         sizes.append(sum(x.numel() for x in tensors))
         return copies(tensors, dtype)
 
-    monkeypatch.setattr(optimizers, "copies", watched)
+    monkeypatch.setattr(entries, "copies", watched)
     grads = steps(torch.float16)
     grads[0]["weight"] = None
     make = lambda: chain(guard(), clip(1.0), adamw(0.1))  # noqa: E731
     beside_float64(make, tree(0, dtype=torch.float16), grads)
-    assert 0 < max(sizes) < 14
+    assert 0 < max(sizes) <= 7
 
 
 @pytest.mark.parametrize("name", ["adamw", "momentum", "lion"])

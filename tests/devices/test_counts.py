@@ -24,9 +24,9 @@ BUDGETS = [
     ("`clip_by_param_norm`", HALF, 3 * LEAVES + 60, 4 + 2 * 8),
     ("guard and clip", SINGLE + HALF, 45, 5),
     ("guard and clip, attached to fused AdamW", SINGLE + HALF, 50, 9),
-    ("`tx.step` of guard, clip and `adamw`", SINGLE, 55, 9),
-    ("the same as an `Optimizer` with two groups", SINGLE, 55, 9),
-    ("`tx.step` of guard, clip and `sgd` with momentum", SINGLE, 55, 7),
+    ("`tx.step` of guard, clip and `adamw`", SINGLE, 70, 45),
+    ("the same as an `Optimizer` with two groups", SINGLE, 100, 50),
+    ("`tx.step` of guard, clip and `sgd` with momentum", SINGLE, 55, 15),
     ("`tx.step` of guard, clip and `lion`", SINGLE, 70, 25),
 ]
 

@@ -517,7 +517,7 @@ def an_accelerators_route_takes_dtensors():
 
 
 @check
-def on_an_accelerator_fsdp2_steps_in_torchs_kernel_without_a_wait():
+def on_an_accelerator_fsdp2_steps_its_shards_without_a_wait():
     def ours(model):
         return gradrail.Optimizer(model.parameters(), guarded().chain(gradrail.adamw(0.1)))
 
@@ -526,7 +526,7 @@ def on_an_accelerator_fsdp2_steps_in_torchs_kernel_without_a_wait():
         optimizer.metrics = gradrail.attach(optimizer, guarded()).metrics
         return optimizer
 
-    for make in (ours, attached):
+    for make, operation in [(ours, "_foreach_sqrt"), (attached, "_fused_adamw_")]:
         model, sharded = mlp(), fully_shard(mlp(), mesh=MESHES["line"])
         expected = fit_our_optimizer(model, make(model), range(4), False)
         with pretending():
@@ -536,7 +536,7 @@ def on_an_accelerator_fsdp2_steps_in_torchs_kernel_without_a_wait():
             )
             with Operations() as seen:
                 optimizer.step()
-        assert "_fused_adamw_" in seen.names
+        assert operation in seen.names
         assert not seen.host_reads()
 
 

@@ -6,15 +6,14 @@ operations are the ones that autograd sees. The other backends subclass it.
 
 from __future__ import annotations
 
-from collections.abc import Callable, Sequence
+from collections.abc import Callable
 from functools import partial
-from typing import Any, Literal, TypeAlias
+from typing import Literal, TypeAlias
 
 import torch
 from torch import Tensor
 
 from gradrail._backends import blocks
-from gradrail._backends.formula import Formula, Kernel
 from gradrail._backends.norm import (
     Factor,
     Norm,
@@ -151,33 +150,11 @@ class PerLeaf:
             return [function(*pair) for pair in zip(tensors, other, strict=True)]
         return [function(tensor, cast(other, tensor.dtype)) for tensor in tensors]
 
-    # Optional kernels, which do several jobs at once. None means declined, with nothing written.
-
     @classmethod
     def take_all(cls, leaves: list[Tensor], writing: bool) -> tuple[PerLeaf, bool] | None:
         """Unchecked leaves as one group, and whether autograd follows any of them.
 
-        It must decline unless each is a gradient that it serves and, if `writing`, may overwrite.
-        """
-        return None
-
-    @classmethod
-    def kernel_refusal(cls, leaf: Tensor, formula: Formula) -> str | None:
-        """Why the optimizer's kernels would decline a leaf or a formula, for `backend_report`."""
-        return cls.refusal(leaf, forced=False)
-
-    def optimizer(
-        self,
-        partners: list[list[Any] | None],
-        indices: Sequence[int],
-        formula: Formula,
-        apply: bool,
-    ) -> Kernel | None:
-        """What takes an optimizer's step with this group as its gradients, on a device.
-
-        Args:
-            partners: The unchecked parameters, first and second moments, or None where not needed.
-            indices: Each tensor's index in the tree.
+        It gives None unless each is a gradient that it serves and, if `writing`, may overwrite.
         """
         return None
 

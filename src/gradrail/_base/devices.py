@@ -22,7 +22,12 @@ def may_wait_for(tensor: torch.Tensor) -> bool:
     """Whether the host could read a value, at no worse a cost than waiting for it."""
     if is_traced() or tensor.device.type in LAZY_DEVICES or not is_readable(tensor):
         return False
-    return not (tensor.is_cuda and torch.cuda.is_current_stream_capturing())
+    return not is_capturing(tensor.device)
+
+
+def is_capturing(device: torch.device) -> bool:
+    """Whether what is sent to a device goes into a CUDA graph."""
+    return device.type == "cuda" and torch.cuda.is_current_stream_capturing()
 
 
 def has_float64(device: torch.device) -> bool:

@@ -19,6 +19,7 @@ Tree: TypeAlias = Any
 State: TypeAlias = Any
 Path: TypeAlias = tuple[Any, ...]
 
+_QUICK_LEVELS = 8
 _TOO_DEEP = (
     "the tree contains itself or is nested too deeply; remove the cycle, or flatten the tree."
 )
@@ -36,6 +37,18 @@ def flatten(tree: Tree) -> list[Any]:
         return optree.tree_leaves(tree, none_is_leaf=True)
     except RecursionError:
         raise ValueError(_TOO_DEEP) from None
+
+
+def first_tensor(tree: Tree) -> Tensor | None:
+    """One of a tree's tensors, if it has any. In most trees it is found without flattening them."""
+    node = tree
+    for _ in range(_QUICK_LEVELS):
+        if isinstance(node, Tensor):
+            return node
+        if type(node) not in (list, tuple, dict) or not node:
+            break
+        node = next(iter(node.values())) if type(node) is dict else node[0]
+    return next((leaf for leaf in flatten(tree) if isinstance(leaf, Tensor)), None)
 
 
 def structure(tree: Tree) -> optree.PyTreeSpec:

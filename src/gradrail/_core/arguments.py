@@ -15,6 +15,7 @@ from gradrail._core.hyperparameters import (
     HyperparameterTree,
     Schedulable,
     is_tree,
+    of_an_override,
     where_selected,
 )
 from gradrail._core.labels import Labels, Mask, as_bool
@@ -52,6 +53,9 @@ class Arguments:
     def _made(self, kind: type, name: str, value: Any) -> Any:
         return kind(name, value, *self._ranges.get(name, ()), is_a_rate=name == "lr")
 
+    def tree_from_a_schedule(self, name: str, tree: Any) -> HyperparameterTree:
+        return self._made(HyperparameterTree, name, tree)
+
     def tensors(self) -> dict[str, list[Tensor]]:
         """The tensors that each was given as."""
         flat = {name: trees.flatten(self.each[name].given) for name in self.varying}
@@ -79,9 +83,10 @@ class Arguments:
                 if not (name in self.per_leaf and is_tree(value)):
                     found[name] = own.checked(value, device, on_host)
                     continue
-                own = self._made(HyperparameterTree, name, value)  # a schedule has returned a tree
+                own = self.tree_from_a_schedule(name, value)
             found[name] = own.over(leaves(), step, device, on_host)
-        for name, (value, multiplies) in overrides.items() if overrides else ():
+        for name, (given, multiplies) in overrides.items() if overrides else ():
+            value = of_an_override(given)
             found[name] = product(found[name], value) if multiplies else value
         return found
 

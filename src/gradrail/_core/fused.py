@@ -1,4 +1,4 @@
-"""Some stages as programs for the CPU kernel: one for each form of step that they have met."""
+"""Some stages as programs for a kernel: one for each form of step that they have met."""
 
 from __future__ import annotations
 
@@ -9,9 +9,9 @@ from typing import Any, Literal, NamedTuple, TypeAlias
 import torch
 
 from gradrail._backends import bulk
-from gradrail._backends.native.assembler import Kernel
-from gradrail._backends.native.staging import Staging
 from gradrail._backends.norm import Factor
+from gradrail._backends.staging import Staging
+from gradrail._backends.targets import NATIVE, Target
 from gradrail._base import trees
 from gradrail._base.interrupts import uninterrupted
 from gradrail._base.numbers import Flag
@@ -44,7 +44,7 @@ class Mode(NamedTuple):
         are_constant: Whether parameters that require grad count as constants.
         leaves: Those that are routed to the stages, or None for all.
         rounded_to: For leaves that are wider than their gradients, those gradients' dtypes.
-        has_factor: Whether a factor is pending.
+        has_factor, has_skip: Whether a factor is pending, and a skip that the host cannot see.
         ends_skips: Whether a skip whose reach ends among the stages may turn into zeros.
         is_pure: Whether all the results are new tensors, with derivatives. See `Pure`.
     """
@@ -57,9 +57,11 @@ class Mode(NamedTuple):
     leaves: LeafSet | None = None
     rounded_to: tuple[tuple[int, torch.dtype], ...] = ()
     has_factor: bool = False
+    has_skip: bool = False
     across_ranks: bool = False
     ends_skips: bool = True
     is_pure: bool = False
+    target: Target = NATIVE
 
     def routed(self, count: int) -> LeafSet:
         return (1 << count) - 1 if self.leaves is None else self.leaves
@@ -96,6 +98,8 @@ def traced(stages: Sequence[Stage], paths: Sequence[Path], link: Link, mode: Mod
     if mode.has_factor:
         first, second = link.feed(lambda given: list(given.factor))
         leaves.factor = Factor(first, second, True)
+    if mode.has_skip:
+        (leaves.keep,) = link.feed(lambda given: [given.keep])
     trace_each(stages, paths, leaves)
     if link.keeps and not mode.ends_skips:
         raise UnfitError("a skip within it must leave gradients as None")
@@ -136,9 +140,9 @@ def linked(given: Given, mode: Mode) -> Link:
     link.owns_state = mode.owns_state
     if not mode.across_ranks and any(map(shards.is_dtensor, link.flat)):
         raise DeclinedError
-    if mode.is_whole:  # a backend that is asked for by name must refuse what it cannot serve
-        link.backends = ["auto"]
-        link.may_ask_ranks = mode.across_ranks
+    if mode.is_whole and mode.target.on_host:
+        link.backends = ["auto"]  # one that is asked for by name must refuse what it cannot serve
+    link.may_ask_ranks = mode.is_whole and mode.across_ranks
     return link
 
 
@@ -151,23 +155,26 @@ class _Variant:
         link = linked(given, mode)
         self._leaves = traced(stages, paths, link, mode).leaves
         program = self._program = link.program
+        target = mode.target
         # A lone clip or guard makes as few passes rule by rule, and keeps its factor pending.
-        self.is_worthwhile = mode.is_whole or link.has_arithmetic
-        # Rule by rule, it also needs no copy of a leaf that the kernel cannot take as it is.
-        self._may_stage = link.has_arithmetic
+        self.is_worthwhile = link.has_arithmetic or (mode.is_whole and not target.is_stepwise)
+        # Rule by rule, it also needs no copy of a leaf that the kernel cannot take as it is. And a
+        # backend that is asked for by name must have the chance to refuse such a leaf.
+        self._may_stage = link.has_arithmetic and not (mode.is_whole and target.is_forced)
         self._reader = link.reader
         self._slots = link.slots
         self._flat_slots = link.flat_slots
         self._renewed = link.renewed
         self._mode = mode
+        # The host cannot ask a device which of the new tensors have been written, so all are.
+        for old, new in link.renewed.items() if not target.on_host else ():
+            link.fill_in(old, new, self._leaves if old == UPDATES else 0)
         self._stores = [(x, len(program.exports) + i) for i, x in enumerate(program.stores)]
-        if link.renewed:
-            program.exports += [
-                program.index_of(True) if x.condition is None else x.condition
-                for x in program.stores
-            ]
+        for store in program.stores if link.renewed else ():
+            is_certain = store.condition is None or not target.on_host
+            program.exports.append(program.index_of(True) if is_certain else store.condition or 0)
         if self.is_worthwhile:
-            self._kernel = Kernel(program, mode.routed(program.count), mode.are_constant)
+            self._kernel = target.kernel(program, mode.routed(program.count), mode.are_constant)
 
     def run(self, given: Given) -> Any:
         """A `Result`, `STALE` if the step is of another form, or None."""
@@ -295,6 +302,7 @@ class Fused:
     def run(self, given: Given, mode: Mode) -> Result | None:
         """Takes the step or, with nothing written, returns None."""
         given.stages = self._all
+        given.target = mode.target
         overridden = given.overrides and [(x, *own) for x, own in given.overrides.items()]
         key = (mode, *overridden) if overridden else mode
         variants = self._variants.get(key, [])

@@ -66,7 +66,10 @@ class Hyperparameter:
 
     Attributes:
         varies: Whether it is a tensor or a schedule, whose value is only known at each step.
+        outliner: What a program on a device asks in place of its schedule, once one has.
     """
+
+    outliner: Any = None
 
     def __init__(
         self,
@@ -163,14 +166,14 @@ class HyperparameterTree:
             return value
 
         self.name, self.given, self.high = name, given, high
-        self._entries = Labels(given, name, entry)
+        self.entries = Labels(given, name, entry)
 
     def over(self, leaves: Leaves, step: Number, device: torch.device, on_host: bool) -> ByLeaf:
-        entries = [x for x in self._entries.prefixes.values() if isinstance(x, Hyperparameter)]
+        entries = [x for x in self.entries.prefixes.values() if isinstance(x, Hyperparameter)]
         # Widening each would cost an autograd node, and each is cast to its leaf's dtype anyway.
         known = {x: x.checked(x.unchecked(step), device, on_host, widens=False) for x in entries}
         values = {}
-        for index, entry in self._entries.of(leaves).items():
+        for index, entry in self.entries.of(leaves).items():
             if isinstance(entry, Tensor) and index in leaves._present:
                 self._check_fit(entry, leaves, index)
             values[index] = entry if isinstance(entry, Tensor) else known[entry]
@@ -183,6 +186,16 @@ class HyperparameterTree:
                 f"{self.name} for {leaves.name(index)} must be a single value, or shaped "
                 f"{tuple(leaf.shape)} and sharded like it, but has shape {tuple(entry.shape)}."
             )
+
+
+def of_an_override(value: Any) -> Any:
+    """The value that a parameter group has set. A tensor on a device comes unchecked."""
+    if isinstance(value, Hyperparameter):
+        return value.at(0, value.given.device, on_host=False)
+    if not (isinstance(value, ByLeaf) and Hyperparameter in set(map(type, value.values.values()))):
+        return value
+    checked = {x: of_an_override(x) for x in dict.fromkeys(value.values.values())}
+    return ByLeaf({index: checked[x] for index, x in value.values.items()})
 
 
 def where_selected(value: Operand, selected: dict[int, bool]) -> Operand:

@@ -7,9 +7,8 @@ from typing import Any
 
 from torch import Tensor
 
-from gradrail._backends.scalars import Fields
 from gradrail._base import checks, trees
-from gradrail._base.numbers import Flag, move
+from gradrail._base.numbers import Flag
 from gradrail._base.torch_internals import is_transformed, needs_grad
 from gradrail._base.trees import State, Tree
 from gradrail._core.declaration import declared
@@ -96,12 +95,3 @@ def following(
             news = overwrite(olds, news)
         results[name] = trees.rebuild(moments[name], list({**olds, **news}.values()))
     return results
-
-
-def counted(fields: Fields, keep: Flag, present: Flag) -> Fields:
-    """A part's fields after a step that a kernel took, unless it was skipped."""
-    keep = move(keep, fields["_step"].device)
-    following = {**fields, "_step": fields["_step"] + keep}
-    if "_counts" in fields:
-        following["_counts"] = fields["_counts"] + (keep if present is True else present & keep)
-    return following

@@ -30,8 +30,8 @@ from gradrail._core.stage import Stage
 from gradrail._derivative import node
 from gradrail._derivative.function import Function
 from gradrail._derivative.layout import Port
-from gradrail._program.entries import LeafSet, members, split
-from gradrail._program.program import PARAMS, UPDATES, Program, Store, UnfitError
+from gradrail._program.entries import members
+from gradrail._program.program import PARAMS, UPDATES, Program, UnfitError
 from gradrail._program.state_map import StateMap
 from gradrail._tensors import aliasing
 from gradrail._tracing.inputs import ByEntry, DeclinedError, Given
@@ -111,7 +111,7 @@ class _Variant:
         stores = (store._replace(leaves=store.leaves & ~passing) for store in program.stores)
         program.stores = [store for store in stores if store.leaves]
         for old, new in link.renewed.items():
-            _fill_in(program, old, new, self._leaves & ~passing if old == self._result else 0)
+            link.fill_in(old, new, self._leaves & ~passing if old == self._result else 0)
 
         dropped = program.index_of(functools.reduce(operator.or_, link.drops, as_flag(False, CPU)))
         flags = [dropped] if mode.is_whole else [dropped, *program.exports[:2]]
@@ -233,20 +233,6 @@ def _as_function(link: Link, mode: Mode, inputs: list[Port], values: list[int]) 
     function = Function(program, mode.routed(program.count), inputs, outputs, models)
     function.borrowed = sum(port.is_slot << position for position, port in enumerate(inputs))
     return function
-
-
-def _fill_in(program: Program, old: int, new: int, least: LeafSet) -> None:
-    """Adds stores for the cases in which a slot would not be written: zeros, or what was there."""
-    stores = [store for store in program.stores if store.slot == new]
-    sets = [store.leaves for store in stores]
-    otherwise = program.graph.zero if old == UPDATES else program.load(old)
-    for leaves in split(functools.reduce(operator.or_, sets, least), sets):
-        conditions: list[Any] = [store.condition for store in stores if store.leaves & leaves]
-        if not conditions:
-            program.stores.append(Store(new, leaves, otherwise, None))
-        elif not any(x is None or program.opposites.get(x, -1) in conditions for x in conditions):
-            is_written = functools.reduce(operator.or_, map(program.tape.value_at, conditions))
-            program.stores.append(Store(new, leaves, otherwise, program.opposite(is_written.index)))
 
 
 def _next_value(program: Program, field: Any) -> int:

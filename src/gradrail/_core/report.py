@@ -8,16 +8,14 @@ from typing import Any
 import torch
 
 from gradrail._backends import native
-from gradrail._backends.choice import choose, first_choice
-from gradrail._backends.formula import ADAM, Formula
-from gradrail._backends.native.assembler import Kernel
-from gradrail._backends.native.staging import dtype_in_kernel
+from gradrail._backends.choice import choose
+from gradrail._backends.staging import dtype_in_kernel
+from gradrail._backends.targets import NATIVE, Target, target_for
 from gradrail._base import trees
 from gradrail._base.devices import is_host
 from gradrail._base.torch_internals import needs_grad
 from gradrail._base.trees import Tree
 from gradrail._core.fused import Mode, traced
-from gradrail._core.fusion import match_optimizer
 from gradrail._core.rule import Rule
 from gradrail._core.runner import Runner
 from gradrail._core.series import Series
@@ -36,8 +34,8 @@ def backend_report(tree: Tree, tx: Pair | None = None) -> dict[Any, str]:
 
     Given `tx` too, the key `"fusion"` says how much of an in-place step on these parameters runs in
     one kernel, and why the rest does not. It starts with "fused", "partly fused" or "not fused".
-    On the CPU it makes a state to find that out, and a fused step also has its number of passes
-    over memory.
+    It makes a state to find that out. Unless `"foreach"` runs it, a fused step also has its number
+    of passes over memory.
 
     Examples:
         >>> report = gradrail.backend_report([torch.ones(2)], gradrail.sgd(0.1))
@@ -57,14 +55,15 @@ def backend_report(tree: Tree, tx: Pair | None = None) -> dict[Any, str]:
 
 
 def _fusion(leaves: Leaves, top: Stage) -> str:
-    refusal = _leaves_refusal(leaves) or _derivative_wanted(top)
+    runner = Runner(top)
+    # A stage that names another backend is reported as a barrier.
+    target = target_for(leaves.device, runner.backend) or target_for(leaves.device, "auto")
+    refusal = _leaves_refusal(leaves, target) or _derivative_wanted(top)
     if refusal:
         return f"not fused: {refusal}"
     stages = [stage for stage in top.walk() if not isinstance(stage, Series)]
     try:
-        barriers, passes = (
-            _on_host(leaves, top) if is_host(leaves.device) else _on_device(leaves, top)
-        )
+        barriers, passes = _surveyed(leaves, runner, target or NATIVE)
     except UnfitError as error:
         return f"not fused: {error}"
     except DeclinedError:
@@ -81,16 +80,16 @@ def _fusion(leaves: Leaves, top: Stage) -> str:
     return f"fused: {_names(fused)}" + (f"; {passes} pass{'es' * (passes != 1)}" if passes else "")
 
 
-def _on_host(leaves: Leaves, top: Stage) -> tuple[dict[Stage, str], int]:
+def _surveyed(leaves: Leaves, runner: Runner, target: Target) -> tuple[dict[Stage, str], int]:
     """Why each stage that breaks the chain does, and the passes if none does."""
-    runner = Runner(top)
+    top = runner.stage
     params = leaves._as_tree()
     with warnings.catch_warnings(), torch.no_grad():
         warnings.simplefilter("ignore")
         state = runner.init(params)
     grads = trees.rebuild(params, [x if x is None else x.detach() for x in trees.flatten(params)])
     extras = dict.fromkeys(runner.extras, 1.0) | {"flush": False}
-    given = Given(grads, params, state, extras, None, {}, stages=list(top.walk()))
+    given = Given(grads, params, state, extras, None, {}, stages=list(top.walk()), target=target)
 
     def survey(across_ranks: bool) -> Link:
         link = Link(given, True, across_ranks)
@@ -107,37 +106,23 @@ def _on_host(leaves: Leaves, top: Stage) -> tuple[dict[Stage, str], int]:
         }
     if link.barriers:
         return link.barriers, 0
-    return {}, Kernel(link.program, (1 << len(leaves)) - 1, True).passes
+    kernel = target.kernel(link.program, (1 << len(leaves)) - 1, True)
+    return {}, 0 if target.is_stepwise else kernel.passes
 
 
-def _on_device(leaves: Leaves, top: Stage) -> tuple[dict[Stage, str], int]:
-    reasons: dict[Stage, str | None] = {}
-    is_narrow = any(leaf.itemsize < 4 for _, leaf in leaves.items())
-    for series in [top, *(x for x in top.walk() if isinstance(x, Series))]:
-        optimizer = match_optimizer(series.flatten())
-        if optimizer is None or optimizer.rules[-1] in reasons:
-            continue
-        rules = top.flatten() if series is top and optimizer.covers_all else optimizer.rules
-        refusal = next(filter(None, (_device_refusal(x, leaves) for x in rules)), None)
-        if series is not top and is_narrow:
-            refusal = "inside another transformation, half precision would be rounded twice"
-        reasons |= dict.fromkeys(rules, refusal)
-    found = {x: reasons.get(x, "no kernel runs it at this place in a chain") for x in top.walk()}
-    return {stage: reason for stage, reason in found.items() if reason}, 0
-
-
-def _leaves_refusal(leaves: Leaves) -> str | None:
+def _leaves_refusal(leaves: Leaves, target: Target | None) -> str | None:
     for index, whole in leaves.items():
         leaf = shards.local(whole)
-        if is_host(leaf.device):
-            refusal = native.MISSING or (None if dtype_in_kernel(leaf) else choose(leaf)[1])
-        else:
-            refusal = first_choice("foreach").kernel_refusal(leaf, Formula(0))
-            if refusal is None and first_choice("foreach").prepare(leaf) is not leaf:
-                refusal = "its entries are not adjacent in memory"
-        if refusal is None and aliasing.is_unwritable(leaf):
+        refusal = None
+        if target is None:
+            refusal = (is_host(leaf.device) and native.MISSING) or choose(leaf)[1]
+        elif leaf.device != target.device:
+            refusal = f"it is not on {target.device}, as others are"
+        elif dtype_in_kernel(leaf, target.device) is None:
+            refusal = choose(leaf)[1]
+        elif aliasing.is_unwritable(leaf):
             refusal = "it cannot be overwritten"
-        if refusal is None and not whole.is_leaf:
+        elif not whole.is_leaf:
             refusal = "it has autograd history"
         if refusal:
             return f"no kernel takes {leaves.name(index)}, since {refusal}"
@@ -150,19 +135,6 @@ def _derivative_wanted(top: Stage) -> str | None:
             if any(map(needs_grad, tensors)):
                 return f"{name} needs its derivative"
     return None
-
-
-def _device_refusal(rule: Any, leaves: Leaves) -> str | None:
-    backend = first_choice("foreach")
-    if rule.settings.backend not in ("auto", backend.name):
-        return f"backend={rule.settings.backend!r}"
-    for name, tensors in rule.arguments.tensors().items():
-        if any(tensor.dim() for tensor in tensors):
-            return f"{name} differs by entry"
-    given = {name: own.given for name, own in rule.hyperparameters.items()}
-    formula = Formula(ADAM, **given) if rule.name == "scale_by_adam" else Formula(0)
-    refusals = (backend.kernel_refusal(shards.local(x), formula) for _, x in leaves.items())
-    return next(refusals, None)
 
 
 def _names(stages: list[Stage]) -> str:

@@ -68,6 +68,8 @@ class Rule(Stage):
             With `fuse` there is no need for it.
     """
 
+    waits = False  # whether it reads a value on a device, which no program there can
+
     def __init__(
         self,
         init: Callable[[Leaves], Values],

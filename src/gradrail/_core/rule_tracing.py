@@ -6,15 +6,16 @@ from functools import partial
 from typing import Any
 
 import numpy as np
+import torch
 from torch import Tensor
 
 from gradrail._backends.scalars import read_fields, write_fields
+from gradrail._backends.targets import Target
 from gradrail._base import trees
 from gradrail._base.devices import CPU
 from gradrail._base.numbers import as_flag, as_tensor, detached, is_zero
-from gradrail._base.torch_internals import on_host_if_shared
 from gradrail._base.trees import Path
-from gradrail._core import declaration
+from gradrail._core import declaration, device_arguments
 from gradrail._core.applying import Inner
 from gradrail._core.stage import trace_each
 from gradrail._program.entries import Entry, LeafSet, leaf_set
@@ -35,7 +36,7 @@ def trace(rule: Any, leaves: Traced, path: Path) -> None:
     }
     values = declaration.as_known(state, fields)
     values |= {name: leaves.like(link.program.load(slot)) for name, slot in slots.items()}
-    arguments = _hyperparameters(rule, leaves, path)
+    arguments = _hyperparameters(rule, leaves, path, values)
     for name in rule.needs_at(arguments):
         arguments[name] = _needed(name, leaves)
     if not rule.settings.python_numbers:
@@ -65,6 +66,8 @@ def _require_fusible(rule: Any, state: Any, leaves: Traced) -> None:
     if not rule.fuses:
         raise UnfitError("it does not have fuse=True")
     leaves.link.require_backend(rule.settings.backend)
+    if rule.waits and not leaves.link.target.on_host:
+        raise UnfitError("it waits for the device")
     if declaration.declared(state, "any_shape"):
         raise UnfitError("its state has other shapes than the parameters")
     for name, tensors in rule.arguments.tensors().items():
@@ -72,15 +75,23 @@ def _require_fusible(rule: Any, state: Any, leaves: Traced) -> None:
             raise UnfitError(f"{name} differs by entry")
 
 
-def _hyperparameters(rule: Any, leaves: Traced, path: Path) -> dict[str, Any]:
+def _hyperparameters(
+    rule: Any, leaves: Traced, path: Path, state: dict[str, Any]
+) -> dict[str, Any]:
     """The numbers as they are, and stand-ins for whatever may change from step to step."""
     link, own, routed = leaves.link, rule.arguments, leaves.leaves
     overridden = (link.given.overrides or {}).get(rule, ())
     names = list(dict.fromkeys([*own.varying, *overridden]))
     read = partial(_read, link.place_of(rule), path, routed, names)
     found = own.numbers | link.numbers.get(link.place_of(rule), {})
+    # A user's check is given real values. Ours can be part of the program.
+    if not link.target.on_host and (rule.is_built_in() or not rule.check):
+        if names:
+            found |= device_arguments.traced(rule, leaves, path, names, state["_step"])
+        if rule.check:
+            rule.check(link.given.leaves(routed), state, **found)
     # A pure program also serves other rules like this one, which it must check too.
-    if names or (rule.check and link.is_pure):
+    elif names or (rule.check and link.is_pure):
         is_steady = not (own.varying or link.is_pure)
         for name, value in zip(names, link.feed(read, is_steady), strict=True):
             found[name] = leaves.like(value) if isinstance(value, Entry) else value
@@ -97,23 +108,23 @@ def _read(place: int, path: Path, routed: LeafSet, names: list[str], given: Give
     rule = given.stages[place]
     own = rule.arguments
     state = trees.at(given.state, path)
-    step = on_host_if_shared(state[rule.name]["_step"]) if own.varying else 0
+    step = given.count(state[rule.name]["_step"]) if own.varying else 0
     overrides = given.overrides and given.overrides.get(rule)
     shown = partial(given.leaves, routed)
     known = None if isinstance(step, Tensor) else given.known
-    found = own.at(step, CPU, True, shown, overrides, known)
+    found = own.at(step, given.target.device, given.target.on_host, shown, overrides, known)
     if rule.check:
         leaves = shown()
-        _check(rule, leaves, state, own.masked(found, leaves))
+        _check(rule, leaves, state, own.masked(found, leaves), given.target)
     return [found[name] for name in names]
 
 
-def _check(rule: Any, leaves: Any, state: Any, arguments: dict[str, Any]) -> None:
+def _check(rule: Any, leaves: Any, state: Any, arguments: dict[str, Any], target: Target) -> None:
     fields = state[rule.name]
-    if rule.settings.python_numbers:
+    if not rule.settings.python_numbers:
+        arguments = {name: _as_tensor(value, target.device) for name, value in arguments.items()}
+    elif target.on_host:
         fields = read_fields(fields)
-    else:
-        arguments = {name: _as_tensor(value) for name, value in arguments.items()}
     rule.check(leaves, declaration.as_known(state, fields), **arguments)
 
 
@@ -144,9 +155,9 @@ def _needed(name: str, leaves: Traced) -> Any:
     return link.feed(read)[0]
 
 
-def _as_tensor(value: Any) -> Any:
+def _as_tensor(value: Any, device: torch.device = CPU) -> Any:
     if isinstance(value, (int, float)):
-        return as_flag(value, CPU) if isinstance(value, bool) else as_tensor(value, CPU)
+        return as_flag(value, device) if isinstance(value, bool) else as_tensor(value, device)
     return value
 
 

@@ -3,10 +3,13 @@
 from __future__ import annotations
 
 import warnings
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from typing import Any
 
-from gradrail._backends.choice import runs_programs, runs_pure_programs
+from torch.compiler import is_compiling
+
+from gradrail._backends.choice import runs_pure_programs
+from gradrail._backends.targets import NATIVE, target_for
 from gradrail._base import trees
 from gradrail._base.numbers import Flag
 from gradrail._base.torch_internals import is_eager
@@ -19,7 +22,7 @@ from gradrail._core.stretches import Stretches
 from gradrail._program.entries import LeafSet
 from gradrail._tensors import shards
 from gradrail._tensors.applying import Target
-from gradrail._tensors.call import Call, Notes, Overrides
+from gradrail._tensors.call import Call, Notes
 from gradrail._tensors.leaves import Leaves
 from gradrail._tracing.inputs import Given
 
@@ -43,9 +46,12 @@ class Runner:
         self.extras: set[str] = set()
         self.process_group: Any = None
         self._reshapes = False
+        self.backend = "auto"  # or else the first that a stage names
         for inner in stage.walk():
             self.extras.update(inner.extras)
             self._reshapes |= inner.reshapes
+            if self.backend == "auto":
+                self.backend = inner.settings.backend
             if self.process_group is None:
                 self.process_group = inner.settings.process_group
 
@@ -120,9 +126,6 @@ class Runner:
         if done:
             return done.tree, done.state
         states = self.stage.unpack(state)
-        if inplace and self._on_a_device(updates, params, states, False, None) is not None:
-            return updates, self.stage.pack(states)
-
         call = Call(params, inplace, extras)
         call.known = given.known if is_eager() else None
         leaves = Leaves(updates, call)
@@ -146,24 +149,26 @@ class Runner:
         call.known = given.known if is_eager() else None
         return self.checked_step(grads, states, call)
 
-    def quick_step(self, given: Given, owns_state: bool) -> tuple[State, Flag] | None:
+    def quick_step(self, given: Given, owns_state: bool) -> tuple[State, Sequence[Flag]] | None:
         """A whole step in place, on trees that only a kernel checks, if one takes it.
 
-        Returns the next state, and whether the step was applied. With `owns_state`, that state may
-        be the given one, with new values.
+        Returns the next state, and flags that all hold if the step was applied. With `owns_state`,
+        that state may be the given one, with new values.
         """
         if given.extras:
             self._check_extras(given.extras)
         done = self._in_one_program(given, _OWNERS_STEP if owns_state else _STEP)
-        if done:
-            return done.state, bool(done.exports[0] and done.exports[1])
-        states = self.stage.unpack(given.state)
-        kept = self._on_a_device(given.updates, given.params, states, True, given.overrides)
-        return None if kept is None else (self.stage.pack(states), kept)
+        return (done.state, done.exports[:2]) if done else None
 
     def _in_one_program(self, given: Given, mode: Mode) -> Result | None:
-        if not runs_programs() or self.process_group is not None:
+        if is_compiling() or self.process_group is not None:
             return None
+        first = trees.first_tensor(given.updates)
+        target = None if first is None else target_for(first.device, self.backend)
+        if target is None:
+            return None
+        if target is not NATIVE:
+            mode = mode._replace(target=target)
         # Sharded parameters can call for a collective that the updates alone do not show.
         if shards.any_in(given.params):
             mode = mode._replace(across_ranks=True)
@@ -184,19 +189,6 @@ class Runner:
         if self._pure is None:
             self._pure = Pure(self._stretches.stages, self.stage.paths(), self.stage.unpack)
         return self._pure.run(given, mode)
-
-    def _on_a_device(
-        self,
-        grads: Tree,
-        params: Tree,
-        states: list[State],
-        apply: bool,
-        overrides: Overrides | None,
-    ) -> Flag | None:
-        whole = self._stretches.matcher.matches().whole
-        if whole is None or shards.any_in(params):
-            return None
-        return whole.on_trees(grads, params, states, apply, overrides)
 
     def checked_step(self, grads: Tree, states: list[State], call: Call) -> tuple[Tree, State]:
         """Any step, from the unpacked states."""

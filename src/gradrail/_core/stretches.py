@@ -8,11 +8,11 @@ import torch
 from torch import Tensor
 
 from gradrail._backends.choice import runs_pure_programs
+from gradrail._backends.targets import NATIVE, Target, target_for
 from gradrail._base.devices import is_host
-from gradrail._base.torch_internals import is_computed, on_host_if_shared
+from gradrail._base.torch_internals import allows_custom_backward, is_computed, on_host_if_shared
 from gradrail._base.trees import State
 from gradrail._core.fused import Fused, Mode, Output, Result
-from gradrail._core.fusion import Matcher
 from gradrail._core.pure import Pure, all_have_history
 from gradrail._core.stage import Planned, Stage
 from gradrail._program.entries import leaf_set, members
@@ -30,7 +30,6 @@ class Stretches:
 
     def __init__(self, stages: list[Stage]) -> None:
         self.stages = stages
-        self.matcher = Matcher(stages)
         self._fused: dict[tuple[int, int, bool], Fused] = {}
         # The stages from here on are known to be as quick rule by rule.
         self._worth_trying_until = len(stages)
@@ -45,20 +44,20 @@ class Stretches:
     ) -> list[State]:
         """The next states of the stages from `start` on."""
         following: list[State] = []
-        listed = self.matcher.matches().optimizer
         worth_trying_from = start
         while (position := start + len(following)) < len(planned):
             done = None
-            if position >= worth_trying_from and _may_fuse(leaves):
-                done, worth_trying_from = self._fuse(position, planned, leaves, states, ending)
-            if listed and not done and position == len(planned) - len(listed.rules):
-                done = listed.on_device(leaves, states[position:], ending)
+            target = position >= worth_trying_from and _target(leaves, self.stages[position])
+            if target:
+                fusing = position, target, planned, leaves, states, ending
+                done, worth_trying_from = self._fuse(*fusing)
             following += done or [planned[position].run(leaves)]
         return following
 
     def _fuse(
         self,
         start: int,
+        target: Target,
         planned: list[Planned],
         leaves: Leaves,
         states: list[State],
@@ -78,8 +77,8 @@ class Stretches:
             # A kernel writes only once nothing in it can fail, so its own holds do not count.
             own_holds = sum(each.holds for each in planned[start:stop])
             call.holds -= own_holds
-            mode = _mode(leaves, ending if stop == len(planned) else "inner", is_pure)
-            result = fused.run(_given(leaves, states[start:stop]), mode)
+            mode = _mode(leaves, ending if stop == len(planned) else "inner", is_pure, target)
+            result = fused.run(_given(leaves, states[start:stop], target), mode)
             if result:
                 _take(result, leaves, mode.output)
                 return result.state, stop
@@ -95,16 +94,23 @@ class Stretches:
         return None, start + 1
 
 
-def _may_fuse(leaves: Leaves) -> bool:
-    call, backend = leaves._call, leaves._settings.backend
-    if not runs_pure_programs(backend) or not leaves._present or leaves._keep is not True:
-        return False
+def _target(leaves: Leaves, stage: Stage) -> Target | None:
+    """What would run a stretch that starts at a stage, if anything would."""
+    if not allows_custom_backward() or not leaves._present or leaves._keep is False:
+        return None
     if len(leaves._routed()) * MOST_PARTS < len(leaves):
-        return False
-    if not _has_derivatives(leaves):
-        return leaves._grouped().on_host
+        return None
+    call, grouping = leaves._call, leaves._grouped()
+    has_derivatives = _has_derivatives(leaves)
+    target = NATIVE if has_derivatives else target_for(grouping.device, stage.settings.backend)
+    if target is not NATIVE:
+        return target
+    if not runs_pure_programs(leaves._settings.backend) or leaves._keep is not True:
+        return None
+    if not has_derivatives:
+        return NATIVE if grouping.on_host else None
     may_be_new = not call.inplace or all_have_history(leaves._present.values())
-    return may_be_new and is_host(leaves._grouped().device) and not _spans_ranks(leaves)
+    return NATIVE if may_be_new and is_host(grouping.device) and not _spans_ranks(leaves) else None
 
 
 def _has_derivatives(leaves: Leaves) -> bool:
@@ -117,7 +123,7 @@ def _spans_ranks(leaves: Leaves) -> bool:
     return has_dtensors or call.flat_shards is not None or call.spans_ranks(len(leaves))
 
 
-def _mode(leaves: Leaves, ending: Ending, is_pure: bool) -> Mode:
+def _mode(leaves: Leaves, ending: Ending, is_pure: bool, target: Target) -> Mode:
     call, present = leaves._call, leaves._present
     overwrites = call.inplace and not (call.holds or is_pure)
     may_write = leaves._may_overwrite() and not is_pure
@@ -140,23 +146,28 @@ def _mode(leaves: Leaves, ending: Ending, is_pure: bool) -> Mode:
         leaves=None if leaves._positions is None else leaf_set(leaves._positions),
         rounded_to=tuple((index, x.dtype.to_real()) for index, x in leaves._originals.items()),
         has_factor=leaves._factor is not None,
+        has_skip=leaves._keep is not True,
         across_ranks=_spans_ranks(leaves),
         ends_skips=not call.skips_as_none,
         is_pure=is_pure,
+        target=target,
     )
 
 
-def _given(leaves: Leaves, states: list[State]) -> Given:
+def _given(leaves: Leaves, states: list[State], target: Target) -> Given:
     call, factor = leaves._call, leaves._factor
     halves: list[Any] = [] if factor is None else [factor.first, factor.second]
-    halves = [on_host_if_shared(x) if isinstance(x, Tensor) else x for x in halves]
+    if target.on_host:
+        halves = [on_host_if_shared(x) if isinstance(x, Tensor) else x for x in halves]
     known = {} if call.known is None else call.known
     extras = (
         call.extras if call.group_weight is None else {**call.extras, "weight": call.group_weight}
     )
-    return Given(
-        leaves._as_tree(), call.params, states, extras, call.overrides, known, call.inplace, halves
-    )
+    given = Given(leaves._as_tree(), call.params, states, extras, call.overrides, known)
+    given.inplace = call.inplace
+    given.factor = halves
+    given.keep = leaves._keep
+    return given
 
 
 def _take(result: Result, leaves: Leaves, output: Output) -> None:
@@ -173,4 +184,5 @@ def _take(result: Result, leaves: Leaves, output: Output) -> None:
         leaves._swap({})
     elif result.news is not None and keep is not False:
         leaves._become(leaves._like(result.news))
-    leaves.keep_if_(keep)
+    if keep is not leaves._keep:
+        leaves.keep_if_(keep)

@@ -10,7 +10,7 @@ from typing import Any
 import torch
 
 from gradrail._backends.native.assembler import Kernel
-from gradrail._backends.native.staging import Staging
+from gradrail._backends.staging import Staging
 from gradrail._base.torch_internals import undisturbed
 from gradrail._derivative import flow
 from gradrail._derivative.flow import Sources

@@ -14,10 +14,9 @@ import torch
 from torch import Tensor
 from torch.optim import SGD, Adagrad, Adam, Optimizer
 
-from gradrail._backends.formula import for_fused_kernels
 from gradrail._backends.norm import Factor
 from gradrail._base.devices import is_accelerator
-from gradrail._base.numbers import Flag, as_tensor, negate
+from gradrail._base.numbers import Flag, as_tensor, move, negate
 from gradrail._base.torch_internals import is_eager
 from gradrail._tensors.leaves import Leaves
 
@@ -99,7 +98,18 @@ def hand_over(optimizer: Optimizer, leaves: Leaves) -> dict[str, Any]:
     # The kernel would leave a first momentum uninitialised if it skipped.
     for _, param in _lacking_momentum(optimizer):
         optimizer.state[param]["momentum_buffer"] = torch.zeros_like(param)
-    attributes = for_fused_kernels(leaves._factor, leaves._keep, leaves.device)
+    attributes = _for_fused_kernels(leaves._factor, leaves._keep, leaves.device)
     leaves._call.keeps.append(leaves._keep)
     leaves._factor, leaves._keep = None, True
     return attributes
+
+
+def _for_fused_kernels(
+    factor: Factor | None, keep: Flag, device: torch.device
+) -> dict[str, Tensor | None]:
+    """Both must be float32. The kernels divide by the one, and skip if the other is exactly 1."""
+    scale = None if factor is None else as_tensor(factor.value, device).reciprocal().float()
+    return {
+        "grad_scale": scale,
+        "found_inf": move(~keep, device).float() if isinstance(keep, Tensor) else None,
+    }

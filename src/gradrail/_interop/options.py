@@ -14,7 +14,7 @@ from gradrail._base.checks import LARGEST
 from gradrail._base.devices import is_host
 from gradrail._base.numbers import Number, is_zero, maximum, where
 from gradrail._core.foreign import Foreign
-from gradrail._core.hyperparameters import Hyperparameter
+from gradrail._core.hyperparameters import Hyperparameter, of_an_override
 from gradrail._core.rule import Rule
 from gradrail._core.series import Chain
 from gradrail._core.stage import Stage
@@ -158,7 +158,7 @@ class Options:
             else:
                 values = [_by_group(key, given, groups, params)] * len(option.targets)
             if option.last_factor and isinstance(values[0], ByLeaf):
-                values[0], shares = _as_shares(values[0])
+                values[0], shares = _as_shares(of_an_override(values[0]))
                 found[option.last_factor[0]] = {option.last_factor[1]: (shares, True)}
             defaults = option.default if key == "betas" else [option.default] * len(values)
             for (rule, name), value, default in zip(option.targets, values, defaults, strict=True):
@@ -274,12 +274,11 @@ def _read_number(key: str, value: Any, high: float = LARGEST) -> float:
     return checks.real(f"a parameter group's {key}", number, 0, high)
 
 
-def _rate(key: str, value: Any) -> Number:
+def _rate(key: str, value: Any) -> Any:
     """One on a device stays there, so that a scheduler can change it under a CUDA graph."""
     if not isinstance(value, Tensor) or is_host(value.device):
         return _read_number(key, value)
-    rate = Hyperparameter(f"a parameter group's {key}", value.detach().squeeze(), 0, LARGEST)
-    return rate.at(0, value.device, on_host=False)
+    return Hyperparameter(f"a parameter group's {key}", value.detach().squeeze(), 0, LARGEST)
 
 
 def _by_group(key: str, given: list[Any], groups: Groups, params: list[Tensor]) -> Operand:

@@ -84,7 +84,7 @@ class Stepper(Holder):
             if done:
                 if done[0] is not given.state:
                     self.fixed.become(done[0])
-                self.keeps = [done[1]]
+                self.keeps = list(done[1])
         return done is not None
 
     def screen(self, groups: Groups, extras: dict[str, Any], scaling: Scaling) -> bool:

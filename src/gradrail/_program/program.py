@@ -36,6 +36,7 @@ class Reduction(NamedTuple):
     Attributes:
         operation: `"sum"`, `"max"`, `"outside"` for whether a `hold` changes any entry, or
             `"norm"`, whose results are the magnitude and the total.
+        is_plain: Whether a norm is known to stay in range, so that its value is its one result.
     """
 
     operation: str
@@ -43,6 +44,7 @@ class Reduction(NamedTuple):
     leaves: LeafSet
     entry: Entry
     p: float = 2.0
+    is_plain: bool = False
 
 
 class Store(NamedTuple):
@@ -72,12 +74,14 @@ class Program:
     """What tracing fills in, and a target runs.
 
     Attributes:
+        device: Where its leaves and fields are. Its examples and constants are on the CPU.
         dtypes: For each slot, the dtype of each leaf's tensor in it.
         rounded_to: The dtype of each leaf's gradient, although its slot may be wider.
         rows: How many units each leaf has, or None where that is unknown, if it matters.
         containers: By its path, the length of each container of the state that is read.
         constants: The values whose examples are what they always hold.
         inputs: Those that are given at each step.
+        on_device: The inputs that are tensors on the `device`, which the host may not read.
         present, sizes: The vectors that say whether each leaf has a gradient, and of what size.
         exports: The values that are handed back after each step.
         splits_complex: Whether it is right on complex entries that are given as pairs of reals.
@@ -86,7 +90,8 @@ class Program:
         opposites: For some flags, the flag that is known to hold exactly when they do not.
     """
 
-    def __init__(self, dtypes: list[Any]) -> None:
+    def __init__(self, dtypes: list[Any], device: torch.device = CPU) -> None:
+        self.device = device
         self.count = len(dtypes)
         self.tape = Tape()
         self.graph = Graph()
@@ -97,6 +102,7 @@ class Program:
         self.fields: dict[Path, Field] = {}
         self.constants: dict[Any, int] = {}
         self.inputs: list[int] = []
+        self.on_device: set[int] = set()
         self.present = self._vector(torch.bool)
         self.sizes = self._vector(torch.float64)
         self.stores: list[Store] = []
@@ -177,7 +183,7 @@ class Program:
     def reduce(self, reduction: Reduction) -> list[Value]:
         shape = self.length_of(reduction.per, reduction.leaves)
         example = torch.ones(shape, dtype=torch.float64, device=CPU)
-        count = 2 if reduction.operation == "norm" else 1
+        count = 2 if reduction.operation == "norm" and not reduction.is_plain else 1
         results = [self.tape.new_value(example) for _ in range(count)]
         self.tape.record(reduction, (), {}, results)
         return results

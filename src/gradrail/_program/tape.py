@@ -10,6 +10,7 @@ from typing import Any, NamedTuple
 import torch
 from torch import Tensor
 
+from gradrail._base.devices import CPU
 from gradrail._base.torch_internals import (
     StandIn,
     assert_later,
@@ -61,10 +62,15 @@ class Call(NamedTuple):
     def inputs(self) -> list[int]:
         return [x.index for x in parts_of((self.args, self.kwargs)) if isinstance(x, Ref)]
 
-    def on(self, read: Callable[[int], Tensor]) -> list[Tensor]:
-        """Makes the call on real tensors, which `read` gives for each index."""
-        given = self.args, self.kwargs
-        args, kwargs = mapped(lambda x: read(x.index) if isinstance(x, Ref) else x, given)
+    def on(self, read: Callable[[int], Tensor], device: torch.device | None = None) -> list[Tensor]:
+        """Makes the call on the tensors that `read` gives, and on another `device` if given one."""
+
+        def resolved(part: Any) -> Any:
+            if isinstance(part, Ref):
+                return read(part.index)
+            return device if device and isinstance(part, torch.device) else part
+
+        args, kwargs = mapped(resolved, (self.args, self.kwargs))
         return [x for x in parts_of(self.function(*args, **kwargs)) if isinstance(x, Tensor)]
 
 
@@ -87,12 +93,16 @@ class Value(StandIn):
 class Tape:
     """The calls that have been made, in order.
 
+    Args:
+        is_on_the_cpu: Whether its examples are, even for tensors that are on a device.
+
     Attributes:
         examples: For each value, a tensor of its shape and dtype.
         condition: What the calls from now on get as theirs.
     """
 
-    def __init__(self) -> None:
+    def __init__(self, is_on_the_cpu: bool = True) -> None:
+        self._is_on_the_cpu = is_on_the_cpu
         self.calls: list[Call] = []
         self.examples: list[Any] = []
         self.condition: int | None = None
@@ -159,10 +169,13 @@ class Tape:
         return mapped(lambda x: next(remaining) if isinstance(x, Tensor) else x, result)
 
     def _example(self, given: Any) -> Any:
+        if not isinstance(given, Tensor):
+            return given
         if isinstance(given, Value):
-            return self.examples[given.index]
-        is_followed = isinstance(given, Tensor) and (given.requires_grad or is_wrapped(given))
-        return first_task(given) if is_followed else given
+            given = self.examples[given.index]
+        elif given.requires_grad or is_wrapped(given):
+            given = first_task(given)
+        return ones_like(given) if self._is_on_the_cpu and not given.is_cpu else given
 
     def _write(self, function: Any, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
         target = args[0]
@@ -197,6 +210,11 @@ class _OnACopy:
         copy = target.clone()
         self._function(copy, *args, **kwargs)
         return copy
+
+
+def ones_like(tensor: Tensor) -> Tensor:
+    """An example for a tensor whose own values the host would have to wait for."""
+    return torch.ones(tensor.shape, dtype=tensor.dtype, device=CPU)
 
 
 def _as_written(name: str) -> str:

@@ -11,16 +11,17 @@ from typing import Any, NamedTuple
 import torch
 from torch import Tensor
 
+from gradrail._backends.targets import NATIVE, Target
 from gradrail._base import trees
 from gradrail._base.checks import leaf_fault
 from gradrail._base.devices import CPU
-from gradrail._base.numbers import Number, as_tensor
-from gradrail._base.torch_internals import PLAIN_TYPES, needs_grad
+from gradrail._base.numbers import Flag, Number, as_tensor
+from gradrail._base.torch_internals import PLAIN_TYPES, needs_grad, on_host_if_shared
 from gradrail._base.trees import State, Tree
 from gradrail._program.entries import LeafSet, leaf_set, members
 from gradrail._tensors import aliasing, norms, shards
 from gradrail._tensors.arithmetic import ByLeaf, working_dtype
-from gradrail._tensors.call import FIRST_NORM, Call, Overrides
+from gradrail._tensors.call import FIRST_NORM, Call, Overrides, Settings
 from gradrail._tensors.leaves import Leaves
 
 
@@ -35,9 +36,11 @@ class Given:
     Attributes:
         known: As in `Call`.
         factor: The two halves of a factor that is pending on the updates.
+        keep: The flag of a skip that is pending on them.
         stages: All those that take the step. A program may have been traced from others like them,
             so it finds each by its place here.
         numbers: The `numbers` of all those stages, in order.
+        target: What is to run the program.
     """
 
     updates: Tree
@@ -48,14 +51,24 @@ class Given:
     known: dict[Any, Any]
     inplace: bool = True
     factor: Sequence[Any] = ()
+    keep: Flag = True
     stages: Sequence[Any] = ()
     numbers: Sequence[float] = ()
+    target: Target = NATIVE
 
     def leaves(self, routed: LeafSet | None = None) -> Leaves:
         """The updates, for what is said of them in Python."""
         whole = Leaves(self.updates, Call(self.params, extras=self.extras))
         is_whole = routed is None or routed == (1 << len(whole)) - 1
         return whole if is_whole else whole._part(members(routed or 0))
+
+    def count(self, field: Tensor) -> Number:
+        """A count of the state, as a number if the target lets the host look at it."""
+        if not self.target.on_host:
+            return field
+        if not field.is_cpu:
+            raise DeclinedError
+        return on_host_if_shared(field)
 
 
 class LeafValues:
@@ -73,6 +86,19 @@ class ByEntry(NamedTuple):
     """The form of a hyperparameter with a tensor for each leaf. It is exactly 0 for the `zeros`."""
 
     zeros: LeafSet
+
+
+class OnDevice(NamedTuple):
+    """The form of a tensor that only the device reads."""
+
+    shape: torch.Size
+    dtype: torch.dtype
+
+
+class Fixed(NamedTuple):
+    """What a feed may read in place of a value: anything that a program holds for, as it is."""
+
+    value: Any
 
 
 class Feed:
@@ -116,13 +142,19 @@ class Feed:
             return ("number" if value else "zero"), value
         if isinstance(value, (bool, int)):
             return ("flag" if type(value) is bool else "number"), float(value)
+        if isinstance(value, Fixed):
+            return value, 0.0
         if isinstance(value, ByLeaf):
             return self._by_leaf([value.values.get(i, 0.0) for i in range(self._count)], given)
+        device = given.target.device
+        if not given.target.on_host and getattr(value, "device", None) == device:
+            own = self._checked(value, device).resolve_neg().contiguous()
+            return OnDevice(own.shape, own.dtype), own
         own = self._checked(value).to(torch.float64, memory_format=torch.contiguous_format)
         return (value.shape, value.dtype), own
 
-    def _checked(self, value: Any) -> Tensor:
-        if type(value) not in PLAIN_TYPES or not value.is_cpu:
+    def _checked(self, value: Any, device: torch.device = CPU) -> Tensor:
+        if type(value) not in PLAIN_TYPES or value.device != device:
             raise DeclinedError
         if value.is_complex() or value.layout != torch.strided:
             raise DeclinedError
@@ -218,8 +250,12 @@ def norm_across_ranks(given: Given, p: float) -> list[Tensor]:
         is_tied = aliasing.repeats(trees.flatten(given.params), by_memory=True)
         if is_tied or not present or any(map(leaf_fault, present)) or shards.any_partial(present):
             raise DeclinedError
+        if given.target.is_forced:
+            leaves._use(Settings(given.target.name))
         given.known[FIRST_NORM, p] = norms.measure(leaves._grouped(), "tree", p)
     norm = given.known[FIRST_NORM, p]
-    if isinstance(norm.magnitude, Tensor):
+    if not isinstance(norm.magnitude, Tensor):
+        return [as_tensor(norm.magnitude, CPU), as_tensor(norm.total, CPU)]
+    if given.target.on_host:
         raise DeclinedError
-    return [as_tensor(norm.magnitude, CPU), as_tensor(norm.total, CPU)]
+    return [norm.magnitude, norm.total]

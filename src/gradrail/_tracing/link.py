@@ -3,32 +3,35 @@
 from __future__ import annotations
 
 import contextlib
+import functools
+import operator
 from collections.abc import Callable, Iterator
 from typing import Any
 
 import torch
 from torch import Tensor
 
-from gradrail._backends import native
-from gradrail._backends.native.staging import dtype_in_kernel
 from gradrail._backends.norm import count_rows
+from gradrail._backends.staging import dtype_in_kernel
 from gradrail._base import trees
 from gradrail._base.devices import CPU
 from gradrail._base.numbers import Flag, as_tensor, where
 from gradrail._base.torch_internals import first_task, require, within_levels
 from gradrail._base.trees import Path
-from gradrail._program.entries import Entry, LeafSet, leaf_set, members
-from gradrail._program.program import PARAMS, Field, Program, Reduction, Store, UnfitError
+from gradrail._program.entries import Entry, LeafSet, leaf_set, members, split
+from gradrail._program.program import PARAMS, UPDATES, Field, Program, Reduction, Store, UnfitError
 from gradrail._program.steps import is_entrywise
-from gradrail._program.tape import Value
+from gradrail._program.tape import Value, ones_like
 from gradrail._tensors import shards
 from gradrail._tracing.inputs import (
     ByEntry,
     DeclinedError,
     Feed,
+    Fixed,
     Given,
     LabelCheck,
     LeafValues,
+    OnDevice,
     Reader,
     norm_across_ranks,
 )
@@ -38,7 +41,7 @@ class Link:
     """What the stages of a chain share while they are traced.
 
     Attributes:
-        overwrites, owns_state, is_pure: As in `Mode`.
+        target, overwrites, owns_state, is_pure: As in `Mode`.
         levels: The vmaps and grads that are out of force while it is traced.
         numbers: By the place of a stage, stand-ins for those of its numbers that are inputs.
         fed: For each input that a feed reads, its value on the tape, or else its slot.
@@ -61,13 +64,14 @@ class Link:
         self, given: Given, overwrites: bool, across_ranks: bool, is_pure: bool = False
     ) -> None:
         self.given = given
+        self.target = given.target
         self.is_pure = is_pure
         self.levels: list[Any] = []
         self.overwrites = overwrites
         self.owns_state = False
         self.across_ranks = across_ranks
         self.may_ask_ranks = False
-        self.backends = ["auto", native.NAME]
+        self.backends = ["auto", self.target.name]
         self.flat = trees.flatten(given.updates)
         params = [None] * len(self.flat) if given.params is None else trees.flatten(given.params)
         if len(params) != len(self.flat):
@@ -75,11 +79,13 @@ class Link:
         # A leaf that has no gradient yet will most likely get one of its parameter's dtype.
         present = [x for x in self.flat if x is not None]
         guesses = [y if x is None else x for x, y in zip(self.flat, params, strict=True)]
-        if not present or any(_dtype(x) is None or self._is_followed(x) for x in present):
+        if not present or any(self._dtype(x) is None or self._is_followed(x) for x in present):
             raise DeclinedError
         self._guesses = guesses
         self._summaries: set[int] = set()
-        self.program = Program([_dtype(x) or _dtype(present[0]) for x in guesses])
+        self.program = Program(
+            [self._dtype(x) or self._dtype(present[0]) for x in guesses], self.target.device
+        )
         self.program.new_slot(self._dtypes_of(params))
         self.slots: list[Path | None] = []
         self.flat_slots: set[int] = set()
@@ -100,7 +106,10 @@ class Link:
 
     def _dtypes_of(self, flat: list[Any], least: torch.dtype = torch.float16) -> list[Any]:
         usual = (x if x.itemsize >= least.itemsize else least for x in self.program.dtypes[0])
-        return [_dtype(x) or guess for x, guess in zip(flat, usual, strict=True)]
+        return [self._dtype(x) or guess for x, guess in zip(flat, usual, strict=True)]
+
+    def _dtype(self, leaf: Any) -> Any:
+        return dtype_in_kernel(shards.local(leaf), self.target.device)
 
     def _is_followed(self, tensor: Tensor) -> bool:
         return tensor.requires_grad and not self.is_pure
@@ -125,9 +134,12 @@ class Link:
     def fields_at(self, path: Path) -> dict[str, Any]:
         values = {}
         for name, tensor in self.state_at(path).items():
-            if type(tensor) is not Tensor or not tensor.is_cpu or self._is_followed(tensor):
+            if type(tensor) is not Tensor or tensor.device != self.target.device:
                 raise DeclinedError
-            values[name] = self.program.tape.new_value(first_task(tensor).clone())
+            if self._is_followed(tensor):
+                raise DeclinedError
+            example = first_task(tensor).clone() if self.target.on_host else ones_like(tensor)
+            values[name] = self.program.tape.new_value(example)
             self.program.fields[(*path, name)] = Field((*path, name), values[name].index)
         return values
 
@@ -146,7 +158,7 @@ class Link:
     def _require_partners(self, flat: list[Any], leaves: LeafSet) -> None:
         if len(flat) != len(self.flat):
             raise DeclinedError
-        if any(self.flat[i] is not None and _dtype(flat[i]) is None for i in members(leaves)):
+        if any(self.flat[i] is not None and self._dtype(flat[i]) is None for i in members(leaves)):
             raise DeclinedError
 
     def feed(self, read: Callable[[Given], list[Any]], is_steady: bool = False) -> list[Any]:
@@ -169,9 +181,15 @@ class Link:
             return program.graph.either(
                 [(others, program.load(slot)), (form.zeros, program.graph.zero)]
             )
+        if isinstance(form, OnDevice):
+            value = program.new_input(ones_like(given))
+            program.on_device.add(value.index)
+            return value
         example = first_task(given).clone() if isinstance(given, Tensor) else as_tensor(given, CPU)
         value = program.new_input(example != 0 if form == "flag" else example)
         self.fed.append(value.index)
+        if isinstance(form, Fixed):
+            return form.value
         if isinstance(form, tuple):
             return value.to(form[1])
         if isinstance(form, int):
@@ -194,6 +212,8 @@ class Link:
 
     def with_units(self) -> None:
         """Makes the program one for these leaves' units. A leaf that is None has zeros there."""
+        if self.target.is_stepwise:
+            raise UnfitError("torch has no multi-tensor operations on units")
         self.program.rows = [
             count_rows(x, "unit") if isinstance(x, Tensor) else None for x in self._guesses
         ]
@@ -283,6 +303,21 @@ class Link:
         self.renewed[slot] = self.program.new_slot(dtypes or self.program.dtypes[slot])
         return self.renewed[slot]
 
+    def fill_in(self, old: int, new: int, least: LeafSet) -> None:
+        """Adds stores for the cases in which a new slot would not be written: zeros, or the old."""
+        program = self.program
+        stores = [store for store in program.stores if store.slot == new]
+        sets = [store.leaves for store in stores]
+        otherwise = program.graph.zero if old == UPDATES else program.load(old)
+        for leaves in split(functools.reduce(operator.or_, sets, least), sets):
+            flags: list[Any] = [store.condition for store in stores if store.leaves & leaves]
+            if not flags:
+                program.stores.append(Store(new, leaves, otherwise, None))
+            elif not any(x is None or program.opposites.get(x, -1) in flags for x in flags):
+                is_written = functools.reduce(operator.or_, map(program.tape.value_at, flags))
+                is_not = program.opposite(is_written.index)
+                program.stores.append(Store(new, leaves, otherwise, is_not))
+
     def widened(self, slot: int) -> list[Any]:
         return [torch.promote_types(x, torch.float32) for x in self.program.dtypes[slot]]
 
@@ -309,7 +344,3 @@ def both(first: Flag, second: Flag) -> Flag:
     if first is True or first is second:
         return second
     return first if second is True else first & second
-
-
-def _dtype(leaf: Any) -> Any:
-    return dtype_in_kernel(shards.local(leaf))

@@ -14,6 +14,7 @@ import torch
 from torch import Tensor
 from torch.overrides import TorchFunctionMode
 
+from gradrail._base.devices import CPU
 from gradrail._base.numbers import wide_dtype
 from gradrail._base.torch_internals import without_overrides
 from gradrail._program.program import UnfitError
@@ -42,7 +43,7 @@ class Recording:
     def __init__(
         self, function: Callable[..., Any], given: dict[str, Any], count: int, device: torch.device
     ) -> None:
-        self.tape = Tape()
+        self.tape = Tape(is_on_the_cpu=device == CPU)
         self.count = count
         self.device = device
         self.samples = mapped(_sample, given)

@@ -11,12 +11,12 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from gradrail._backends.norm import Factor, Norm, shrunk, summary
+from gradrail._backends.norm import Factor, Norm, PlainNorm, shrunk, summary
 from gradrail._backends.per_leaf import Shrunk
 from gradrail._backends.rounding import round_inward
 from gradrail._base.checks import real
 from gradrail._base.devices import CPU
-from gradrail._base.numbers import Flag, Number, as_flag, as_tensor, detached
+from gradrail._base.numbers import INF, Flag, Number, as_flag, as_tensor, detached, where
 from gradrail._program.entries import Entry, LeafSet, Single, leaf_set, members
 from gradrail._program.program import UPDATES, Reduction, UnfitError
 from gradrail._tensors.arithmetic import ByUnit
@@ -78,13 +78,22 @@ class Traced(Operations):
         p = self.settings.norm_type
         if (per, p) not in self._norms:
             self.link.program.splits_complex &= p == 2
-            magnitude, total = self._measured("norm", checked_scope(per), self.entry, p)
-            self._norms[per, p] = Norm(magnitude, total, p)
-        return self._norms[per, p]
+            parts = self._measured("norm", checked_scope(per), self.entry, p)
+            self._norms[per, p] = (
+                Norm(parts[0], parts[1], p) if parts[1:] else PlainNorm(parts[0], p)
+            )
+        norm = self._norms[per, p]
+        return norm.or_one(as_flag(self.keep, CPU)) if self._may_meet_a_skip() else norm
+
+    def _may_meet_a_skip(self) -> bool:
+        """Whether a user's rule runs on a skipped step too, as on a device. NaN could trip it."""
+        is_a_users = not self.settings.python_numbers
+        return is_a_users and isinstance(self.keep, Tensor) and not self.link.target.on_host
 
     def _reduced(self, operation: str, per: Scope) -> Any:
         if operation != "mean":
-            return self._measured(operation, per, self.wide())[0]
+            (value,) = self._measured(operation, per, self.wide())
+            return where(self.keep, value, 1.0) if self._may_meet_a_skip() else value
         if per == "unit":
             ones = self._node("fill", self.link.program.single(1.0))
             sizes = self._measured("sum", per, ones)[0]
@@ -98,7 +107,11 @@ class Traced(Operations):
         self._require_one_rank()
         if per == "unit":
             self.link.with_units()
-        return self.link.program.reduce(Reduction(operation, per, self.leaves, entry, p))
+        program = self.link.program
+        # The exact factor of a norm in two parts takes twenty operations.
+        is_plain = operation == "norm" and self.link.target.is_stepwise and p in (1, 2, INF)
+        is_plain = is_plain and not any(torch.float64 in own for own in program.dtypes)
+        return program.reduce(Reduction(operation, per, self.leaves, entry, p, is_plain))
 
     def _is_as_given(self) -> bool:
         """Whether these are all of the call's updates, unchanged and not yet skipped."""
@@ -119,7 +132,7 @@ class Traced(Operations):
         if detach and self.link.is_pure:
             self._apply_factor()  # which keeps its own derivative
         norm = self._norm_before_the_factor(per)
-        if detach:
+        if detach and self.link.is_pure:
             norm = Norm(detached(norm.magnitude), detached(norm.total), norm.p)
             limit = detached(limit)
         norm, own, self.factor = shrunk(norm, self.factor, limit)

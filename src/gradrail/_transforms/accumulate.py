@@ -15,7 +15,6 @@ from gradrail._backends.scalars import read_fields, write_fields
 from gradrail._base import checks, trees
 from gradrail._base.devices import CPU
 from gradrail._base.numbers import Flag, Number, as_tensor, detached, negate, where
-from gradrail._base.torch_internals import on_host_if_shared
 from gradrail._base.trees import Path, State
 from gradrail._core.declaration import record
 from gradrail._core.hyperparameters import Hyperparameter
@@ -224,9 +223,9 @@ class Accumulate(Stage):
     def _read(place: int, path: Path, given: Given) -> list[Any]:
         """The weight, whether to flush, and the size of the group."""
         stage = given.stages[place]
-        emitted = on_host_if_shared(trees.at(given.state, path)[stage.name]["emitted_steps"])
-        size = stage._size(emitted, CPU, True)
-        return [*_weight_and_flush(given.extras, CPU, True), size]
+        emitted = given.count(trees.at(given.state, path)[stage.name]["emitted_steps"])
+        where_to = given.target.device, given.target.on_host
+        return [*_weight_and_flush(given.extras, *where_to), stage._size(emitted, *where_to)]
 
     def signature(self) -> tuple[Hashable, ...]:
         return *super().signature(), self._buffered

@@ -55,7 +55,7 @@ def clip_by_global_norm(
             require_finite(grads)
         return grads, report(state, grads.shrink_to_(max_norm, detach=detach_scale))
 
-    return Rule(
+    rule = Rule(
         lambda params: MEASURING,
         apply,
         hyperparameters={"max_norm": max_norm},
@@ -66,6 +66,8 @@ def clip_by_global_norm(
         fuse=True,
         python_numbers=True,
     )
+    rule.waits = bool(error_if_nonfinite)
+    return rule
 
 
 def clip_grad_norm(

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 from gradrail._base import checks
 from gradrail._base.checks import BELOW_ONE, LARGEST
-from gradrail._base.numbers import Number, widen
+from gradrail._base.numbers import Number, is_zero, widen
 from gradrail._core.hyperparameters import Schedulable
 from gradrail._core.rule import Rule, Values
 from gradrail._core.transformation import factory
@@ -73,7 +73,8 @@ def scale_by_adam(
         # The corrections go on the small numbers, so that they cannot make a moment overflow.
         count = widen(state["_counts"] + 1)
         first, second = 1 - b1**count, 1 - b2**count
-        size = (nu + eps_root * second).sqrt() + eps * second**0.5
+        square = nu if is_zero(eps_root) else nu + eps_root * second
+        size = square.sqrt() + eps * second**0.5
         direction = mu / size * (second**0.5 / first)
         return direction, {"mu": mu, "nu": nu, "_counts": state["_counts"] + grads.present()}
 

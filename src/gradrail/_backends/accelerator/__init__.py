@@ -7,18 +7,11 @@ is traded to stay within that.
 
 from __future__ import annotations
 
-import itertools
-from collections.abc import Sequence
-from functools import partial
-from typing import Any
-
 import torch
 from torch import Tensor
 
 from gradrail._backends import bulk
-from gradrail._backends.accelerator import optimizers
 from gradrail._backends.foreach import Foreach, copies, with_number
-from gradrail._backends.formula import Formula, Kernel
 from gradrail._backends.norm import Factor, Norm, Per, PlainNorm, TensorNorm, count_rows
 from gradrail._backends.per_leaf import PerLeaf, along_rows, sums_are_in_range
 from gradrail._backends.rounding import round_inward
@@ -27,7 +20,7 @@ from gradrail._base.devices import is_accelerator
 from gradrail._base.numbers import INF, Flag, Number, as_tensor, move
 from gradrail._base.torch_internals import foreach, is_eager, multiply_by_float32_
 
-_INTEGERS = {2: torch.int16, 4: torch.int32, 8: torch.int64}
+INTEGERS = {2: torch.int16, 4: torch.int32, 8: torch.int64}
 # To measure rows in float64, torch makes a copy in it. This many entries stay in a GPU's cache.
 _BLOCK = 1 << 22
 
@@ -48,12 +41,6 @@ class Accelerator(Foreach):
     @classmethod
     def of(cls, tensors: list[Tensor]) -> PerLeaf:
         return cls(tensors) if _serves(tensors[0]) else Foreach(tensors)
-
-    @classmethod
-    def kernel_refusal(cls, leaf: Tensor, formula: Formula) -> str | None:
-        if not _serves(leaf):
-            return cls.refusal(leaf, forced=False) or "it is not on an accelerator with float64"
-        return cls.refusal(leaf, forced=False) or optimizers.refusal(formula, leaf.device)
 
     def norm(self, p: float) -> Norm:
         if not sums_are_in_range(self.tensors[0], p):
@@ -77,7 +64,7 @@ class Accelerator(Foreach):
         tensors, dtype = self.tensors, self.tensors[0].dtype
         if dtype == torch.float64:
             return super().scale(factor, per, inplace)
-        single = _as_float32(as_tensor(factor.value, tensors[0].device))
+        single = as_float32(as_tensor(factor.value, tensors[0].device))
         if per != "tree":
             parts = single.split([count_rows(tensor, per) for tensor in tensors])
             # With an axis, a factor keeps its precision beside a half-precision leaf.
@@ -109,35 +96,15 @@ class Accelerator(Foreach):
     def select(self, keep: Tensor, filler: float, inplace: bool) -> list[Tensor]:
         # NaN times 0 is NaN, but its bits times 0 are 0.
         dtype, keep = self.tensors[0].dtype, move(keep, self.tensors[0].device)
-        integers = _INTEGERS[dtype.itemsize]
+        integers = INTEGERS[dtype.itemsize]
         views = [tensor.view(integers) for tensor in self.tensors]
         bits = with_number("mul_" if inplace else "mul", views, keep)
         if filler:
             with_number("add_", bits, (~keep * filler).to(dtype).view(integers))
         return self.tensors if inplace else [tensor.view(dtype) for tensor in bits]
 
-    def optimizer(
-        self,
-        partners: list[list[Any] | None],
-        indices: Sequence[int],
-        formula: Formula,
-        apply: bool,
-    ) -> Kernel | None:
-        grads, given = self.tensors, [tensors for tensors in partners if tensors]
-        dtype, device = grads[0].dtype, grads[0].device
-        dtypes = dtype, *[torch.promote_types(dtype, torch.float32)] * 2
-        fits = (
-            not optimizers.refusal(formula, device)
-            and all(
-                not x or bulk.are_plain(x, d, device) for x, d in zip(partners, dtypes, strict=True)
-            )
-            and bulk.lie_alike(grads, given)
-            and bulk.are_writable([*grads, *itertools.chain(*given)])
-        )
-        return partial(optimizers.step, self, partners, indices, formula, apply) if fits else None
 
-
-def _as_float32(factor: Tensor) -> Tensor:
+def as_float32(factor: Tensor) -> Tensor:
     """Rounds to nearest, but down among the subnormals, where a step up could double it."""
     return torch.sub(factor, 2.0**-150, out=torch.empty_like(factor, dtype=torch.float32))
 

@@ -15,9 +15,11 @@ from gradrail._program.program import Program
 _HALVES = {torch.complex64: torch.float32, torch.complex128: torch.float64}
 
 
-def dtype_in_kernel(tensor: Any) -> torch.dtype | None:
-    """The dtype in which the kernel would see a tensor, or None if it cannot."""
-    if type(tensor) not in PLAIN_TYPES or not tensor.is_cpu or tensor.is_nested or tensor.is_mkldnn:
+def dtype_in_kernel(tensor: Any, device: torch.device) -> torch.dtype | None:
+    """The dtype in which a device's kernel would see a tensor, or None if it cannot."""
+    if type(tensor) not in PLAIN_TYPES or tensor.device != device:
+        return None
+    if tensor.is_nested or tensor.is_mkldnn:
         return None
     return tensor.dtype if tensor.dtype in COMMON_DTYPES else _HALVES.get(tensor.dtype)
 
@@ -71,7 +73,7 @@ class Staging:
         return True
 
     def _may_copy(self, slot: int, tensor: Any, gradient: Any) -> bool:
-        if dtype_in_kernel(tensor) is None or is_batched_by_autograd(tensor):
+        if dtype_in_kernel(tensor, self._program.device) is None or is_batched_by_autograd(tensor):
             return False
         if tensor.shape != gradient.shape:
             return False
