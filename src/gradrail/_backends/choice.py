@@ -1,4 +1,4 @@
-"""Which backend serves a leaf. No other module knows which backends there are."""
+"""Which backend serves a leaf. Only this and targets.py know which backends there are."""
 
 from __future__ import annotations
 
@@ -11,14 +11,20 @@ from gradrail._backends import native
 from gradrail._backends.accelerator import Accelerator
 from gradrail._backends.native import Native
 from gradrail._backends.per_leaf import PerLeaf
+from gradrail._backends.triton import Triton
 from gradrail._base.torch_internals import PLAIN_TYPES, allows_custom_backward, is_eager
 
 # In order of preference. The last refuses nothing.
 BACKENDS: list[type[PerLeaf]] = [Native, Accelerator, PerLeaf]
 
 
+def _all() -> list[type[PerLeaf]]:
+    # "auto" picks Triton for programs, in targets.py. Without one it has little of its own.
+    return [*BACKENDS, Triton]
+
+
 def check_backend(backend: str) -> str:
-    names = ["auto", *(kind.name for kind in BACKENDS)]
+    names = ["auto", *(kind.name for kind in _all())]
     if backend not in names:
         raise ValueError(
             f"backend must be one of {', '.join(map(repr, names))}, but is {backend!r}."
@@ -30,7 +36,7 @@ def first_choice(backend: str = "auto") -> type[PerLeaf]:
     """The backend that is asked first. Only it is offered whole trees."""
     if backend == "auto":
         return BACKENDS[0]
-    return next(kind for kind in BACKENDS if kind.name == backend)
+    return next(kind for kind in _all() if kind.name == backend)
 
 
 def runs_programs(backend: str = "auto") -> bool:

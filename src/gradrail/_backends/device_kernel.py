@@ -102,10 +102,10 @@ class DeviceKernel(ABC):
         """A `Taken`, or else what `run` is to return for a step that is not."""
 
     @undisturbed()
-    def known_values(self, sizes: Sequence[int]) -> dict[int, Tensor] | None:
-        """None if the program cannot do without a leaf whose size is -1."""
+    def known_values(self, sizes: Sequence[int]) -> tuple[dict[int, Tensor], bool]:
+        """Those for some sizes, and whether the program can do without the leaves that have -1."""
         values = constants_for(self.program, sizes)
-        return values if self.known.extend(values) else None
+        return values, self.known.extend(values)
 
 
 def _with_constants(call: Call, program: Program) -> Call:

@@ -5,18 +5,19 @@ from __future__ import annotations
 from typing import Any, NamedTuple
 
 import torch
+from torch import Tensor
 
 from gradrail._backends import native
 from gradrail._backends.accelerator.kernel import ForeachKernel
-from gradrail._backends.choice import runs_programs
+from gradrail._backends.choice import choose, runs_programs
 from gradrail._backends.foreach import Foreach
 from gradrail._backends.native.assembler import Kernel
+from gradrail._backends.triton import Triton, device_refusal
+from gradrail._backends.triton.kernel import TritonKernel
 from gradrail._base import devices
 from gradrail._base.torch_internals import has_foreach, is_eager
 from gradrail._program.entries import LeafSet
 from gradrail._program.program import Program
-
-_KERNELS: dict[str, Any] = {native.NAME: Kernel, Foreach.name: ForeachKernel}
 
 
 class Target(NamedTuple):
@@ -41,7 +42,9 @@ class Target(NamedTuple):
         return self.name == Foreach.name
 
     def kernel(self, program: Program, leaves: LeafSet, params_are_constant: bool) -> Any:
-        return _KERNELS[self.name](program, leaves, params_are_constant)
+        if self.name == Triton.name:
+            return TritonKernel(program, leaves, params_are_constant, self.is_forced)
+        return (Kernel if self.on_host else ForeachKernel)(program, leaves, params_are_constant)
 
 
 NATIVE = Target(native.NAME, devices.CPU)
@@ -53,6 +56,20 @@ def target_for(device: torch.device, backend: str) -> Target | None:
         return NATIVE if runs_programs(backend) else None
     if not (is_eager() and has_foreach(device) and devices.has_float64(device)):
         return None
-    if backend in ("auto", Foreach.name):
-        return Target(Foreach.name, device, backend != "auto")
-    return None
+    is_forced = backend != "auto"
+    if backend in ("auto", Triton.name) and device_refusal(device, is_forced) is None:
+        return Target(Triton.name, device, is_forced)
+    return Target(Foreach.name, device, is_forced) if backend in ("auto", Foreach.name) else None
+
+
+def described(leaf: Tensor) -> str:
+    """The backend that "auto" picks for a leaf, and why."""
+    kind, why = choose(leaf)
+    if kind.name != Foreach.name or devices.is_host(leaf.device):
+        return f"{kind.name} ({why})"
+    refusal = Triton.refusal(leaf, forced=False)
+    return (
+        f"{kind.name} ({why}; not triton: {refusal})"
+        if refusal
+        else f"triton ({Triton.description})"
+    )

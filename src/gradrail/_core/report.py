@@ -10,7 +10,7 @@ import torch
 from gradrail._backends import native
 from gradrail._backends.choice import choose
 from gradrail._backends.staging import dtype_in_kernel
-from gradrail._backends.targets import NATIVE, Target, target_for
+from gradrail._backends.targets import NATIVE, Target, described, target_for
 from gradrail._base import trees
 from gradrail._base.devices import is_host
 from gradrail._base.torch_internals import needs_grad
@@ -48,8 +48,7 @@ def backend_report(tree: Tree, tx: Pair | None = None) -> dict[Any, str]:
     leaves = Leaves(tree, Call(root="tree"))
     leaves._check_leaves()
     for _, leaf in leaves.items():
-        kind, why = choose(shards.local(leaf))
-        choices.setdefault((leaf.device, leaf.dtype), {})[f"{kind.name} ({why})"] = None
+        choices.setdefault((leaf.device, leaf.dtype), {})[described(shards.local(leaf))] = None
     report = {group: " and ".join(found) for group, found in choices.items()}
     return report if tx is None else {**report, "fusion": _fusion(leaves, stage_of(tx, "tx"))}
 

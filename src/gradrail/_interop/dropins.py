@@ -11,8 +11,8 @@ import torch
 from torch import Tensor
 
 from gradrail._backends import native
-from gradrail._backends.choice import runs_programs
-from gradrail._base import checks
+from gradrail._backends.targets import NATIVE, target_for
+from gradrail._base import checks, trees
 from gradrail._base.devices import CPU
 from gradrail._base.numbers import Number, as_tensor
 from gradrail._base.torch_internals import has_foreach
@@ -70,7 +70,9 @@ def clip_grad_norm_(
         max_norm = checks.real("max_norm", max_norm)
         found = _in_the_kernel(params, p, max_norm, bool(error_if_nonfinite))
         if found:
-            return native.scalar(found.exports[2], found.exports[3] != 0)
+            is_double, wide, narrow = found.exports[2:]
+            norm = wide if is_double else narrow
+            return norm if isinstance(norm, Tensor) else native.scalar(norm, is_double != 0)
     params, grads, leaves = _gather(params, foreach, p)
     limit = _limit(leaves, "max_norm", max_norm)
     if error_if_nonfinite:
@@ -138,7 +140,8 @@ class _Clip(Stage):
             leaves.present()
             & torch.tensor([x == torch.float64 for x in program.rounded_to], device=CPU)
         ).any()
-        program.exports += map(program.index_of, (leaves.shrink_to_(limit)[0], is_double))
+        norm = as_tensor(leaves.shrink_to_(limit)[0], CPU)
+        program.exports += map(program.index_of, (is_double, norm, norm.float()))
 
 
 @functools.lru_cache(maxsize=64)
@@ -149,14 +152,20 @@ def _fused(p: float | None, must_be_finite: bool, count: int) -> Fused:
 def _in_the_kernel(
     params: list[Tensor], p: float | None, limit: float, strict: bool
 ) -> Result | None:
-    if not runs_programs() or shards.any_in(params):
+    if torch.compiler.is_compiling() or shards.any_in(params):
         return None
     try:
         grads = [param.grad for param in params]
     except AttributeError:
         return None
+    first = trees.first_tensor(grads)
+    target = None if first is None else target_for(first.device, "auto")
+    # No program on a device can wait to see whether the norm is finite.
+    if target is None or (strict and not target.on_host):
+        return None
     given = Given(grads, None, {}, {"limit": limit}, None, {})
-    return _fused(p, strict, len(grads)).run(given, _IN_PLACE)
+    mode = _IN_PLACE if target is NATIVE else _IN_PLACE._replace(target=target)
+    return _fused(p, strict, len(grads)).run(given, mode)
 
 
 def put_back(params: list[Tensor], grads: list[Any], results: list[Any]) -> None:

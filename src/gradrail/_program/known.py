@@ -35,12 +35,13 @@ class Known:
 
     def extend(self, values: dict[int, Tensor]) -> bool:
         """Adds the results of the calls to the given values. It says if their requirements hold."""
+        holds = True
         for call in self._calls:
-            if call.function is not assert_later:
+            if call.function is assert_later:
+                holds &= bool(values[call.inputs()[0]].reshape(()).tolist())
+            else:
                 values.update(zip(call.results, call.on(values.__getitem__), strict=True))
-            elif not values[call.inputs()[0]].reshape(()).tolist():
-                return False
-        return True
+        return holds
 
 
 def constants_for(program: Program, sizes: Sequence[int]) -> dict[int, Tensor]:

@@ -11,6 +11,7 @@ from typing import Any, NamedTuple
 import torch
 from torch import Tensor
 
+from gradrail._backends.choice import first_choice
 from gradrail._backends.targets import NATIVE, Target
 from gradrail._base import trees
 from gradrail._base.checks import leaf_fault
@@ -250,8 +251,10 @@ def norm_across_ranks(given: Given, p: float) -> list[Tensor]:
         is_tied = aliasing.repeats(trees.flatten(given.params), by_memory=True)
         if is_tied or not present or any(map(leaf_fault, present)) or shards.any_partial(present):
             raise DeclinedError
-        if given.target.is_forced:
-            leaves._use(Settings(given.target.name))
+        if not given.target.on_host:
+            refusal = first_choice(given.target.name).refusal
+            if not any(refusal(shards.local(leaf), True) for leaf in present):
+                leaves._use(Settings(given.target.name))
         given.known[FIRST_NORM, p] = norms.measure(leaves._grouped(), "tree", p)
     norm = given.known[FIRST_NORM, p]
     if not isinstance(norm.magnitude, Tensor):

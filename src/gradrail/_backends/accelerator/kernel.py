@@ -49,9 +49,9 @@ class ForeachKernel(DeviceKernel):
         if not isinstance(found, tuple):
             return found
         sizes, parts = found
-        known = self._known_at(sizes)
-        values = known and Values(self, known, self._on_host, self._copies, fields, inputs)
-        if not (values and values.are_possible):
+        known, holds = self._known_at(sizes)
+        values = Values(self, known, self._on_host, self._copies, fields, inputs)
+        if not (holds and values.are_possible):
             return None
         for step in self._on_host.rest:
             if isinstance(step, Pass):

@@ -93,3 +93,13 @@ def evaluate(
     Returns:
         The exports as a tuple of tensors with at most one dimension, or else what `run` would.
     """
+
+def locate(words: bytes, trees: list[Any], sample: Tensor, /) -> Any:
+    """Checks the trees as `run` does, but for tensors on the device of `sample`, and reads none.
+
+    It bumps the versions of those that the program may write.
+
+    Returns:
+        Two arrays of 64-bit words: each leaf's size or -1, and each leaf's address in each slot.
+        For a step that cannot be taken it returns what `run` would.
+    """

@@ -5,6 +5,8 @@ from __future__ import annotations
 from array import array
 from typing import Any
 
+import torch
+
 from gradrail._backends import native
 from gradrail._base.checks import COMMON_DTYPES
 from gradrail._program.classes import Class, class_numbers
@@ -45,3 +47,20 @@ class Words:
     def with_header(self, header: list[int]) -> bytes:
         self._words[: len(header)] = array("q", header)
         return self._words.tobytes()
+
+
+class Locator:
+    """Has the extension check a step's tensors on a device, for kernels that run there."""
+
+    def __init__(self, program: Program, classes: list[Class], params_are_constant: bool) -> None:
+        words = Words()
+        leaves = words.put_leaves(program, classes, params_are_constant)
+        count = program.count
+        self._words = words.with_header(
+            [count, len(program.dtypes), len(classes), 2 * count, 0, count, *leaves]
+        )
+        self._sample = torch.empty(1, device=program.device)
+
+    def locate(self, trees: list[Any]) -> Any:
+        """As `locate` in _kernels.pyi."""
+        return native._kernels.locate(self._words, trees, self._sample)

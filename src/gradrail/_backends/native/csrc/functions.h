@@ -12,5 +12,6 @@ DEFINE(write_fields);
 DEFINE(operations);
 DEFINE(run);
 DEFINE(evaluate);
+DEFINE(locate);
 
 #endif

@@ -154,6 +154,7 @@ static PyMethodDef functions[] = {
     FUNCTION(operations),
     FUNCTION(run),
     FUNCTION(evaluate),
+    FUNCTION(locate),
     {NULL, NULL, 0, NULL},
 };
 

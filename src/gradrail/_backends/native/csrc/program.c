@@ -13,7 +13,7 @@ typedef struct {
     double *arena;
     Operands operands;
     int is_pure; /* whether it writes only to new tensors, of which autograd knows nothing yet */
-    Word task;
+    Place place;
 } Run;
 
 static Outcome flatten_slots(Run *run, PyObject *trees) {
@@ -47,7 +47,7 @@ static Outcome describe_leaf(Run *run, Word index, Word class, Leaf *leaves) {
         if (!run->is_pure && !may_serve(tensors[slot], AT(program, Word, program->roles_at)[slot])) return DECLINED;
     }
     int flags = 0;
-    if (!describe_alike(tensors, run->task, leaves, (size_t)program->slots, &flags) ||
+    if (!describe_alike(tensors, run->place, leaves, (size_t)program->slots, &flags) ||
         (program->rows_at >= 0 && flags & SCATTERED_ROWS)) {
         PyObject *number = PyLong_FromLongLong(index);
         int status = number && (run->odd || (run->odd = PyList_New(0))) ? PyList_Append(run->odd, number) : -1;
@@ -71,9 +71,10 @@ typedef struct {
 static void note_idle(const Run *run, Word index, Idle *idle) {
     const Word role = AT(run->program, Word, run->program->roles_at)[1];
     PyObject *param = role & IS_WRITTEN && run->lists[1] ? PyList_GetItem(run->lists[1], index) : NULL;
+    const Place place = {run->place.device_type, run->place.device_id, NO_TASK};
     Leaf leaf;
     int flags = 0;
-    if (param && describe_alike(&param, NO_TASK, &leaf, 1, &flags) && leaf.size) idle->data[idle->count++] = leaf.data;
+    if (param && describe_alike(&param, place, &leaf, 1, &flags) && leaf.size) idle->data[idle->count++] = leaf.data;
 }
 
 static Outcome gather_into(Run *run, Batch *all, Idle *idle) {
@@ -141,7 +142,7 @@ static Outcome read_inputs(const Run *run, PyObject *inputs) {
             run->arena[vectors[i].value] = PyFloat_AsDouble(given);
             continue;
         }
-        Outcome outcome = read_tensor(given, run->task, &vectors[i], run->arena, &(char *){NULL});
+        Outcome outcome = read_tensor(given, run->place.task, &vectors[i], run->arena, &(char *){NULL});
         if (outcome != READY) return outcome;
     }
     return READY;
@@ -209,7 +210,7 @@ static Outcome make_arena(Run *run, PyObject *constants) {
     run->memory = PyByteArray_FromStringAndSize(NULL, run->program->arena * (Py_ssize_t)sizeof(double));
     if (!run->memory) return FAILED;
     run->arena = (double *)PyByteArray_AsString(run->memory);
-    memcpy(run->arena, PyBytes_AsString(constants), (size_t)PyBytes_Size(constants));
+    if (constants) memcpy(run->arena, PyBytes_AsString(constants), (size_t)PyBytes_Size(constants));
     return READY;
 }
 
@@ -226,7 +227,7 @@ static void release_run(Run *run) {
 }
 
 DEFINE(run) {
-    Run run = {.task = NO_TASK};
+    Run run = {.place = ON_THE_CPU};
     State state = {.program = NULL};
     PyObject *words, *constants, *trees, *root, *inputs, *result = NULL;
     int overwrites;
@@ -257,18 +258,18 @@ static Outcome take_tasks(Run *run, PyObject *inputs, Word tasks, char *const *t
     const Vector *exports = AT(run->program, Vector, run->program->exports_at);
     Outcome outcome = READY;
     const Word first = tasks == NO_TASK ? NO_TASK : 0, end = tasks == NO_TASK ? NO_TASK + 1 : tasks;
-    for (run->task = first; outcome == READY && run->task < end; run->task++) {
+    for (run->place.task = first; outcome == READY && run->place.task < end; run->place.task++) {
         outcome = read_inputs(run, inputs);
         if (outcome == READY) outcome = gather(run);
         if (outcome == READY) outcome = take_steps(run);
         for (Word i = 0; outcome == READY && i < run->program->exports; i++)
-            write_vector(&exports[i], run->arena + exports[i].value, run->task, targets[i]);
+            write_vector(&exports[i], run->arena + exports[i].value, run->place.task, targets[i]);
     }
     return outcome;
 }
 
 DEFINE(evaluate) {
-    Run run = {.is_pure = 1};
+    Run run = {.is_pure = 1, .place = ON_THE_CPU};
     PyObject *words, *constants, *keys, *lists, *inputs;
     long long tasks;
     if (!PyArg_ParseTuple(args, "(SSOO)O!O!L", &words, &constants, &keys, &run.callback, &PyList_Type, &lists,
@@ -289,6 +290,49 @@ DEFINE(evaluate) {
         result = refusal(&run, outcome);
     }
     free(targets);
+    release_run(&run);
+    return result;
+}
+
+/* Each leaf's size or -1, and its address in each slot. It also tells autograd of the writes. */
+static PyObject *located(const Run *run) {
+    const Program *program = run->program;
+    const Operands *operands = &run->operands;
+    const size_t count = (size_t)program->count, slots = (size_t)program->slots;
+    Word *sizes = calloc(count * (1 + slots), sizeof *sizes), *addresses = sizes + count;
+    if (!sizes) return PyErr_NoMemory();
+    for (size_t index = 0; index < count; index++) sizes[index] = -1;
+    int status = 0;
+    for (size_t i = 0; i < operands->batch->count; i++) {
+        const Word index = operands->indices[i], class = AT(program, Word, program->class_at)[index];
+        const Word *formats = AT(program, Word, program->formats_at) + (size_t)class * slots;
+        sizes[index] = (Word)operands->batch->leaves[i].size;
+        for (size_t slot = 0; slot < slots; slot++) {
+            addresses[(size_t)index * slots + slot] = (Word)(uintptr_t)operands->data[i * slots + slot];
+            if (status == 0 && formats[slot] >= 0 && AT(program, Word, program->roles_at)[slot] & IS_WRITTEN)
+                status = increment_version(PyList_GetItem(run->lists[slot], index));
+        }
+    }
+    const Py_ssize_t bytes = (Py_ssize_t)(count * sizeof *sizes);
+    PyObject *result = status < 0 ? NULL : Py_BuildValue("y#y#", sizes, bytes, addresses, bytes * (Py_ssize_t)slots);
+    free(sizes);
+    return result;
+}
+
+DEFINE(locate) {
+    Run run = {.place = ON_THE_CPU};
+    PyObject *words, *trees, *sample, *owner, *result = NULL;
+    View view;
+    if (!PyArg_ParseTuple(args, "SO!O", &words, &PyList_Type, &trees, &sample)) return NULL;
+    if (!is_plain(sample) || !view_of(sample, &view, &owner)) Py_RETURN_NONE;
+    run.place = (Place){view.device_type, view.device_id, NO_TASK};
+    Py_XDECREF(owner);
+    run.program = (const Program *)PyBytes_AsString(words);
+    Outcome outcome = flatten_slots(&run, trees);
+    if (outcome == DECLINED) result = Py_NewRef(Py_NotImplemented);
+    if (outcome == READY) outcome = make_arena(&run, NULL);
+    if (outcome == READY) outcome = gather(&run);
+    if (!result) result = outcome == READY ? located(&run) : refusal(&run, outcome);
     release_run(&run);
     return result;
 }

@@ -16,7 +16,7 @@ static int is_dense(const View *view, size_t size) {
 }
 
 static int leaf_of_view(const View *view, Leaf *leaf, int *flags) {
-    if (view->device_type != DL_CPU || view->lanes != 1) return 0;
+    if (view->lanes != 1) return 0;
     if (view->code == DL_BFLOAT && view->bits == 16)
         leaf->format = BF16;
     else if (view->code == DL_FLOAT && view->bits >= 16 && view->bits <= 64)
@@ -37,15 +37,16 @@ static int leaf_of_view(const View *view, Leaf *leaf, int *flags) {
 }
 
 /* The view is good until `*owner` is released. */
-static int look_at(PyObject *tensor, int64_t task, View *view, PyObject **owner, Leaf *leaf, int *flags) {
-    return is_plain(tensor) && view_of(tensor, view, owner) && select_task(view, task) &&
+static int look_at(PyObject *tensor, Place place, View *view, PyObject **owner, Leaf *leaf, int *flags) {
+    return is_plain(tensor) && view_of(tensor, view, owner) && view->device_type == place.device_type &&
+           (place.device_type == DL_CPU || view->device_id == place.device_id) && select_task(view, place.task) &&
            leaf_of_view(view, leaf, flags) && !is_negative_view(tensor);
 }
 
 static int describe(PyObject *tensor, Leaf *leaf, int *flags) {
     View view;
     PyObject *owner = NULL;
-    int ok = look_at(tensor, NO_TASK, &view, &owner, leaf, flags);
+    int ok = look_at(tensor, ON_THE_CPU, &view, &owner, leaf, flags);
     Py_XDECREF(owner);
     return ok;
 }
@@ -58,15 +59,15 @@ static int lie_alike(const View *a, const View *b, size_t size) {
     return alike;
 }
 
-int describe_alike(PyObject *const *tensors, int64_t task, Leaf *leaves, size_t count, int *flags) {
+int describe_alike(PyObject *const *tensors, Place place, Leaf *leaves, size_t count, int *flags) {
     View model, view;
     PyObject *model_owner = NULL;
-    int ok = look_at(tensors[0], task, &model, &model_owner, &leaves[0], flags);
+    int ok = look_at(tensors[0], place, &model, &model_owner, &leaves[0], flags);
     for (size_t i = 1; ok && i < count; i++) {
         PyObject *owner = NULL;
         leaves[i] = (Leaf){.data = NULL};
         if (!tensors[i]) continue;
-        ok = look_at(tensors[i], task, &view, &owner, &leaves[i], flags) &&
+        ok = look_at(tensors[i], place, &view, &owner, &leaves[i], flags) &&
              lie_alike(&model, &view, leaves[0].size);
         Py_XDECREF(owner);
     }

@@ -16,9 +16,17 @@ typedef enum { TRUSTED, READING, WRITING } Purpose;
  * not a plain, dense CPU tensor of a known format. The caller frees the batch. */
 Batch *scan(PyObject *list, Purpose purpose, int *flags);
 
+/* Which tensors are wanted, and which slice of each. */
+typedef struct {
+    int32_t device_type, device_id;
+    int64_t task;
+} Place;
+
+#define ON_THE_CPU ((Place){DL_CPU, 0, NO_TASK})
+
 /* Describes tensors whose entries pair up in memory, or gives 0. All but the first may be NULL,
  * which counts as empty. */
-int describe_alike(PyObject *const *tensors, int64_t task, Leaf *leaves, size_t count, int *flags);
+int describe_alike(PyObject *const *tensors, Place place, Leaf *leaves, size_t count, int *flags);
 
 /* The entries of a dense float64 CPU tensor of the given size, or NULL with an exception. */
 double *doubles_of(PyObject *tensor, size_t size);

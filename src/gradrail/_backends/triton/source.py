@@ -1,0 +1,147 @@
+"""The text of one Triton kernel, and how each operation of a program is written in it."""
+
+from __future__ import annotations
+
+import contextlib
+import itertools
+from collections.abc import Callable, Iterator, Sequence
+from typing import NamedTuple
+
+import torch
+
+from gradrail._program.program import UnfitError
+
+ARGUMENTS = "table", "plan", "pieces", "arena", "partials"
+INF = 'float("inf")'
+NAMES = {torch.float32: "tl.float32", torch.float64: "tl.float64"}
+
+# What a pointer to each dtype points at. Triton's interpreter would round a bf16 wrongly.
+_STORED = NAMES | {torch.float16: "tl.float16", torch.bfloat16: "tl.int16", torch.bool: "tl.int8"}
+_STORED |= {getattr(torch, x): f"tl.{x}" for x in ("int64", "int32", "int16", "int8", "uint8")}
+
+# `a`, `b` and `c` are the operands as numbers of the dtype `T`, and `p` and `q` are them as flags.
+_REST = "libdevice.fmod({a}, {b})"
+_NUMBERS = {
+    "zero": "tl.full((), 0, {T})",
+    "fill": "{a}",
+    "copy": "{a}",
+    "add": "{a} + {b}",
+    "sub": "{a} - {b}",
+    "mul": "{a} * {b}",
+    "div": "{a} / {b}",
+    "neg": "{a} * -1.0",
+    "scale": "{a} * {b} * {c}",
+    "hold": "tl.where({a} > {c}, {c}, tl.where({a} < {b}, {b}, {a}))",
+    "maximum": "tl.where(({a} != {a}) | ({a} > {b}), {a}, {b})",
+    "minimum": "tl.where(({a} != {a}) | ({a} < {b}), {a}, {b})",
+    "where": "tl.where({p}, {b}, {c})",
+    "sign": "({a} > 0).to({T}) - ({a} < 0).to({T})",
+    "remainder": f"{_REST} + tl.where({_REST} * {{b}} < 0, {{b}}, 0.0)",
+    **{name: f"tl.{name}({{a}})" for name in ("abs", "sqrt", "floor", "ceil")},
+    **{x: f"libdevice.{x}({{a}})" for x in ("exp", "log", "log2", "cos", "tanh", "trunc")},
+    **{name: f"libdevice.{name}({{a}}, {{b}})" for name in ("pow", "atan2")},
+}
+# Triton's own are approximate in float32.
+_IN_FLOAT32 = {"div": "tl.div_rn({a}, {b})", "sqrt": "tl.sqrt_rn({a})"}
+_FLAGS = {
+    "lt": "{a} < {b}",
+    "le": "{a} <= {b}",
+    "eq": "{a} == {b}",
+    "ne": "{a} != {b}",
+    "logical_and": "{p} & {q}",
+    "logical_or": "{p} | {q}",
+    "logical_not": "{a} == 0",
+    "isfinite": f"tl.abs({{a}}) < {INF}",
+    "isnan": "{a} != {a}",
+}
+
+
+class Term(NamedTuple):
+    """A variable of a kernel, which holds truth values or else floats."""
+
+    name: str
+    is_a_flag: bool = False
+
+    @property
+    def flag(self) -> str:
+        return self.name if self.is_a_flag else truth(f"{self.name} != 0")
+
+    def number(self, dtype: torch.dtype) -> str:
+        return f"{self.name}.to({NAMES[dtype]})" if self.is_a_flag else self.name
+
+
+class Source:
+    """A kernel that is being written. Each variable has a name of its own, and so one type."""
+
+    def __init__(self, name: str) -> None:
+        self.name = name
+        self._lines: list[tuple[str, Callable[[], bool] | None]] = []
+        self._depth = 1
+        self._numbers = itertools.count()
+
+    def text(self) -> str:
+        lines = [line for line, is_needed in self._lines if is_needed is None or is_needed()]
+        return "\n".join([f"def {self.name}({', '.join(ARGUMENTS)}):", *lines, ""])
+
+    def line(self, text: str, only_if: Callable[[], bool] | None = None) -> None:
+        """Adds a statement. `only_if` is asked once all the program's kernels are written."""
+        self._lines.append(("    " * self._depth + text, only_if))
+
+    def let(self, expression: str) -> str:
+        """A new variable."""
+        name = f"v{next(self._numbers)}"
+        self.line(f"{name} = {expression}")
+        return name
+
+    @contextlib.contextmanager
+    def block(self, header: str) -> Iterator[None]:
+        self.line(f"{header}:")
+        self._depth += 1
+        yield
+        self._depth -= 1
+
+    @contextlib.contextmanager
+    def loop(self, length: str | int, width: int) -> Iterator[str]:
+        """Goes over some positions, of which it gives a vector at a time."""
+        # Not a `for`: with NumPy 2.4, the interpreter cannot take a range's end from a variable.
+        turn = self.let("0")
+        with self.block(f"while {turn} * {width} < {length}"):
+            yield self.let(f"{turn} * {width} + tl.arange(0, {width})")
+            self.line(f"{turn} += 1")
+
+    def apply(self, operation: str, operands: Sequence[Term], dtype: torch.dtype) -> Term:
+        template = _FLAGS.get(operation) or _NUMBERS[operation]
+        if dtype == torch.float32:
+            template = _IN_FLOAT32.get(operation, template)
+        numbers = dict(zip("abc", (x.number(dtype) for x in operands), strict=False))
+        flags = dict(zip("pq", (x.flag for x in operands), strict=False))
+        expression = template.format(**numbers, **flags, T=NAMES[dtype])
+        is_a_flag = operation in _FLAGS
+        return Term(self.let(truth(expression) if is_a_flag else expression), is_a_flag)
+
+    def widened(self, stored: str, dtype: torch.dtype, working: torch.dtype) -> str:
+        """What has been loaded through a `pointer` to a dtype, as floats."""
+        if dtype == torch.bfloat16:
+            stored = f"({stored}.to(tl.int32) << 16).to(tl.float32, bitcast=True)"
+        return self.let(stored if dtype == working else f"{stored}.to({NAMES[working]})")
+
+    def narrowed(self, number: str, dtype: torch.dtype, working: torch.dtype) -> str:
+        """The inverse of `widened`, which rounds to nearest."""
+        if dtype.itemsize == 2 and working != torch.float32:
+            number = self.let(f"{number}.to(tl.float32)")
+        if dtype != torch.bfloat16:
+            return number if dtype == working else self.let(f"{number}.to({_STORED[dtype]})")
+        bits = self.let(f"{number}.to(tl.int32, bitcast=True)")
+        rounded = f"({bits} + 0x7FFF + (({bits} >> 16) & 1)) >> 16"
+        return self.let(f"tl.where({number} != {number}, 0x7FC0, {rounded}).to(tl.int16)")
+
+
+def truth(comparison: str) -> str:
+    """A comparison of single floats. As it is, the interpreter would broadcast it as a float."""
+    return f"tl.where({comparison}, True, False)"
+
+
+def pointer(address: str, dtype: torch.dtype) -> str:
+    if dtype not in _STORED:
+        raise UnfitError(f"Triton cannot read its {dtype}")
+    return f"{address}.to(tl.pointer_type({_STORED[dtype]}))"
