@@ -112,7 +112,7 @@ class Evaluation:
 
     def _reduced(self, reduction: Reduction) -> list[Tensor]:
         is_by_unit = reduction.per == "unit"
-        tables = []
+        tables = [torch.zeros(0, 0, dtype=torch.float64, device=CPU)] if is_by_unit else []
         for index in members(reduction.leaves) if is_by_unit else range(self._program.count):
             if reduction.leaves >> index & 1 and index in self._shapes:
                 rows = self._rows(operand_of(reduction, self._program), index).to(torch.float64)
@@ -133,7 +133,7 @@ def computed(operation: str, operands: list[Tensor]) -> Tensor:
 
 def operand_of(reduction: Reduction, program: Program) -> Entry:
     """For "outside", that is the entries whose maximum it is."""
-    if reduction.operation != "outside":
+    if reduction.operation != "outside" or not reduction.leaves:
         return reduction.entry
     graph, held = program.graph, reduction.entry
     holds = (
