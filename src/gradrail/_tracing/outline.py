@@ -10,6 +10,7 @@ from torch import Tensor
 
 from gradrail._base import trees
 from gradrail._base.devices import CPU, is_host
+from gradrail._base.torch_internals import undisturbed
 from gradrail._program.tape import Ref, Tape, Value, mapped, parts_of
 
 
@@ -63,7 +64,9 @@ class Outliner:
         self._has_one = False
         tape = Tape()
         try:
-            result = self._schedule(tape.new_value(torch.ones((), dtype=step.dtype, device=CPU)))
+            with undisturbed():
+                example = torch.ones((), dtype=step.dtype, device=CPU)
+                result = self._schedule(tape.new_value(example))
         except Exception:  # if it is at fault, it will raise again
             return self._schedule(step)
         if not any(isinstance(x, Value) for x in trees.flatten(result)):
