@@ -57,6 +57,7 @@ class Triton(Foreach):
 def _measuring(device: torch.device, dtype: torch.dtype, count: int, p: float) -> TritonKernel:
     program = Program([dtype] * count, device)
     program.new_slot([dtype] * count)  # for parameters
+    program.containers[()] = 0  # its state is empty
     leaves = (1 << count) - 1
     parts = program.reduce(Reduction("norm", "tree", leaves, program.load(UPDATES), p))
     program.exports = [part.index for part in parts]

@@ -195,14 +195,16 @@ class Values:
         vector, _, condition = node.step.operands
         at = self._source.let(f"{places.number(_DOUBLE)}.to(tl.int64)")
         fits = self._source.let(f"({at} >= 0) & ({at} < {self._memory.length(vector or 0)})")
-        self._require(f"({fits} | ({mask} == 0))" if mask else fits, condition, node.message)
+        all_fit = f"(tl.max(tl.where({fits}, 0, {mask}.to(tl.int32)), 0) == 0)" if mask else fits
+        self._require(all_fit, condition, node.message)
         return self._memory.load(self._source, vector or 0, at, fits)
 
     def _require(self, flag: str, condition: int | None, message: str) -> None:
         excuses = [f"(tl.load(table + {self._memory.table.places['is_a_trial']}) != 0)"]
         if condition is not None:
             excuses.append(truth(f"{self._single(condition).number(_DOUBLE)} == 0"))
-        self._source.line(f"tl.device_assert({' | '.join([flag, *excuses])}, {message!r})")
+        # The interpreter would pass over `tl.device_assert`, which this compiles to.
+        self._source.line(f"assert {' | '.join([flag, *excuses])}, {message!r}")
 
     def _kept(self, node: Node, term: Term, at: str, mask: str | None) -> Term:
         """A result as its dtype would hold it. It goes to the arena if anything reads it there."""
