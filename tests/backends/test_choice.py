@@ -35,8 +35,15 @@ def test_forcing_a_backend_under_vmap_is_refused(backend):
         torch.vmap(lambda x: once(tx, x)[0])(torch.ones(2, 2))
 
 
+def test_forcing_triton_on_the_cpu_says_what_it_takes():
+    with pytest.raises(RuntimeError, match=r"'triton' cannot serve updates.*TRITON_INTERPRET=1"):
+        once(gradrail.sgd(0.1, backend="triton"), torch.ones(2))
+
+
 def test_an_unknown_backend_lists_the_known_ones():
-    with pytest.raises(ValueError, match=r"'auto', 'native', 'foreach', 'per_leaf'.*'cuda'"):
+    with pytest.raises(
+        ValueError, match=r"'auto', 'native', 'foreach', 'per_leaf', 'triton'.*'cuda'"
+    ):
         gradrail.clip_by_value(1.0, backend="cuda")
 
 

@@ -62,7 +62,7 @@ class Rule(Stage):
             may still raise at this step, which is always taken to be so for a rule of your own.
         norm_type: The p of every norm that `apply` takes.
         process_group: Ranks that hold other leaves, which then count in the norm of the tree.
-        backend: `"auto"`, `"native"`, `"foreach"` or `"per_leaf"`.
+        backend: `"auto"`, `"native"`, `"triton"`, `"foreach"` or `"per_leaf"`.
         python_numbers: Let single values arrive as Python numbers where that is free, which is
             much quicker on a small tree. `apply` must then work with numbers and tensors alike.
             With `fuse` there is no need for it.

@@ -54,7 +54,7 @@ def accumulate(inner: Pair, every: Every, *, backend: str = "auto") -> Stage:
     Args:
         inner: What to run on each mean.
         every: An int, a schedule over the emitted steps, or `{first_step: n}` (1 before the first).
-        backend: `"auto"`, `"native"`, `"foreach"` or `"per_leaf"`.
+        backend: `"auto"`, `"native"`, `"triton"`, `"foreach"` or `"per_leaf"`.
 
     Examples:
         >>> tx = gradrail.accumulate(torchopt.sgd(1.0), every=4)

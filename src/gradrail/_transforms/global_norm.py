@@ -41,7 +41,7 @@ def clip_by_global_norm(
             waits for the device.
         detach_scale: Treat the factor as a constant when differentiating, as torchopt does.
         process_group: Ranks that hold other leaves, such as pipeline stages.
-        backend: `"auto"`, `"native"`, `"foreach"` or `"per_leaf"`.
+        backend: `"auto"`, `"native"`, `"triton"`, `"foreach"` or `"per_leaf"`.
 
     Examples:
         >>> tx = gradrail.clip_by_global_norm(1.0)

@@ -55,7 +55,7 @@ def skip_nonfinite(
         max_consecutive: One more skip in a row than this is a `RuntimeError` that names the
             leaves, or an asynchronous assert on an accelerator. A bad step is never applied.
         process_group: Ranks that hold other leaves. By default, the group that `inner` uses.
-        backend: `"auto"`, `"native"`, `"foreach"` or `"per_leaf"`.
+        backend: `"auto"`, `"native"`, `"triton"`, `"foreach"` or `"per_leaf"`.
 
     Examples:
         >>> tx = gradrail.skip_nonfinite(torchopt.adam(0.1))

@@ -34,7 +34,7 @@ def clip_per_example(
     Args:
         max_norm: A number, a 0-d tensor or a schedule.
         reduce: `"mean"`, `"sum"`, or `None` to keep the batch axis.
-        backend: `"auto"`, `"native"`, `"foreach"` or `"per_leaf"`.
+        backend: `"auto"`, `"native"`, `"triton"`, `"foreach"` or `"per_leaf"`.
 
     Examples:
         >>> tx = gradrail.clip_per_example(1.0, reduce="sum")
