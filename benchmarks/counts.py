@@ -105,7 +105,7 @@ def count(prepare: Prepare, dtype: torch.dtype) -> tuple[int, float]:
     return tally.launches, tally.bytes / _bytes(params)
 
 
-def _guarded(*rest: Any) -> gradrail.GradientTransformation:
+def guarded(*rest: Any) -> gradrail.GradientTransformation:
     return gradrail.chain(gradrail.skip_nonfinite(), gradrail.clip_by_global_norm(1.0), *rest)
 
 
@@ -113,7 +113,7 @@ def _calling(function: Callable[..., object]) -> Prepare:
     return lambda params: lambda: function(params, 1.0)
 
 
-def _running(tx: Any, step: bool = False) -> Prepare:
+def running(tx: Any, step: bool = False) -> Prepare:
     def prepare(params: list[Tensor]) -> Callable[[], object]:
         grads, state = [param.grad for param in params], tx.init(params)
         return lambda: tx.step(params, grads, state) if step else tx.update(grads, state, params)
@@ -121,39 +121,39 @@ def _running(tx: Any, step: bool = False) -> Prepare:
     return prepare
 
 
-def _of_torch(params: list[Tensor]) -> Callable[[], object]:
+def of_torch(params: list[Tensor]) -> Callable[[], object]:
     adamw = torch.optim.AdamW(params, fused=True)
     return lambda: (torch.nn.utils.clip_grad_norm_(params, 1.0), adamw.step())
 
 
 def _attached(params: list[Tensor]) -> Callable[[], object]:
     adamw = torch.optim.AdamW(params, fused=True)
-    gradrail.attach(adamw, _guarded())
+    gradrail.attach(adamw, guarded())
     return adamw.step
 
 
 def _in_groups(params: list[Tensor]) -> Callable[[], object]:
     vectors = {"params": [x for x in params if x.dim() == 1], "weight_decay": 0.0}
     groups = [{"params": [x for x in params if x.dim() > 1]}, vectors]
-    return gradrail.Optimizer(groups, _guarded(gradrail.adamw())).step
+    return gradrail.Optimizer(groups, guarded(gradrail.adamw())).step
 
 
 CASES: dict[str, Prepare] = {
     "torch's `clip_grad_norm_`": _calling(torch.nn.utils.clip_grad_norm_),
     "`clip_grad_norm_`": _calling(gradrail.clip_grad_norm_),
     "`clip_grad_value_`": _calling(gradrail.clip_grad_value_),
-    "`clip_by_global_norm`": _running(gradrail.clip_by_global_norm(1.0)),
-    "`clip_by_value`": _running(gradrail.clip_by_value(1.0)),
-    "`clip_by_zscore`": _running(gradrail.clip_by_zscore()),
-    "`clip_by_leaf_norm`": _running(gradrail.clip_by_leaf_norm(1.0)),
-    "`clip_by_param_norm`": _running(gradrail.clip_by_param_norm()),
-    "guard and clip": _running(_guarded()),
-    "torch's clip and fused AdamW": _of_torch,
+    "`clip_by_global_norm`": running(gradrail.clip_by_global_norm(1.0)),
+    "`clip_by_value`": running(gradrail.clip_by_value(1.0)),
+    "`clip_by_zscore`": running(gradrail.clip_by_zscore()),
+    "`clip_by_leaf_norm`": running(gradrail.clip_by_leaf_norm(1.0)),
+    "`clip_by_param_norm`": running(gradrail.clip_by_param_norm()),
+    "guard and clip": running(guarded()),
+    "torch's clip and fused AdamW": of_torch,
     "guard and clip, attached to fused AdamW": _attached,
-    "`tx.step` of guard, clip and `adamw`": _running(_guarded(gradrail.adamw()), step=True),
+    "`tx.step` of guard, clip and `adamw`": running(guarded(gradrail.adamw()), step=True),
     "the same as an `Optimizer` with two groups": _in_groups,
-    "`tx.step` of guard, clip and `sgd` with momentum": _running(
-        _guarded(gradrail.sgd(0.1, 0.9)), step=True
+    "`tx.step` of guard, clip and `sgd` with momentum": running(
+        guarded(gradrail.sgd(0.1, 0.9)), step=True
     ),
-    "`tx.step` of guard, clip and `lion`": _running(_guarded(gradrail.lion()), step=True),
+    "`tx.step` of guard, clip and `lion`": running(guarded(gradrail.lion()), step=True),
 }

@@ -11,13 +11,15 @@ import torchopt
 from torch.nn.utils import clip_grad_norm_, clip_grad_value_
 
 import gradrail
-from benchmarks import chains, contenders, counts, inner_loops, long_loops, steps
+from benchmarks import chains, contenders, counts, inner_loops, kernels, long_loops, steps
 from benchmarks.contenders import LIMITS, Gradients, guarded_clip
 from benchmarks.measure import Contender, peak_extra_bytes, race
 from benchmarks.workloads import WORKLOADS
+from gradrail._backends.triton.compiler import is_interpreting
 
 Row = dict[str, str]
 DTYPES = {"float32": torch.float32, "bf16": torch.bfloat16}
+GPU_DTYPES = {**DTYPES, "fp16": torch.float16}
 PEERS = ("torch", "torchopt", "optax", "compiled")
 LARGE = ("resnet50", "gpt2")
 SPEEDUPS = {"maml-mlp": 3, "conv4": 3, "many-small": 5, "lora": 3, "resnet50": 1, "gpt2": 1}
@@ -29,6 +31,7 @@ STEP_SPEEDUPS = {
     "resnet50": 1.3,
     "gpt2": 1.3,
 }
+GPU_SPEEDUPS = {"many-small": 3, "lora": 3, "gpt2": 1.2}
 CHAIN_SPEEDUPS = {"maml-mlp": 4, "many-small": 6, "lora": 2.5, "resnet50": 1.2, "gpt2": 1.2}
 
 
@@ -461,23 +464,48 @@ def gpu(workloads: list[str]) -> Iterator[Row]:
             "update": grads.update(gradrail.clip_by_global_norm(limit)),
             "drop-in": grads.function(gradrail.clip_grad_norm_, limit),
         }
-        whole = {
+        times = best_of(clips | grads.torch_both_ways(clip_grad_norm_, limit))
+        row |= {name: at_least(times["torch"] / times[name], 1) for name in clips}
+        ours = {
             "tx.step": steps.functional(grads, limit),
             "Optimizer": steps.optimizer(grads, limit),
+        }
+        others = {
+            "captured": steps.captured(grads, limit),
+            "foreach": steps.optimizer(grads, limit, "foreach"),
             "attach": steps.attached(grads, limit),
         }
-        peers = grads.torch_both_ways(clip_grad_norm_, limit), steps.of_torch(grads, limit)
-        for ours, theirs in zip([clips, whole], peers, strict=True):
-            times = best_of(ours | theirs)
-            row |= {name: at_least(times["torch"] / times[name], 1) for name in ours}
+        times = best_of(ours | others | steps.of_torch(grads, limit))
+        target = GPU_SPEEDUPS.get(row["workload"], 1)
+        row |= {name: at_least(times["torch"] / times[name], target) for name in ours}
+        yield row | {name: at_least(times["torch"] / times[name]) for name in others}
+
+
+def triton_counts(workloads: list[str]) -> Iterator[Row]:
+    """Under TRITON_INTERPRET=1: the launches, and the bytes that move for each parameter."""
+    for name, prepare in kernels.CASES.items() if is_interpreting() else ():
+        found = {label: kernels.count(prepare, dtype) for label, dtype in GPU_DTYPES.items()}
+        yield {"call": name} | {label: f"{x}, {moved:.0f}" for label, (x, moved) in found.items()}
+
+
+def triton_host(workloads: list[str]) -> Iterator[Row]:
+    """The host's time with no launches, and how many times as long torch's CPU step takes."""
+    for name, prepare in kernels.CASES.items() if "gpt2" in workloads else ():
+        row = {"call": name}
+        for leaves in (148, 2000):
+            with kernels.without_launches():
+                pair = {"ours": prepare, "torch": counts.of_torch}
+                times = race({key: kernels.on_the_host(x, leaves) for key, x in pair.items()})
+            ratio = at_least(times["torch"] / times["ours"], 1)
+            row[f"{leaves} leaves"] = f"{duration(times['ours'])}, {ratio}"
         yield row
 
 
 def gpu_counts(workloads: list[str]) -> Iterator[Row]:
-    """Counts, not timings: the launches and passes that a GPU would be asked for on gpt2."""
+    """Without Triton: the launches and passes that a GPU would be asked for on gpt2."""
     for name, prepare in counts.CASES.items() if "gpt2" in workloads else ():
         row = {"call": name}
-        for label, dtype in {**DTYPES, "fp16": torch.float16}.items():
+        for label, dtype in GPU_DTYPES.items():
             launches, passes = counts.count(prepare, dtype)
             row[label] = f"{launches}, {passes:.0f}"
         yield row
@@ -503,5 +531,7 @@ TABLES = [
     scaling,
     training_step,
     gpu,
+    triton_counts,
+    triton_host,
     gpu_counts,
 ]
