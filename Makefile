@@ -13,7 +13,7 @@ WHOLE_PROGRAMS := tests/integrations tests/test_docs.py tests/test_examples.py
 NO_PROGRAMS := $(addprefix --ignore ,$(WHOLE_PROGRAMS))
 
 .PHONY: demo test test-slow test-programs lint bench docs sanitize test-packages \
-	test-free-threaded test-floors test-core test-xla
+	test-free-threaded test-floors test-core test-xla test-triton gpu
 
 demo: .venv/.demo .venv/.built
 	$(BIN)/python examples/demo.py
@@ -26,6 +26,21 @@ test-slow: .venv/.dev .venv/.built
 
 test-programs: .venv/.dev .venv/.built
 	$(BIN)/python $(PYTEST) $(WHOLE_PROGRAMS)
+
+# The Triton backend without a GPU: compiled for three, and run by the interpreter.
+test-triton: export PYTHONPATH = $(CURDIR)/build/triton
+test-triton: .venv/.dev .venv/.built build/triton/.installed
+	$(BIN)/python $(PYTEST) tests/triton/test_compiled.py
+	TRITON_INTERPRET=1 $(BIN)/python $(PYTEST) tests/triton --ignore tests/triton/test_compiled.py \
+		tests/conformance/test_contract.py -k triton
+
+# The CUDA tests and the GPU's benchmark. They use the environment of PYTHON, whose torch must see a GPU.
+gpu:
+	$(PYTHON) -c "import torch, triton; assert torch.cuda.is_available(), 'torch sees no GPU'"
+	$(PYTHON) -m pip install --quiet -r requirements/suite.txt matplotlib --editable .
+	$(PYTHON) $(PYTEST) --maxprocesses 8 tests/devices/test_cuda.py \
+		tests/triton/test_kernels.py tests/triton/test_random_chains.py
+	$(PYTHON) -m benchmarks --tables gpu
 
 lint: .venv/.dev .venv/.built
 	$(BIN)/ruff check .
@@ -93,6 +108,11 @@ $(BIN)/python:
 .venv/.dev: requirements/dev.txt requirements/bare.txt .venv/.demo
 	$(BIN)/pip install --quiet -r requirements/dev.txt
 	$(BIN)/pip install --quiet --no-deps -r requirements/bare.txt
+	touch $@
+
+build/triton/.installed: requirements/triton.txt | $(BIN)/python
+	rm -rf $(@D)
+	$(BIN)/pip install --quiet --no-deps --target $(@D) -r requirements/triton.txt
 	touch $@
 
 .venv/.built: pyproject.toml setup.py $(wildcard $(C_DIR)/*) | .venv/.demo

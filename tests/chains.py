@@ -58,9 +58,9 @@ def smoothed(fuse):
 
 def wrapping(fuse, inner):
     def apply(grads, state, inner):
-        updates = inner(grads * 0.5)
+        updates = torch.lerp(inner(grads * 0.5), grads, 0.25)
         updates.keep_if_(state["count"] != 2)
-        return torch.lerp(updates, grads, 0.25), {"count": state["count"] + 1}
+        return updates, {"count": state["count"] + 1}
 
     return custom(apply, lambda params: {"count": 0}, inner=inner, fuse=fuse)
 

@@ -1,4 +1,6 @@
 import collections
+import gc
+import os
 
 import hypothesis
 import pytest
@@ -6,6 +8,7 @@ import torch
 
 from gradrail._backends.device_kernel import DeviceKernel
 from gradrail._backends.native.assembler import Kernel
+from gradrail._backends.triton.compiler import is_interpreting
 from gradrail._core import pure
 from tests.accelerator import pretend
 
@@ -25,6 +28,11 @@ def _seed():
     torch.manual_seed(0)
 
 
+def _backends(*usual):
+    """`make test-triton` runs some of the tests again, on this backend alone."""
+    return ["triton"] if is_interpreting() else usual
+
+
 def _backend_argument(name, monkeypatch):
     if name == "accelerator":
         pretend(monkeypatch)
@@ -35,13 +43,15 @@ def _backend_argument(name, monkeypatch):
     return name
 
 
-@pytest.fixture(params=["auto", "native", "foreach", "per_leaf", "fallback", "accelerator"])
+@pytest.fixture(
+    params=_backends("auto", "native", "foreach", "per_leaf", "fallback", "accelerator")
+)
 def backend(request, monkeypatch):
     """Each backend, and what "auto" does where the extension is not built, and on a GPU."""
     return _backend_argument(request.param, monkeypatch)
 
 
-@pytest.fixture(params=["auto", "per_leaf", "accelerator"])
+@pytest.fixture(params=_backends("auto", "per_leaf", "accelerator"))
 def route(request, monkeypatch):
     """A backend for each way to run a formula. The others differ only in their primitives."""
     return _backend_argument(request.param, monkeypatch)
@@ -81,7 +91,9 @@ def taken(monkeypatch):
     return counter
 
 
-@pytest.fixture(params=["auto", "per_leaf"], ids=["branching", "selecting"])
+@pytest.fixture(
+    params=_backends(pytest.param("auto", id="branching"), pytest.param("per_leaf", id="selecting"))
+)
 def way(request):
     """A backend for each of the two ways in which a step can be skipped."""
     return request.param
@@ -90,3 +102,11 @@ def way(request):
 @pytest.fixture(params=[True, False], ids=["inplace", "functional"])
 def inplace(request):
     return request.param
+
+
+def pytest_collection_finish():
+    # Or each full collection would walk all that torch, JAX and the parameters of the tests hold.
+    gc.freeze()
+    # The workers have a core each, and their idle threads would spin on each other's.
+    if "PYTEST_XDIST_WORKER" in os.environ:
+        torch.set_num_threads(1)

@@ -1,4 +1,4 @@
-"""The route that CUDA takes, with real values on the CPU. The `backend` fixture runs it too."""
+"""CUDA's route without Triton, with real values on the CPU. The `backend` fixture runs it too."""
 
 import optree
 import pytest
@@ -10,6 +10,7 @@ from gradrail._backends.accelerator import entries, parts
 from tests.accelerator import NoWaiting, pretending
 from tests.conformance.subjects import FACTORIES, build, converted, steps, tree
 from tests.core.test_fused_optimizer import BEFORE, OPTIMIZERS, trained
+from tests.core.test_rule import custom
 from tests.support import (
     DTYPES,
     NAN,
@@ -151,6 +152,15 @@ def test_a_tied_parameter_steps_once_and_a_gradient_may_be_the_parameter(acceler
     assert_close(params, [tensor([-0.5]), tensor([-0.5]), tensor([2.0])])
 
 
+def test_a_stretch_after_a_barrier_takes_over_the_pending_skip_and_factor(taken):
+    def make():
+        watch = custom(lambda grads, state: (grads, {}))
+        return chain(guard(), clip(1.0), watch, adamw(0.1), watch, gradrail.trace(0.5))
+
+    beside_float64(make, tree(0), steps())
+    assert taken["on a device"] == 2 * len(steps())
+
+
 def test_half_precision_is_widened_in_bounded_parts(monkeypatch):
     monkeypatch.setattr(parts, "MOST_WIDENED", 7)
     copies, sizes = entries.copies, []
@@ -232,9 +242,7 @@ def test_a_leaf_with_gaps_is_copied_so_that_the_others_keep_their_one_launch(acc
 @pytest.mark.parametrize("make", [gradrail.adamw, lambda lr: gradrail.sgd(lr, 0.9)])
 @pytest.mark.parametrize("dtype", [torch.float32, torch.bfloat16])
 @pytest.mark.parametrize("count", [1, 2])
-def test_an_empty_leaf_with_other_strides_stays_out_of_torchs_kernels(
-    accelerator, make, dtype, count
-):
+def test_an_empty_leaf_with_other_strides_is_left_alone(accelerator, make, dtype, count):
     params = [torch.zeros(3, 0, dtype=dtype), torch.zeros(1, dtype=dtype)][:count]
     grads = [torch.empty_strided((3, 0), (1, 3), dtype=dtype), torch.ones(1, dtype=dtype)][:count]
     tx = make(0.5)

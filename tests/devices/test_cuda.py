@@ -1,4 +1,5 @@
 import contextlib
+import importlib.util
 
 import optree
 import pytest
@@ -43,7 +44,7 @@ def no_sync():
 
 
 @pytest.mark.parametrize("name", FACTORIES)
-@pytest.mark.parametrize("backend", ["auto", "per_leaf"])
+@pytest.mark.parametrize("backend", ["auto", "foreach", "per_leaf"])
 @pytest.mark.parametrize("dtype", DTYPES)
 def test_it_matches_the_cpu_without_a_sync(name, backend, inplace, dtype):
     params, grads = tree(0, dtype=dtype), steps(dtype)
@@ -70,9 +71,9 @@ def test_the_ends_of_the_range_clip_rightly(inplace, grad, limit):
     assert_clipped_to(result, reference_clip(grad, limit), reference_norm(grad) / limit)
 
 
-def test_auto_picks_foreach():
+def test_auto_picks_triton_where_it_is_installed():
     (choice,) = gradrail.backend_report([torch.ones(1).cuda()]).values()
-    assert choice.startswith("foreach")
+    assert choice.startswith("triton" if importlib.util.find_spec("triton") else "foreach")
 
 
 @pytest.mark.parametrize("name", FACTORIES)
@@ -166,3 +167,35 @@ def test_an_optimizer_and_an_attached_one_can_be_captured(name):
         return weight, handle.metrics()
 
     assert_close(result(captures=True), result(captures=False), rtol=0, atol=0)
+
+
+@pytest.mark.parametrize("backend", ["auto", "foreach"])
+def test_a_captured_step_follows_its_schedule_and_each_groups_rate(backend):
+    weights = [torch.zeros(1, device="cuda", requires_grad=True) for _ in range(2)]
+    rates = [torch.ones((), device="cuda") for _ in weights]
+    groups = [{"params": [x], "lr": rate} for x, rate in zip(weights, rates, strict=True)]
+    sgd = gradrail.sgd(gradrail.linear_schedule(8.0, 0.0, 4), backend=backend)
+    optimizer = gradrail.Optimizer(groups, gradrail.chain(gradrail.skip_nonfinite(), sgd))
+    graph = torch.cuda.CUDAGraph()
+    for weight in weights:
+        weight.grad = torch.ones_like(weight)
+    optimizer.step()
+    with torch.cuda.graph(graph):
+        optimizer.step()
+    graph.replay()
+    rates[1].fill_(0.5)
+    graph.replay()
+    assert [weight.item() for weight in weights] == [-8 - 6 - 4, -8 - 6 - 2]
+
+
+def test_steps_on_a_side_stream_with_new_gradients_each_time():
+    params, stream = [torch.zeros(1 << 20, device="cuda")], torch.cuda.Stream()
+    tx = gradrail.chain(gradrail.skip_nonfinite(), gradrail.sgd(1.0))
+    state = tx.init(params)
+    stream.wait_stream(torch.cuda.current_stream())
+    with torch.cuda.stream(stream):
+        grads = [torch.full_like(params[0], size) for size in range(100)]
+        for grad in grads:
+            _, state = tx.step(params, [grad], state)
+    stream.synchronize()
+    assert (params[0] == -sum(range(100))).all()

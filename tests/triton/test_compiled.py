@@ -1,0 +1,119 @@
+"""The kernels of the built-in chains, compiled for three GPUs that need not be here."""
+
+import re
+import subprocess
+
+import pytest
+import torch
+import triton
+
+import gradrail
+from gradrail._backends import targets
+from gradrail._backends.triton import compiler
+from gradrail._backends.triton.kernel import TritonKernel
+from gradrail._backends.triton.launches import Launch
+from gradrail._backends.triton.source import ARGUMENTS
+from tests.conformance.subjects import is_matrix
+
+GPUS = {"sm_80": ("cuda", 80, 32), "sm_90": ("cuda", 90, 32), "gfx942": ("hip", "gfx942", 64)}
+SIGNATURE = dict(zip(ARGUMENTS, ["*i64"] * 3 + ["*fp64"] * 2, strict=True))
+SCHEDULE = gradrail.warmup_cosine_schedule(0.1, 10, 100)
+
+
+def guarded(*rest):
+    return gradrail.chain(gradrail.skip_nonfinite(), gradrail.clip_by_global_norm(1.0), *rest)
+
+
+def every_function():
+    def apply(grads, state):
+        bent = torch.atan2(grads.tanh(), grads.exp() ** grads.abs().log())
+        single = ((grads * bent).sum().cos().log2() % 3).trunc()
+        return bent * single * grads.max("leaf").amin(), {}
+
+    return gradrail.Rule(lambda params: {}, apply, fuse=True)
+
+
+SINGLE, MIXED = [torch.float32], [torch.float32, torch.bfloat16, torch.float16]
+CHAINS = {
+    "adamw": (guarded(gradrail.adamw(SCHEDULE, mask=is_matrix)), MIXED),
+    "adam in float64": (guarded(gradrail.adam()), [torch.float64]),
+    "lion": (guarded(gradrail.lion()), MIXED),
+    "sgd": (gradrail.accumulate(guarded(gradrail.sgd(0.1, 0.9)), 2), SINGLE),
+    "rmsprop": (guarded(gradrail.rmsprop(momentum=0.9)), SINGLE),
+    "guard and clip": (guarded(), MIXED),
+    "3-norm": (gradrail.clip_by_global_norm(1.0, 3.0), SINGLE),
+    "by value": (
+        gradrail.chain(gradrail.zero_nonfinite(), gradrail.clip_by_value(SCHEDULE)),
+        MIXED,
+    ),
+    "by leaf": (gradrail.chain(gradrail.monitor(), gradrail.clip_by_leaf_ema()), SINGLE),
+    "by unit": (gradrail.clip_by_param_norm(), MIXED),
+    "adaptive": (gradrail.skip_outliers(gradrail.clip_by_zscore()), SINGLE),
+    "quantile": (gradrail.clip_by_quantile(), SINGLE),
+}
+
+
+def launches_of(tx, dtypes, monkeypatch):
+    """Those that a GPU would get for a step on a few hundred leaves."""
+    found = []
+    monkeypatch.setattr("gradrail._base.devices.HOST_TYPE", None)
+    monkeypatch.setattr(targets, "device_refusal", lambda device, forced: None)
+    monkeypatch.setattr(TritonKernel, "_take", lambda self, *_: found.append(self.runner.launches))
+    params = {f"{x}{i}": torch.ones(4, 2, dtype=x) for x in dtypes for i in range(200)}
+    params["bias"] = torch.ones(4, dtype=dtypes[0])
+    grads = {key: x.clone() for key, x in params.items()}
+    tx.step(params, grads, tx.init(params))
+    return [launch for launch in found[0] if isinstance(launch, Launch)]
+
+
+def compiled_for(gpu, launch):
+    source = triton.compiler.ASTSource(compiler.function_of(launch.name, launch.text), SIGNATURE)
+    target = triton.backends.compiler.GPUTarget(*GPUS[gpu])
+    return triton.compile(source, target, launch.options)
+
+
+def spilled_bytes(gpu, kernel, folder):
+    if gpu.startswith("gfx"):
+        return 4 * int(re.search(r"\.vgpr_spill_count:\s*(\d+)", kernel.asm["amdgcn"])[1])
+    (folder / "kernel.ptx").write_text(kernel.asm["ptx"])
+    arch = re.search(r"\.target (\w+)", kernel.asm["ptx"])[1]
+    command = [triton.knobs.nvidia.ptxas.path, "-v", "--fmad=false", "-arch", arch, "kernel.ptx"]
+    said = subprocess.run(command, cwd=folder, capture_output=True, text=True, check=True).stderr
+    counts = re.findall(r"(\d+) bytes spill stores", said)
+    assert counts
+    return sum(map(int, counts))
+
+
+def count_vectors(gpu, kernel, kind):
+    """How many loads or stores move a thread's whole share of a tile, or 16 bytes of it."""
+    if gpu.startswith("gfx"):
+        return len(re.findall(rf"global_{kind}_dwordx[24] ", kernel.asm["amdgcn"]))
+    short = {"load": "ld", "store": "st"}[kind]
+    return len(re.findall(rf"{short}\.global\.(?:v4\.b32|v2\.b64)", kernel.asm["ptx"]))
+
+
+def count_in_aligned_branches(launch, kind):
+    pointers = re.findall(r"(v\d+) = tl\.multiple_of", launch.text)
+    return sum(f"tl.{kind}({pointer} + " in launch.text for pointer in pointers)
+
+
+@pytest.mark.parametrize("gpu", GPUS)
+@pytest.mark.parametrize("name", CHAINS)
+def test_it_compiles_with_vector_instructions_and_no_spills(name, gpu, monkeypatch, tmp_path):
+    launches = launches_of(*CHAINS[name], monkeypatch)
+    assert any(launch.is_a_pass for launch in launches)
+    for launch in launches:
+        kernel = compiled_for(gpu, launch)
+        assert spilled_bytes(gpu, kernel, tmp_path) == 0
+        if launch.is_a_pass:
+            assert count_in_aligned_branches(launch, "load")
+            for kind in ("load", "store"):
+                assert count_vectors(gpu, kernel, kind) >= count_in_aligned_branches(launch, kind)
+
+
+@pytest.mark.parametrize("gpu", ["sm_90", "gfx942"])
+def test_each_gpu_has_the_functions_that_numpy_stands_in_for(gpu, monkeypatch):
+    launches = launches_of(gradrail.factory(every_function)(), SINGLE, monkeypatch)
+    used = {x for launch in launches for x in re.findall(r"libdevice\.(\w+)", launch.text)}
+    assert used == set(vars(compiler._interpreted_library()))
+    assert all(compiled_for(gpu, launch).kernel for launch in launches)

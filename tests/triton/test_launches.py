@@ -1,0 +1,165 @@
+"""What the host asks of the device, and what it does when the kernels let it down."""
+
+import functools
+
+import pytest
+import torch
+
+import gradrail
+from benchmarks import kernels, tables
+from gradrail import adamw, chain, sgd
+from gradrail._backends.triton import compiler, kernel, source, uploads
+from tests.accelerator import NoWaiting
+from tests.support import NAN, ROOT, Operations, assert_close, assert_same, once, tensor
+from tests.triton.device import in_triton
+
+guard, clip = gradrail.skip_nonfinite, gradrail.clip_by_global_norm
+count = functools.cache(kernels.count)
+# The passes at the leaves' own width, and those over float32 moments.
+PASSES = {
+    "`clip_grad_norm_`": (3, 0),
+    "the same, when nothing is clipped": (1, 0),
+    "guard and clip": (3, 0),
+    "`clip_by_value`": (2, 0),
+    "`clip_by_zscore`": (3, 0),
+    "`clip_by_leaf_norm`": (3, 0),
+    "`clip_by_param_norm`": (4, 0),
+    "guard, clip and `sgd` with momentum": (4, 2),
+    "guard, clip and `lion`": (4, 2),
+}
+
+
+@pytest.mark.xdist_group("counts")
+@pytest.mark.parametrize("name", kernels.CASES)
+def test_a_step_is_four_launches_and_the_least_traffic(name):
+    own, wide = PASSES.get(name, (4, 4))
+    for dtype in tables.GPU_DTYPES.values():
+        launches, moved = count(kernels.CASES[name], dtype)
+        assert launches <= 4
+        assert moved == own * dtype.itemsize + wide * 4
+
+
+@pytest.mark.xdist_group("counts")
+def test_the_manual_has_the_present_counts(monkeypatch):
+    monkeypatch.setattr(kernels, "count", count)
+    rows = [f"| {' | '.join(row.values())} |" for row in tables.triton_counts([])]
+    assert "\n".join(rows) in (ROOT / "docs/accelerators.md").read_text(encoding="utf-8")
+
+
+def test_the_launches_do_not_grow_with_the_leaves():
+    prepare = kernels.CASES["`Optimizer` with groups, a mask and a schedule"]
+    assert kernels.count(prepare, torch.float32, kernels.SHAPES * 8) == (4, 32)
+
+
+def test_the_host_does_not_wait_and_autograd_hears_of_the_writes():
+    params = [torch.ones(2, requires_grad=True)]
+    with in_triton(), NoWaiting():
+        tx = chain(guard(max_consecutive=5), clip(tensor(1.0)), adamw(lambda step: 1 / (step + 1)))
+        state = tx.init(params)
+        loss = params[0].square().sum()
+        tx.step(params, [torch.ones(2)], state)
+    with pytest.raises(RuntimeError, match="modified by an inplace operation"):
+        loss.backward()
+
+
+def test_the_table_is_sent_only_when_it_has_changed():
+    weight, copies = torch.zeros(2), []
+    weight.grad = torch.ones(2)
+    with in_triton():
+        for limit in (1.0, 1.0, 1.0, 2.0):
+            with Operations() as seen:
+                gradrail.clip_grad_value_([weight], limit)
+            copies.append(seen.names.count("_to_copy"))
+    assert copies[1:] == [0, 0, 1]
+
+
+def test_a_captured_step_has_a_table_of_its_own_and_follows_schedules_and_groups(monkeypatch):
+    weight, rate = torch.zeros(1, requires_grad=True), tensor(1.0)
+    weight.grad, graph, function_of = torch.ones(1), [], compiler.function_of
+
+    class Recorder:
+        def __init__(self, *key):
+            self._function = function_of(*key)
+
+        def __getitem__(self, grid):
+            return lambda *args, **options: graph.append((self._function[grid], args))
+
+    with in_triton():
+        tx = chain(guard(), sgd(gradrail.linear_schedule(8.0, 0.0, 4)))
+        optimizer = gradrail.Optimizer([{"params": [weight], "lr": rate}], tx)
+        optimizer.step()
+        with monkeypatch.context() as patch:
+            patch.setattr("gradrail._base.devices.is_capturing", lambda device: True)
+            patch.setattr(compiler, "function_of", Recorder)
+            patch.setattr(uploads, "_CAPTURED", kept := [])
+            optimizer.step()
+        # A graph keeps the memory of what was made for it, as of the flag that says it stepped.
+        held = weight.grad, optimizer._stepper.keeps
+        weight.grad = torch.zeros(1)
+        optimizer.step()
+    assert (len(graph), len(kept), weight.item()) == (3, 2, -8)
+    for factor in (1.0, 0.5):
+        rate.fill_(factor)
+        for launch, arguments in graph:
+            launch(*arguments)
+    assert (weight.item(), held[0].item()) == (-8 - 4 - 2 * 0.5, 1)
+
+
+@pytest.mark.parametrize(
+    ("make", "error", "message"),
+    [
+        (
+            lambda b: guard(sgd(1.0), max_consecutive=0, backend=b),
+            RuntimeError,
+            "max_consecutive=0",
+        ),
+        (lambda b: clip(1.0, error_if_nonfinite=True, backend=b), RuntimeError, r"grads\[1\]"),
+        (lambda b: sgd(lambda step: step - 1.0, backend=b), ValueError, "lr must be"),
+    ],
+)
+@pytest.mark.parametrize("backend", ["triton", "foreach"])
+def test_on_the_cpu_an_assert_is_the_usual_error_and_writes_nothing(make, error, message, backend):
+    params, tx = [torch.zeros(1), torch.zeros(1)], make(backend)
+    with pytest.raises(error, match=message):
+        tx.step(params, [tensor([1.0]), tensor([NAN])], tx.init(params))
+    assert_same(params, [torch.zeros(1), torch.zeros(1)])
+
+
+@pytest.fixture(params=["{a} + {b}", "no_such_function({a})"], ids=["disagree", "failed"])
+def broken(request, monkeypatch):
+    monkeypatch.setitem(source._NUMBERS, "mul", request.param)
+    yield "disagree" if "+" in request.param else "failed"
+    kernel.FAILED.clear()
+
+
+def test_broken_kernels_give_one_warning_and_foreach_takes_over(broken, taken):
+    params = [torch.zeros(2)]
+    with in_triton(), pytest.warns(UserWarning, match=f"{broken}.*'foreach' takes over") as caught:  # noqa: PT031
+        for tx in [chain(clip(1.0), sgd(0.5))] * 2 + [sgd(0.1, 0.5)]:
+            tx.step(params, [tensor([3.0, 4.0])], tx.init(params))
+        assert "have failed" in next(iter(gradrail.backend_report(params).values()))
+    assert (len(caught), taken["on a device"]) == (1, 3)
+    assert_close(params, [tensor([-0.9, -1.2])])
+
+
+def test_broken_kernels_that_were_asked_for_are_an_error_and_write_nothing(broken):
+    params, tx = [torch.zeros(2)], sgd(0.5, backend="triton")
+    with pytest.raises(RuntimeError, match=f"{broken}.*backend='auto'"):
+        tx.step(params, [torch.ones(2)], tx.init(params))
+    assert_same(params, [torch.zeros(2)])
+
+
+def test_the_report_names_it_and_its_passes():
+    with in_triton(is_certain=False):
+        choice, fusion = gradrail.backend_report(
+            [torch.ones(2)], chain(clip(1.0), adamw())
+        ).values()
+    assert choice.startswith("triton")
+    assert fusion.startswith("fused")
+    assert fusion.endswith("2 passes")
+
+
+@pytest.mark.parametrize("odd", [torch.ones(2).to_sparse(), torch.ones(2).cfloat()])
+def test_by_name_it_refuses_a_leaf_that_it_cannot_serve(odd):
+    with pytest.raises(RuntimeError, match=r"'triton' cannot serve updates\[1\].*'auto'"):
+        once(sgd(1.0, backend="triton"), [torch.ones(2), odd])

@@ -1,0 +1,17 @@
+import pytest
+
+from tests.core.test_random_chains import check_in_mixed_dtypes, check_on_a_device
+from tests.triton.device import in_triton, sent
+
+# Many of the chains make no sense, and some have nothing that a program can hold.
+pytestmark = pytest.mark.filterwarnings("ignore:(?!the Triton kernels):UserWarning")
+
+
+@pytest.mark.parametrize("seed", range(40))
+def test_the_kernels_equal_the_rules(seed):
+    check_on_a_device(seed, in_triton(is_certain=False), sent)
+
+
+@pytest.mark.parametrize("seed", range(80, 95))
+def test_a_first_step_equals_the_rules_in_any_mix_of_dtypes(seed):
+    check_in_mixed_dtypes(seed, in_triton(is_certain=False), sent)
