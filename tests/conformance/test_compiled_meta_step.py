@@ -25,7 +25,7 @@ def by_name(x):
 @pytest.mark.parametrize(
     ("make", "steps", "backend"),
     [
-        (learnt, 1, "inductor"),
+        (learnt, 1, "aot_eager"),
         (learnt, 2, "eager"),
         (by_name, 1, "eager"),
         (CHAINS["rate by entry"], 1, "eager"),

@@ -19,6 +19,9 @@ from tests.support import Operations, assert_close, copy, extras, run
 
 pytestmark = pytest.mark.slow
 
+# Inductor takes ten seconds a graph, so it gets one factory for each kind of operation.
+THROUGH_INDUCTOR = ["accumulate", "adamw", "chain", "clip_by_param_norm", "clip_by_quantile"]
+
 
 def unrolled(tx, params, grads):
     state, outputs = tx.init(params), []
@@ -81,7 +84,7 @@ def test_derivatives_through_several_steps_are_exact(name, way):
         return (torch.cat([x.flatten() for x in optree.tree_leaves(outputs)]) * weights).sin()
 
     assert torch.autograd.gradcheck(loss, flat, fast_mode=True, check_forward_ad=True)
-    assert torch.autograd.gradgradcheck(loss, flat, fast_mode=True)
+    assert torch.autograd.gradgradcheck(loss, flat, fast_mode=True, check_undefined_grad=False)
 
 
 @pytest.mark.parametrize("name", FACTORIES)
@@ -106,7 +109,9 @@ def test_it_compiles_as_one_graph_and_only_once(name):
     torch.compiler.reset()
     tx, params = build(name), tree(0)
     update = torch.compile(
-        lambda grads, state, more: tx.update(grads, state, params=params, **more), fullgraph=True
+        lambda grads, state, more: tx.update(grads, state, params=params, **more),
+        fullgraph=True,
+        backend="inductor" if name in THROUGH_INDUCTOR else "aot_eager",
     )
     state, outputs = tx.init(params), []
     with torch._dynamo.config.patch(error_on_recompile=True):

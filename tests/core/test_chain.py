@@ -257,7 +257,8 @@ def test_what_is_not_one_graph_still_runs_rightly_under_compile(name, inplace):
         [poisoned(PARAMS), random_like(PARAMS, 9), poisoned(PARAMS), random_like(PARAMS)],
         make(),
     )
-    compiled = gradrail.GradientTransformation(tx.init, torch.compile(tx.update))
+    update = torch.compile(tx.update, backend="aot_eager")
+    compiled = gradrail.GradientTransformation(tx.init, update)
     assert_close(train(compiled, PARAMS, steps, inplace), train(make(), PARAMS, steps, inplace))
 
 

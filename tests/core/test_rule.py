@@ -69,6 +69,7 @@ def test_arithmetic_is_torchs_and_is_rounded_once(backend, inplace, name, dtype)
     assert_same(params, before[1])
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("name", FORMULAS)
 def test_arithmetic_compiles_as_one_graph(name):
     torch.compiler.reset()

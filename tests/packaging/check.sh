@@ -11,16 +11,18 @@ cd "$work"
 git clone --quiet "$root" clone
 "$python" -m build --outdir dist clone > build.log 2>&1 || { cat build.log; exit 1; }
 
+"$python" -m venv env
+
+# The first install brings the requirements, and the others replace gradrail alone.
 check() {
     local backend=$1
     shift
     echo "== pip install $*"
-    rm -rf "$work/env"
-    "$python" -m venv "$work/env"
     # The constraint only keeps torch at the pinned build. gradrail's metadata asks for the rest.
     "$work/env/bin/pip" install --quiet --no-cache-dir --no-compile \
         --constraint "$root/requirements/core.txt" "$@"
     (cd "$work" && env/bin/python "$root/tests/packaging/readme_example.py" "$backend")
+    "$work/env/bin/pip" uninstall --quiet --yes gradrail
 }
 
 check native dist/gradrail-*-cp310-abi3-*.whl

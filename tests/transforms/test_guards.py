@@ -64,7 +64,10 @@ def test_consecutive_skips_are_counted_and_limited(backend, inplace):
         gradrail.clip_by_global_norm(9.0, error_if_nonfinite=True),
     ],
 )
-@pytest.mark.parametrize("transform", [torch.vmap, lambda f: torch.compile(f, fullgraph=True)])
+@pytest.mark.parametrize(
+    "transform",
+    [torch.vmap, pytest.param(lambda f: torch.compile(f, fullgraph=True), marks=pytest.mark.slow)],
+)
 def test_where_the_host_may_not_look_an_assert_stands_for_the_error(tx, transform):
     torch.compiler.reset()
     state = tx.init(torch.zeros(2))
