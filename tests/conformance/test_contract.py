@@ -89,7 +89,9 @@ def test_backends_and_modes_agree_with_float64(name, backend, inplace):
     outputs, _ = run(build(name, backend), tree(0), steps(), inplace)
     # An optimizer's sums can cancel, so its error goes with the size of their terms.
     assert_close(converted(doubles, outputs), wide, rtol=1e-5, atol=1e-5 if name in PARTS else 1e-7)
-    same_unless_fused(name)(outputs, run(build(name, backend), tree(0), steps(), not inplace)[0])
+    # Triton has a lone clip only in place.
+    compare = assert_close if backend == "triton" else same_unless_fused(name)
+    compare(outputs, run(build(name, backend), tree(0), steps(), not inplace)[0])
 
 
 def test_each_mode_keeps_its_promise(name, backend, inplace):
@@ -213,7 +215,10 @@ def test_the_top_of_the_range_does_not_overflow(name, backend, inplace, dtype, s
     ],
     ids=["coo", "csr", "transposed", "complex", "float8"],
 )
-def test_unusual_leaves_keep_their_kind(name, way, inplace, convert, rtol):
+def test_unusual_leaves_keep_their_kind(name, way, inplace, convert, rtol, request):
+    if way == "triton":  # which refuses most of these when it is asked for by name
+        request.getfixturevalue("accelerator")
+        way = "auto"
     grads = converted(convert, steps())
     params = converted(lambda x: convert(x).to_dense(), tree(0))
     outputs, _ = run(build(name, way), params, grads, inplace)

@@ -62,8 +62,10 @@ def the_one_collective_comes_between_measuring_and_deciding():
             Operations() as seen,
         ):
             tx.step(params, steps[2], state)
-    # The shards and the replicas are measured apart, and a kernel joins the pieces of each.
-    assert events == ["measure", "decide"] * 2 + ["ranks", "decide", "write"], events
+    # Each way of sharding is measured apart, and a kernel joins its pieces. One shard is empty.
+    vector = ["measure", "decide"] if dist.get_rank() == 0 else ["decide"]
+    measuring = ["measure", "decide", *vector, "measure", "decide"]
+    assert events == [*measuring, "ranks", "decide", "write"], events
     assert not seen.host_reads()
 
 
