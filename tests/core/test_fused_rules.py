@@ -177,7 +177,11 @@ def test_an_error_in_a_users_rule_leaves_everything_unwritten(way, fuse):
         assert_same([params, grads, state], before)
 
 
-def test_an_interrupted_step_is_taken_whole():
+def test_an_interrupted_step_is_taken_whole(request):
+    # A shell starts its background jobs with the signal ignored.
+    handler = signal.signal(signal.SIGINT, signal.default_int_handler)
+    request.addfinalizer(lambda: signal.signal(signal.SIGINT, handler))
+
     def apply(grads, state):
         os.kill(os.getpid(), signal.SIGINT)
         return grads, {}
