@@ -130,3 +130,14 @@ def test_a_schedule_may_end_at_the_last_step_that_is_emitted(inplace):
     with pytest.raises(IndexError):
         tx.update(grad, state, inplace=inplace)
     assert grad == 8
+
+
+def test_one_transformation_serves_states_with_buffers_for_other_leaves():
+    tx = gradrail.accumulate(gradrail.sgd(1.0), 2)
+    params = [tensor([0.0]), None]
+    tx.step(params, [tensor([1.0]), None], tx.init(params))
+    params = [tensor([0.0]), tensor([0.0])]
+    state = tx.init(params)
+    for grad in (2.0, 4.0):
+        params, state = tx.step(params, [tensor([grad]), tensor([grad])], state)
+    assert params == [-3, -3]

@@ -21,6 +21,7 @@ from gradrail._tensors.arithmetic import narrowed_like
 from gradrail._tensors.call import Call
 from gradrail._tensors.grouping import repack
 from gradrail._tensors.leaves import Leaves
+from gradrail._tracing.inputs import Fixed, Given
 from gradrail._tracing.traced import Traced
 
 Buffers = list[Any]
@@ -65,8 +66,15 @@ def trace(leaves: Traced, path: Path, share: Number, staying: Flag) -> None:
     link, graph = leaves.link, leaves.link.program.graph
     slot = link.slot_at(path, leaves.leaves)
     link.flat_slots.add(slot)
-    buffers = trees.at(link.given.state, path)
-    held = leaf_set(index for index in members(leaves.leaves) if buffers[index] is not None)
+    routed = leaves.leaves
+
+    def with_buffers(given: Given) -> list[Fixed]:
+        buffers = trees.at(given.state, path)
+        return [Fixed(leaf_set(index for index in members(routed) if buffers[index] is not None))]
+
+    held = with_buffers(link.given)[0].value
+    if held != routed:  # another state may have a buffer for the others, which this would not write
+        link.feed(with_buffers)
     require(link.within(held, link.program.present, True).all(), "a leaf is None")
     mean = _weighted(leaves.like(link.program.load(slot)), leaves, share)
     kept = graph.entry("kept", mean.entry, link.program.single(staying))
