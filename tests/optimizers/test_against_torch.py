@@ -5,12 +5,24 @@ import torch
 from torch import optim
 
 import gradrail
-from tests.support import assert_close, copy, doubles
+from tests.support import assert_close, copy, doubles, run
 
 PAIRS = {
     "sgd": (gradrail.sgd, optim.SGD, {"lr": 0.01}),
     "momentum": (gradrail.sgd, optim.SGD, {"lr": 0.01, "momentum": 0.9, "weight_decay": 0.1}),
     "nesterov": (gradrail.sgd, optim.SGD, {"lr": 0.01, "momentum": 0.8, "nesterov": True}),
+    "dampened": (
+        gradrail.sgd,
+        optim.SGD,
+        {"lr": 1e-3, "momentum": 0.9, "dampening": 0.5, "weight_decay": 2.0, "maximize": True},
+    ),
+    "amsgrad": (
+        gradrail.adam,
+        optim.Adam,
+        {"betas": (0.5, 0.6), "weight_decay": 0.3, "amsgrad": True, "decoupled_weight_decay": True},
+    ),
+    "ascending": (gradrail.adamw, optim.AdamW, {"amsgrad": True, "maximize": True}),
+    "centered": (gradrail.rmsprop, optim.RMSprop, {"centered": True, "maximize": True}),
     "adam's defaults": (gradrail.adam, optim.Adam, {}),
     "adam": (gradrail.adam, optim.Adam, {"betas": (0.5, 0.9), "eps": 0.01, "weight_decay": 0.3}),
     "adamw's defaults": (gradrail.adamw, optim.AdamW, {}),
@@ -52,10 +64,16 @@ def test_it_follows_torch(name, inplace, dtype, tolerance):
     assert_close(*results, rtol=tolerance, atol=tolerance)
 
 
+def test_centered_rmsprop_stays_finite_on_a_steady_gradient(inplace):
+    tx, grads = gradrail.scale_by_rms(0.5, 0.25, centered=True), [torch.rand(1000) + 1]
+    updates = run(tx, grads, [grads] * 40, inplace)[0][-1]
+    assert_close(updates, [grads[0] / 0.25], rtol=0.01, atol=0)
+
+
 MUON = [
     {},
     {"lr": 0.02, "momentum": 0.5, "nesterov": False, "ns_steps": 3, "weight_decay": 0.0},
-    {"lr": 0.01, "adjust_lr_fn": "match_rms_adamw"},
+    {"lr": 0.01, "adjust_lr_fn": "match_rms_adamw", "ns_coefficients": (1.5, -0.5, 0), "eps": 9.0},
 ]
 
 

@@ -73,6 +73,11 @@ CHAINS = {
     "masked decay": lambda x: [adamw(0.1, weight_decay=x, mask=lambda path, w: w.dim() > 1)],
     "betas": lambda x: [clip(0.5), adam(0.1, (x, x + 0.5))],
     "eps": lambda x: [adam(0.1, eps=x, eps_root=x * x)],
+    "dampening and amsgrad": lambda x: [
+        gradrail.trace(0.5, dampening=x),
+        adam(0.1, (0.9, x), amsgrad=True, maximize=True),
+    ],
+    "centered": lambda x: [clip(0.5), rmsprop(0.05, x, centered=True)],
     "rmsprop": lambda x: [guard(), clip(0.5), rmsprop(x / 9, x, momentum=x)],
     "lion": lambda x: [guard(), lion(x / 9, weight_decay=x)],
     "frozen body": lambda x: [

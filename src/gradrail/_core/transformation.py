@@ -75,6 +75,15 @@ def factory(
         >>> tx, tx.update(grads, tx.init(grads))[0]
         (halve(), [tensor([1.5000])])
     """
+    made = private_factory(make)
+    FACTORIES.setdefault(make.__name__, made)
+    return made
+
+
+def private_factory(
+    make: Callable[Arguments, Stage | GradientTransformation],
+) -> Callable[Arguments, GradientTransformation]:
+    """A `factory` that only others of ours call. It leaves its name free for a user's."""
 
     @functools.wraps(make)
     def made(*args: Arguments.args, **kwargs: Arguments.kwargs) -> GradientTransformation:
@@ -89,12 +98,15 @@ def factory(
         if isinstance(stage, Rule) and stage.wrapped is not None:
             stage.inners = (stage_of(stage.wrapped, "inner"),)
         stage.label(Recipe(made, args, kwargs))
-        runner = Runner(stage)
-        return GradientTransformation(runner.init, runner.update)
+        return transformation_of(stage)
 
     made.__annotations__ = {**make.__annotations__, "return": "GradientTransformation"}
-    FACTORIES.setdefault(make.__name__, made)
     return made
+
+
+def transformation_of(stage: Stage) -> GradientTransformation:
+    runner = Runner(stage)
+    return GradientTransformation(runner.init, runner.update)
 
 
 def stage_of(given: Any, name: str) -> Stage:

@@ -4,14 +4,16 @@ from __future__ import annotations
 
 from collections.abc import Sequence
 
+from gradrail._base import checks
 from gradrail._base.checks import BELOW_ONE, LARGEST
+from gradrail._base.numbers import is_zero
 from gradrail._base.trees import Tree
 from gradrail._core.hyperparameters import Hyperparameter, Schedulable
 from gradrail._core.labels import Mask
 from gradrail._core.transformation import GradientTransformation, chain, factory
 from gradrail._transforms.moments import scale_by_adam, scale_by_lion, scale_by_rms, trace
-from gradrail._transforms.muon import scale_by_muon
-from gradrail._transforms.scaling import add_decayed_weights, scale_by_learning_rate
+from gradrail._transforms.muon import QUINTIC, scale_by_muon
+from gradrail._transforms.scaling import add_decayed_weights, negate, scale_by_learning_rate
 
 
 @factory
@@ -21,9 +23,20 @@ def sgd(
     *,
     weight_decay: Schedulable | Tree = 0.0,
     nesterov: bool = False,
+    dampening: Schedulable = 0.0,
+    maximize: bool = False,
     backend: str = "auto",
 ) -> GradientTransformation:
     """Gradient descent, with momentum and with decay that is added to the gradients.
+
+    Args:
+        lr: The rate, in any form that `scale_by_learning_rate` takes.
+        momentum: The decay of the sum of gradients. With the number 0, no sum is kept.
+        weight_decay: This times the parameters is added to the gradients.
+        nesterov: Use Nesterov's momentum.
+        dampening: Each gradient but the first joins the sum with a weight of `1 - dampening`.
+        maximize: Ascend, by negating the gradients first.
+        backend: `"auto"`, `"native"`, `"triton"`, `"foreach"` or `"per_leaf"`.
 
     Examples:
         >>> tx, params = gradrail.sgd(0.1), [torch.ones(1)]
@@ -31,8 +44,9 @@ def sgd(
         [tensor([0.8000])]
     """
     return chain(
+        *_sign(maximize, backend),
         add_decayed_weights(weight_decay, backend=backend),
-        *_momentum(momentum, nesterov, backend),
+        *_momentum(momentum, nesterov, dampening, backend),
         scale_by_learning_rate(lr, backend=backend),
     )
 
@@ -45,20 +59,36 @@ def adam(
     weight_decay: Schedulable | Tree = 0.0,
     *,
     eps_root: Schedulable = 0.0,
+    amsgrad: bool = False,
+    maximize: bool = False,
+    decoupled_weight_decay: bool = False,
     backend: str = "auto",
 ) -> GradientTransformation:
     """Adam (Kingma and Ba 2015), with decay that is added to the gradients.
+
+    Args:
+        lr: The rate, in any form that `scale_by_learning_rate` takes.
+        betas: The decays of the mean and of the mean square.
+        eps: Is added to the root of the mean square.
+        weight_decay: This times the parameters is added to the gradients.
+        eps_root: Is added under that root.
+        amsgrad: Divide by the largest mean square so far.
+        maximize: Ascend, by negating the gradients first.
+        decoupled_weight_decay: Decay as `adamw` does.
+        backend: `"auto"`, `"native"`, `"triton"`, `"foreach"` or `"per_leaf"`.
 
     Examples:
         >>> tx, params = gradrail.adam(0.1), [torch.ones(2)]
         >>> tx.step(params, [torch.tensor([5.0, 0.0])], tx.init(params))[0]
         [tensor([0.9000, 1.0000])]
     """
-    return chain(
+    parts = [
         add_decayed_weights(weight_decay, backend=backend),
-        scale_by_adam(*_betas(betas, BELOW_ONE), eps, eps_root, backend=backend),
-        scale_by_learning_rate(lr, backend=backend),
-    )
+        scale_by_adam(*_betas(betas, BELOW_ONE), eps, eps_root, amsgrad=amsgrad, backend=backend),
+    ]
+    if checks.flag("decoupled_weight_decay", decoupled_weight_decay):
+        parts.reverse()
+    return chain(*_sign(maximize, backend), *parts, scale_by_learning_rate(lr, backend=backend))
 
 
 @factory
@@ -69,10 +99,23 @@ def adamw(
     weight_decay: Schedulable | Tree = 0.01,
     *,
     eps_root: Schedulable = 0.0,
+    amsgrad: bool = False,
+    maximize: bool = False,
     mask: Mask | None = None,
     backend: str = "auto",
 ) -> GradientTransformation:
-    """Adam with decoupled decay (Loshchilov and Hutter 2019). `mask` says what decays.
+    """Adam with decoupled decay (Loshchilov and Hutter 2019).
+
+    Args:
+        lr: The rate, in any form that `scale_by_learning_rate` takes.
+        betas: The decays of the mean and of the mean square.
+        eps: Is added to the root of the mean square.
+        weight_decay: Each step shrinks the parameters by `lr` times this.
+        eps_root: Is added under that root.
+        amsgrad: Divide by the largest mean square so far.
+        maximize: Ascend, by negating the gradients first.
+        mask: What decays, as in `masked`. By default everything does.
+        backend: `"auto"`, `"native"`, `"triton"`, `"foreach"` or `"per_leaf"`.
 
     Examples:
         >>> tx = gradrail.adamw(0.1, weight_decay=0.5, mask=lambda path, leaf: path[-1] != "bias")
@@ -81,7 +124,8 @@ def adamw(
         {'bias': tensor([1.]), 'weight': tensor([0.9500])}
     """
     return chain(
-        scale_by_adam(*_betas(betas, BELOW_ONE), eps, eps_root, backend=backend),
+        *_sign(maximize, backend),
+        scale_by_adam(*_betas(betas, BELOW_ONE), eps, eps_root, amsgrad=amsgrad, backend=backend),
         add_decayed_weights(weight_decay, mask, backend=backend),
         scale_by_learning_rate(lr, backend=backend),
     )
@@ -95,9 +139,21 @@ def rmsprop(
     weight_decay: Schedulable | Tree = 0.0,
     momentum: Schedulable = 0.0,
     *,
+    centered: bool = False,
+    maximize: bool = False,
     backend: str = "auto",
 ) -> GradientTransformation:
     """RMSprop, with `eps` outside the root and with decay that is added to the gradients.
+
+    Args:
+        lr: The rate, in any form that `scale_by_learning_rate` takes.
+        alpha: The decay of the mean square.
+        eps: Is added to its root.
+        weight_decay: This times the parameters is added to the gradients.
+        momentum: The decay of the sum of scaled gradients. With the number 0, no sum is kept.
+        centered: Take the root of the variance, in place of the mean square.
+        maximize: Ascend, by negating the gradients first.
+        backend: `"auto"`, `"native"`, `"triton"`, `"foreach"` or `"per_leaf"`.
 
     Examples:
         >>> tx, params = gradrail.rmsprop(0.01), [torch.ones(1)]
@@ -105,9 +161,10 @@ def rmsprop(
         [tensor([0.9000])]
     """
     return chain(
+        *_sign(maximize, backend),
         add_decayed_weights(weight_decay, backend=backend),
-        scale_by_rms(_checked("alpha", alpha, 1), eps, backend=backend),
-        *_momentum(momentum, False, backend),
+        scale_by_rms(_checked("alpha", alpha, 1), eps, centered=centered, backend=backend),
+        *_momentum(momentum, False, 0.0, backend),
         scale_by_learning_rate(lr, backend=backend),
     )
 
@@ -121,7 +178,14 @@ def lion(
     mask: Mask | None = None,
     backend: str = "auto",
 ) -> GradientTransformation:
-    """Lion (Chen et al. 2023), with decoupled decay. `mask` says what decays.
+    """Lion (Chen et al. 2023), with decoupled decay.
+
+    Args:
+        lr: The rate, in any form that `scale_by_learning_rate` takes.
+        betas: The weight of the average in each step's direction, and the average's own decay.
+        weight_decay: Each step shrinks the parameters by `lr` times this.
+        mask: What decays, as in `masked`. By default everything does.
+        backend: `"auto"`, `"native"`, `"triton"`, `"foreach"` or `"per_leaf"`.
 
     Examples:
         >>> tx, params = gradrail.lion(0.1), [torch.ones(2)]
@@ -144,11 +208,24 @@ def muon(
     nesterov: bool = True,
     ns_steps: int = 5,
     adjust_lr_fn: str | None = None,
+    ns_coefficients: Sequence[float] = QUINTIC,
+    eps: float = 1e-7,
     backend: str = "auto",
 ) -> GradientTransformation:
-    """Muon (Jordan et al. 2024), with decoupled decay. See `scale_by_muon`.
+    """Muon (Jordan et al. 2024), with decoupled decay.
 
-    A leaf of under two dimensions is an error. Give it another optimizer, as here.
+    A leaf of under two dimensions is an error. Give it another optimizer, as in the example.
+
+    Args:
+        lr: The rate, in any form that `scale_by_learning_rate` takes.
+        momentum: The decay of the moving average.
+        weight_decay: Each step shrinks the parameters by `lr` times this.
+        nesterov: Whether to mix this step's gradient in once more.
+        ns_steps: How many Newton-Schulz steps to take.
+        adjust_lr_fn: How the rate goes with a matrix's shape, as in `scale_by_muon`.
+        ns_coefficients: The polynomial of each of those steps.
+        eps: The least norm that the momentum is divided by before them.
+        backend: `"auto"`, `"native"`, `"triton"`, `"foreach"` or `"per_leaf"`.
 
     Examples:
         >>> tx = gradrail.partition(
@@ -159,7 +236,15 @@ def muon(
         [tensor([[-0.0007]]), tensor([-0.0010])]
     """
     return chain(
-        scale_by_muon(momentum, nesterov, ns_steps, adjust_lr_fn, backend=backend),
+        scale_by_muon(
+            momentum,
+            nesterov,
+            ns_steps,
+            adjust_lr_fn,
+            ns_coefficients=ns_coefficients,
+            eps=eps,
+            backend=backend,
+        ),
         add_decayed_weights(weight_decay, backend=backend),
         scale_by_learning_rate(lr, backend=backend),
     )
@@ -176,11 +261,18 @@ def _betas(betas: Sequence[Schedulable], high: float) -> tuple[Schedulable, Sche
     return _checked("betas[0]", betas[0], high), _checked("betas[1]", betas[1], high)
 
 
-def _momentum(momentum: Schedulable, nesterov: bool, backend: str) -> list[GradientTransformation]:
+def _sign(maximize: bool, backend: str) -> list[GradientTransformation]:
+    return [negate(backend=backend)] if checks.flag("maximize", maximize) else []
+
+
+def _momentum(
+    momentum: Schedulable, nesterov: bool, dampening: Schedulable, backend: str
+) -> list[GradientTransformation]:
     """No buffer for the number 0. A tensor has one even at 0, for the sake of its derivative."""
     momentum = _checked("momentum", momentum, LARGEST)
-    if not (isinstance(momentum, float) and momentum == 0):
-        return [trace(momentum, nesterov, backend=backend)]
-    if nesterov:
-        raise ValueError("nesterov=True needs a momentum above 0.")
-    return []
+    dampening = Hyperparameter("dampening", dampening, -LARGEST, LARGEST).given
+    if nesterov and (is_zero(momentum) or not is_zero(dampening)):
+        raise ValueError("nesterov=True needs a momentum above 0, and no dampening.")
+    if is_zero(momentum):
+        return []
+    return [trace(momentum, nesterov, dampening=dampening, backend=backend)]

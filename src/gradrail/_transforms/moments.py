@@ -4,10 +4,10 @@ from __future__ import annotations
 
 from gradrail._base import checks
 from gradrail._base.checks import BELOW_ONE, LARGEST
-from gradrail._base.numbers import Number, is_zero, widen
-from gradrail._core.hyperparameters import Schedulable
+from gradrail._base.numbers import Number, is_zero, where, widen
+from gradrail._core.hyperparameters import Hyperparameter, Schedulable
 from gradrail._core.rule import Rule, Values
-from gradrail._core.transformation import factory
+from gradrail._core.transformation import factory, private_factory
 from gradrail._tensors.leaves import Leaves
 
 
@@ -16,9 +16,36 @@ def _average_square(average: Leaves, grads: Leaves, decay: Number) -> Leaves:
     return average * decay + grads * (1 - decay) * grads
 
 
+def _counted(state: Values, grads: Leaves) -> Values:
+    return {"_counts": state["_counts"] + grads.present()}
+
+
+@private_factory
+def count_steps() -> Rule:
+    """Keeps each leaf's number of steps, for an optimizer whose formula has no use for it."""
+    return Rule(
+        lambda params: {"_counts": params.full(0)},
+        lambda grads, state: (grads, _counted(state, grads)),
+        fuse=True,
+        python_numbers=True,
+    )
+
+
 @factory
-def trace(decay: Schedulable, nesterov: bool = False, *, backend: str = "auto") -> Rule:
+def trace(
+    decay: Schedulable,
+    nesterov: bool = False,
+    *,
+    dampening: Schedulable = 0.0,
+    backend: str = "auto",
+) -> Rule:
     """Momentum: the sum of the gradients so far, each weighted by `decay` to the power of its age.
+
+    Args:
+        decay: The weight of the sum so far.
+        nesterov: Whether to return the gradient plus `decay` times the sum.
+        dampening: Each gradient but a leaf's first is also weighted by `1 - dampening`.
+        backend: `"auto"`, `"native"`, `"triton"`, `"foreach"` or `"per_leaf"`.
 
     Examples:
         >>> tx = gradrail.trace(0.5)
@@ -26,18 +53,29 @@ def trace(decay: Schedulable, nesterov: bool = False, *, backend: str = "auto") 
         >>> tx.update(torch.tensor(1.0), state)[0]
         tensor(1.5000)
     """
+    is_damped = not is_zero(Hyperparameter("dampening", dampening, -LARGEST, LARGEST).given)
+
+    def init(params: Leaves) -> Values:
+        return {"trace": params.zeros()} | ({"_counts": params.full(0)} if is_damped else {})
 
     def apply(
-        grads: Leaves, state: Values, decay: Number, nesterov: float
+        grads: Leaves, state: Values, decay: Number, nesterov: float, dampening: Number = 0.0
     ) -> tuple[Leaves, Values]:
-        total = state["trace"] * decay + grads
-        return grads + total * decay if nesterov else total, {"trace": total}
+        damped = grads * where(state["_counts"] > 0, 1 - dampening, 1.0) if is_damped else grads
+        total = state["trace"] * decay + damped
+        changed = {"trace": total} | (_counted(state, grads) if is_damped else {})
+        return grads + total * decay if nesterov else total, changed
 
+    hyperparameters = {"decay": decay, "nesterov": float(checks.flag("nesterov", nesterov))}
+    ranges = {"decay": (0.0, LARGEST)}
+    if is_damped:
+        hyperparameters["dampening"] = dampening
+        ranges["dampening"] = -LARGEST, LARGEST
     return Rule(
-        lambda params: {"trace": params.zeros()},
+        init,
         apply,
-        hyperparameters={"decay": decay, "nesterov": float(checks.flag("nesterov", nesterov))},
-        ranges={"decay": (0, LARGEST)},
+        hyperparameters=hyperparameters,
+        ranges=ranges,
         backend=backend,
         fuse=True,
         python_numbers=True,
@@ -51,32 +89,47 @@ def scale_by_adam(
     eps: Schedulable = 1e-8,
     eps_root: Schedulable = 0.0,
     *,
+    amsgrad: bool = False,
     backend: str = "auto",
 ) -> Rule:
     """Adam's direction (Kingma and Ba 2015): `mean / (sqrt(mean square + eps_root) + eps)`.
 
     Both moving averages are corrected for their bias, by each leaf's own count of steps.
 
+    Args:
+        b1: The decay of the mean.
+        b2: The decay of the mean square.
+        eps: Is added to the root.
+        eps_root: Is added under the root.
+        amsgrad: Divide by the largest mean square so far (Reddi et al. 2018). As in torch, that
+            is chosen before the correction.
+        backend: `"auto"`, `"native"`, `"triton"`, `"foreach"` or `"per_leaf"`.
+
     Examples:
         >>> tx, grads = gradrail.scale_by_adam(), torch.tensor([5.0, -1e-3, 0.0])
         >>> tx.update(grads, tx.init(grads))[0]
         tensor([ 1.0000, -1.0000,  0.0000])
     """
+    names = ("mu", "nu", "nu_max") if checks.flag("amsgrad", amsgrad) else ("mu", "nu")
 
     def init(params: Leaves) -> Values:
-        return {"mu": params.zeros(), "nu": params.zeros(), "_counts": params.full(0)}
+        return {name: params.zeros() for name in names} | {"_counts": params.full(0)}
 
     def apply(
         grads: Leaves, state: Values, b1: Number, b2: Number, eps: Number, eps_root: Number
     ) -> tuple[Leaves, Values]:
-        mu, nu = state["mu"].lerp(grads, 1 - b1), _average_square(state["nu"], grads, b2)
+        mu = state["mu"].lerp(grads, 1 - b1)
+        nu = _average_square(state["nu"], grads, b2)
+        moments = {"mu": mu, "nu": nu}
+        if amsgrad:
+            nu = moments["nu_max"] = state["nu_max"].maximum(nu)
         # The corrections go on the small numbers, so that they cannot make a moment overflow.
         count = widen(state["_counts"] + 1)
         first, second = 1 - b1**count, 1 - b2**count
         square = nu if is_zero(eps_root) else nu + eps_root * second
         size = square.sqrt() + eps * second**0.5
         direction = mu / size * (second**0.5 / first)
-        return direction, {"mu": mu, "nu": nu, "_counts": state["_counts"] + grads.present()}
+        return direction, moments | _counted(state, grads)
 
     return Rule(
         init,
@@ -91,22 +144,38 @@ def scale_by_adam(
 
 @factory
 def scale_by_rms(
-    decay: Schedulable = 0.9, eps: Schedulable = 1e-8, *, backend: str = "auto"
+    decay: Schedulable = 0.9,
+    eps: Schedulable = 1e-8,
+    *,
+    centered: bool = False,
+    backend: str = "auto",
 ) -> Rule:
     """Divides by `sqrt(moving mean square) + eps`. optax puts `eps` inside the root.
+
+    Args:
+        decay: The decay of the moving averages.
+        eps: Is added to the root.
+        centered: Take the root of the variance, in place of the mean square (Graves 2013).
+        backend: `"auto"`, `"native"`, `"triton"`, `"foreach"` or `"per_leaf"`.
 
     Examples:
         >>> tx, grads = gradrail.scale_by_rms(0.75), torch.tensor([3.0])
         >>> tx.update(grads, tx.init(grads))[0]
         tensor([2.])
     """
+    names = ("mu", "nu") if checks.flag("centered", centered) else ("nu",)
 
     def apply(grads: Leaves, state: Values, decay: Number, eps: Number) -> tuple[Leaves, Values]:
-        nu = _average_square(state["nu"], grads, decay)
-        return grads / (nu.sqrt() + eps), {"nu": nu}
+        square = _average_square(state["nu"], grads, decay)
+        moments = {"nu": square}
+        if centered:
+            mu = moments["mu"] = state["mu"].lerp(grads, 1 - decay)
+            # With a steady gradient, rounding can make the difference negative.
+            square = (square - mu.square()).clamp(min=0.0)
+        return grads / (square.sqrt() + eps), moments
 
     return Rule(
-        lambda params: {"nu": params.zeros()},
+        lambda params: {name: params.zeros() for name in names},
         apply,
         hyperparameters={"decay": decay, "eps": eps},
         ranges={"decay": (0, 1)},

@@ -11,7 +11,7 @@ from gradrail._core.labels import Mask
 from gradrail._core.moments import check_alike
 from gradrail._core.rule import Rule, Values, argument_for, treats_as_constants
 from gradrail._core.stage import Run
-from gradrail._core.transformation import factory
+from gradrail._core.transformation import factory, private_factory
 from gradrail._tensors.leaves import Leaves
 
 
@@ -30,6 +30,18 @@ def scale(step_size: Schedulable | Tree, *, backend: str = "auto") -> Rule:
         hyperparameters={"step_size": step_size},
         ranges={"step_size": (-LARGEST, LARGEST)},
         per_leaf={"step_size": None},
+        backend=backend,
+        fuse=True,
+        python_numbers=True,
+    )
+
+
+@private_factory
+def negate(*, backend: str = "auto") -> Rule:
+    """What `maximize` puts first. Unlike `scale(-1.0)`, it is not taken for a rate."""
+    return Rule(
+        lambda params: {},
+        lambda grads, state: (-grads, {}),
         backend=backend,
         fuse=True,
         python_numbers=True,
