@@ -9,7 +9,7 @@ import torch
 from torch import Tensor
 
 from gradrail._base import trees
-from gradrail._base.numbers import Number
+from gradrail._base.numbers import Number, as_tensor, constants
 from gradrail._core.hyperparameters import (
     Hyperparameter,
     HyperparameterTree,
@@ -19,7 +19,8 @@ from gradrail._core.hyperparameters import (
     where_selected,
 )
 from gradrail._core.labels import Labels, Mask, as_bool
-from gradrail._tensors.arithmetic import product
+from gradrail._tensors.arithmetic import ByLeaf, product
+from gradrail._tracing.inputs import LeafValues
 
 
 class Arguments:
@@ -90,8 +91,26 @@ class Arguments:
             found[name] = product(found[name], value) if multiplies else value
         return found
 
+    def with_vectors(self, values: dict[str, Any], count: int, device: Any) -> dict[str, Any]:
+        """Where groups differ in one that is not `per_leaf`, `apply` computes with a vector."""
+        return values | {
+            name: _as_vector(value, count, device)
+            for name, value in values.items()
+            if isinstance(value, (ByLeaf, LeafValues)) and name not in self.per_leaf
+        }
+
     def masked(self, values: dict[str, Any], leaves: Any) -> dict[str, Any]:
         return values | {k: where_selected(values[k], x.of(leaves)) for k, x in self.masks.items()}
+
+
+def _as_vector(value: ByLeaf | LeafValues, count: int, device: torch.device) -> Tensor:
+    if isinstance(value, LeafValues):
+        return value.vector
+    values: list[Any] = [value.values.get(index, 0.0) for index in range(count)]
+    if not any(isinstance(x, Tensor) for x in values):
+        return constants(values, device)
+    tensors = {x: as_tensor(x, device) for x in dict.fromkeys(values)}
+    return torch.stack([tensors[x] for x in values])
 
 
 def _asked_once(own: Hyperparameter, step: Number, known: dict[Any, Any] | None) -> Any:

@@ -233,6 +233,8 @@ class Rule(Stage):
         call, step = leaves._call, values.get("_step", 0)
         overrides = call.overrides.get(self) if call.overrides else None
         found = self.arguments.at(step, device, on_host, lambda: leaves, overrides, call.known)
+        if overrides:
+            found = self.arguments.with_vectors(found, len(leaves), device)
         return self.arguments.masked(found, leaves)
 
     def _needed(self, leaves: Leaves, name: str) -> Any:

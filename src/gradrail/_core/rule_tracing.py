@@ -100,7 +100,7 @@ def _hyperparameters(
     for name, mask in own.masks.items():
         labels = link.labels(rule, mask, routed)
         found[name] = _where_selected(found[name], leaf_set(filter(labels.get, labels)), leaves)
-    return found
+    return own.with_vectors(found, len(leaves), CPU)
 
 
 def _read(place: int, path: Path, routed: LeafSet, names: list[str], given: Given) -> list[Any]:

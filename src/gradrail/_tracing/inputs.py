@@ -120,7 +120,7 @@ class Feed:
         self._read = read
         self._count = count
         self._is_steady = is_steady
-        self._last: tuple[Any, list[Any], list[Any]] | None = None
+        self._last: tuple[Any, list[Any], list[Any], list[Any]] | None = None
         self.forms: list[Any] = []
 
     def now(self, given: Given) -> tuple[list[Any], list[Any]]:
@@ -128,14 +128,19 @@ class Feed:
         last = self._last
         if last is not None and last[0] is given.overrides:
             return last[1], last[2]
+        values = self._read(given)
         forms = []
         inputs = []
-        for value in self._read(given):
-            form, own = self._encoded(value, given)
+        for position, value in enumerate(values):
+            # While a scheduler changes the rate, the groups' decays are mostly the same object.
+            if type(value) is ByLeaf and last and last[3][position : position + 1] == [value]:
+                form, own = last[1][position], last[2][position]
+            else:
+                form, own = self._encoded(value, given)
             forms.append(form)
             inputs.append(own)
         if self._is_steady:
-            self._last = given.overrides, forms, inputs
+            self._last = given.overrides, forms, inputs, values
         return forms, inputs
 
     def _encoded(self, value: Any, given: Given) -> tuple[Any, Any]:
