@@ -142,7 +142,7 @@ def test_a_rate_that_is_a_tensor_is_read_at_every_step():
 @pytest.mark.parametrize(
     ("tx", "options", "message"),
     [
-        (adam(), {"betas": (0.5, 0.9)}, "betas differs between the parameter groups"),
+        (adam(), {"betas": (0.5, 1.0)}, "group's betas must be at least 0 and below 1"),
         (adam(), {"amsgrad": True}, "sets 'amsgrad', but tx has no one number"),
         (sgd(1.0), {"momentum": 0.9}, "sets 'momentum'"),
         (torchopt.adam(), {"weight_decay": 0.1}, "sets 'weight_decay'"),

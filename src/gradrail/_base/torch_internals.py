@@ -273,6 +273,9 @@ def hooks_after(optimizer: torch.optim.Optimizer) -> list[Callable[..., None]]:
     return [*optimizer._optimizer_step_post_hooks.values(), *_global_optimizer_post_hooks.values()]
 
 
+_DISTRIBUTED_STATE_DICT = "torch.distributed.checkpoint.state_dict"
+
+
 def _variables_of_caller(module: str, function: str) -> dict[str, Any] | None:
     """The local variables of one of torch's functions, if it has led to this call."""
     frame = inspect.currentframe()
@@ -294,6 +297,16 @@ def calling_zero() -> Any:
     module = "torch.distributed.optim.zero_redundancy_optimizer"
     found = _variables_of_caller(module, "_init_local_optimizer")
     return None if found is None else found["self"]
+
+
+def is_priming() -> bool:
+    """Whether `torch.distributed.checkpoint` is stepping on zeros, to make a first state."""
+    return _variables_of_caller(_DISTRIBUTED_STATE_DICT, "_init_optim_state") is not None
+
+
+def is_for_distributed_checkpoint() -> bool:
+    """Whether its `get_state_dict` is asking for an optimizer's state."""
+    return _variables_of_caller(_DISTRIBUTED_STATE_DICT, "_get_optim_state_dict") is not None
 
 
 def unscale_once(scaler: Any, optimizer: Any) -> tuple[Tensor | None, bool]:

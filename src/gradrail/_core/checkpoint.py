@@ -13,7 +13,7 @@ from torch import Tensor
 
 from gradrail._base.numbers import move, wide_dtype
 from gradrail._base.trees import State
-from gradrail._core import pairing, salvage
+from gradrail._core import kinds, pairing, salvage
 from gradrail._core.entries import Entries, by_leaf, entries_of, is_within, keys_in, map_entries
 from gradrail._core.metrics import fields_by_leaf, owner_of
 from gradrail._core.torchopt_quirks import forgets, holds_momentum
@@ -94,8 +94,7 @@ def restore(
             faults += _rearrange(stored, outer, old, new, fields_by_leaf(fresh))
     if not strict:
         stored, lost = salvage.matched(stored, wanted, partial(_fits, casts=casts))
-        if faults or lost:
-            warnings.warn(f"not all was restored: {_listed(faults + lost)}.", stacklevel=3)
+        warn_of_losses(faults + lost)
     elif not faults:
         faults += [f"{path!r} is missing" for path in wanted if path not in stored]
         faults += [f"{path!r} is extra" for path in stored if path not in wanted]
@@ -122,15 +121,20 @@ def _rearrange(
     return [] if places else [pairing.difference(old, "the checkpoint", new, "the parameters")]
 
 
-def _listed(faults: list[str]) -> str:
+def listed(faults: list[str]) -> str:
     more = f"; and {len(faults) - _MOST_NAMED} more" if len(faults) > _MOST_NAMED else ""
     return "; ".join(faults[:_MOST_NAMED]) + more
+
+
+def warn_of_losses(lost: list[str]) -> None:
+    if lost:
+        warnings.warn(f"not all was restored: {listed(lost)}.", stacklevel=4)
 
 
 def refuse(faults: list[str]) -> None:
     if faults:
         raise ValueError(
-            f"the checkpoint does not fit this state: {_listed(faults)}. "
+            f"the checkpoint does not fit this state: {listed(faults)}. "
             f"Build the same transformation, and call init on the same parameters."
         )
 
@@ -147,10 +151,8 @@ def stored_entries(saved: Mapping[str, Any]) -> Mapping[str, Any]:
             f"{VERSION}; upgrade gradrail."
         )
     if version != VERSION or not isinstance(saved.get("state"), Mapping):
-        raise ValueError(
-            "saved has no known format version; pass what gradrail.state_dict returned, as in "
-            "load_state_dict(fresh_state, saved)."
-        )
+        advice = "Pass what gradrail.state_dict returned: load_state_dict(fresh_state, saved)."
+        raise ValueError(f"saved has no known format version. {kinds.described(saved) or advice}")
     return saved["state"]
 
 

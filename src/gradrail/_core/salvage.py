@@ -76,6 +76,9 @@ def _parts(node: Any, path: str, labels: tuple[str, ...]) -> list[_Part]:
     """The rules with a state, outermost first. Another library's is known by its named tuples."""
     children = node if isinstance(node, _Node) else {}
     name = next((key for key in children if key in FACTORIES), None)
+    if name is None and list(children) == ["inner"] and isinstance(children["inner"], _Node):
+        # An optimizer's checkpoint leaves out the empty entry that names a combinator.
+        name = "chain" if all(map(str.isdigit, children["inner"])) else "partition"
     if name is None and "0" in children and any(map(_is_ours, _flat(node))):
         return [x for key, own in children.items() for x in _parts(own, below(path, key), labels)]
     if name is None:

@@ -23,12 +23,12 @@ from gradrail._core.stage import Stage
 from gradrail._core.transformation import Pair, chain, stage_of
 from gradrail._interop import amp, by_parameter
 from gradrail._interop.amp import Scaling
-from gradrail._interop.by_parameter import ByParameter
 from gradrail._interop.dropins import gradients_of
 from gradrail._interop.fixed_state import FixedState
 from gradrail._interop.groups import Groups, distinct, parameters_of
-from gradrail._interop.holder import Holder, has_no_rate
+from gradrail._interop.holder import Holder, first_state, has_no_rate
 from gradrail._interop.hooks import Hooks
+from gradrail._interop.layout import ByParameter
 from gradrail._interop.names import comparable, names_in, names_of
 from gradrail._interop.wrappers import layers_of
 from gradrail._tensors.leaves import Leaves
@@ -135,7 +135,7 @@ class Attachment:
         Named parameters go by name. After an error the state is as it was.
         """
         holder = self._refreshed()
-        fresh = holder.fresh(holder.active, holder.keys, holder.names)
+        fresh = first_state(holder.runner, holder.active, holder.keys, holder.names)
         state = checkpoint.restore(fresh, saved, strict, True, self._records())
         holder.fixed = FixedState(state)
 

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import operator
 from collections import OrderedDict
 from typing import Any, TypeAlias
 
@@ -32,6 +33,16 @@ def distinct(groups: Groups) -> list[Tensor]:
 def listed(groups: Groups) -> list[Any]:
     """The parameters as the groups list them, perhaps some twice."""
     return groups[0]["params"] if len(groups) == 1 else [p for x in groups for p in x["params"]]
+
+
+def members_of(groups: Groups, params: list[Tensor]) -> list[list[int]]:
+    """For each group, the indices that its parameters have in `params`."""
+    indices = {id(param): index for index, param in enumerate(params)}
+    return [[indices[id(param)] for param in group["params"]] for group in groups]
+
+
+def are_same(these: list[Any], those: list[Any]) -> bool:
+    return len(these) == len(those) and all(map(operator.is_, these, those))
 
 
 def as_tree(leaves: list[Any], names: list[str] | None) -> Tree:

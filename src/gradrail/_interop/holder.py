@@ -4,8 +4,8 @@ from __future__ import annotations
 
 import contextlib
 import itertools
-import operator
 import warnings
+from collections.abc import Collection
 from typing import Any
 
 import torch
@@ -15,16 +15,16 @@ from torch.nn.parameter import is_lazy
 from gradrail._base import checks, trees
 from gradrail._base.numbers import Flag, negate
 from gradrail._base.trees import State
-from gradrail._core import checkpoint
 from gradrail._core.foreign import Foreign
 from gradrail._core.runner import Runner
 from gradrail._core.stage import Stage
 from gradrail._interop import by_parameter
 from gradrail._interop.amp import Scaling
-from gradrail._interop.by_parameter import ByParameter
+from gradrail._interop.by_parameter import Filling
 from gradrail._interop.dropins import gradients_of, put_back
 from gradrail._interop.fixed_state import FixedState
-from gradrail._interop.groups import Groups, as_tree
+from gradrail._interop.groups import Groups, are_same, as_tree
+from gradrail._interop.layout import GROUP, SHARED, ByParameter, Layout, starting_with
 from gradrail._interop.overflows import Overflows
 from gradrail._tensors import flat_shards
 from gradrail._tensors.call import Call, Settings, went_ahead
@@ -33,6 +33,7 @@ from gradrail._tensors.leaves import Leaves
 from gradrail._transforms.monitor import culprits
 
 _RIGHT_ON_ANY_PIECE = "monitor", "zero_nonfinite"
+_CARRYING_ON = Filling()
 
 
 class Holder:
@@ -43,21 +44,24 @@ class Holder:
         names: The names for messages, if there are any.
         active: The parameters, with None for those that have no state.
         keeps: Those of the last step's `Call`.
-        version: What `split` gives as the version of its format.
         share: How the parameters were dealt out, if other ranks have the rest of them.
     """
 
-    version: Any = checkpoint.VERSION
+    layout = Layout()
     share: flat_shards.FlatShards | None = None
 
     def __init__(self, stage: Stage) -> None:
-        self.runner, self.overflows = Runner(stage), Overflows(stage)
-        self._monitors = len(list(itertools.takewhile(_is_a_monitor, stage.flatten())))
+        self._use(Runner(stage))
         self.fixed: Any = None
         self.params: list[Tensor] = []
         self._forms: list[Any] = []
         self.keeps: list[Any] = [False]
         self._has_stepped = False
+
+    def _use(self, runner: Runner) -> None:
+        self.runner = runner
+        self.overflows = Overflows(runner.stage)
+        self._monitors = len(list(itertools.takewhile(_is_a_monitor, runner.stage.flatten())))
 
     @property
     def state(self) -> State:
@@ -68,7 +72,7 @@ class Holder:
         return are_same(params, self.params) and _forms(params) == self._forms
 
     def split(self) -> ByParameter:
-        return by_parameter.split(self.state, self.params, self.active, self.keys, self.version)
+        return by_parameter.split(self.state, self.active, self.keys, self.layout)
 
     def adopt(
         self,
@@ -76,30 +80,40 @@ class Holder:
         active: list[Any],
         keys: list[str] | None,
         given: ByParameter,
-        strict: bool = False,
+        how: Filling = _CARRYING_ON,
+        *,
         names: list[str] | None = None,
         model: Any = None,
+        staged: tuple[Stage, Layout] | None = None,
     ) -> None:
         """Starts a state for some parameters, and fills it from another.
 
         A lazy layer's parameters have none until the layer has given them their shapes.
+
+        Args:
+            staged: The stage from now on, and its layout.
         """
         lazy = [param for param in params if is_lazy(param)]
-        if strict and any(by_parameter.has_own_entries(given.get(x, {})) for x in lazy):
+        if how.is_loaded and any(by_parameter.has_own_entries(given.get(x, {})) for x in lazy):
             raise ValueError(
                 "the checkpoint has a state for a lazy layer that has no shape yet; load the "
                 "model's state_dict first."
             )
-        stage = self.runner.stage
+        stage, layout = staged or (self.runner.stage, self.layout)
+        runner = self.runner if stage is self.runner.stage else Runner(stage)
         active = [None if is_lazy(param) else param for param in active]
-        fresh = self.fresh(active, keys, names, is_early=bool(lazy))
+        fresh = layout.first_state(first_state(runner, active, keys, names, is_early=bool(lazy)))
         if given and any(isinstance(inner, Foreign) for inner in stage.walk()):
             # Its first state may hold the caller's own tensors.
             entries = [x.clone() if isinstance(x, Tensor) else x for x in trees.flatten(fresh)]
             fresh = trees.rebuild(fresh, entries)
-        if given or strict:
-            given = given if strict else self._still_valid(given)
-            fresh = by_parameter.fill(fresh, given, active, keys, strict)
+        if given or how.is_loaded:
+            given = given if how.is_loaded else self._still_valid(given, how.edited)
+            given = layout.taken(given, params, how.is_loaded)
+            fresh = by_parameter.fill(fresh, given, active, keys, layout, how)
+        if runner is not self.runner:
+            self._use(runner)
+        self.layout = layout
         self.fixed = FixedState(fresh)
         self.params, self.active, self._forms = params, active, _forms(params)
         self.keys, self.names, self.tree = keys, names or keys, as_tree(active, keys)
@@ -111,27 +125,16 @@ class Holder:
         if self.flat_shards and self.flat_shards.is_split:
             _refuse_foreign_clips(stage)
 
-    def fresh(
-        self,
-        active: list[Any],
-        keys: list[str] | None,
-        names: list[str] | None,
-        is_early: bool = False,
-    ) -> State:
-        """A first state. If it `is_early`, a mask may select only layers that have yet to start."""
-        like_grads = [param if param is None else _like_its_gradient(param) for param in active]
-        with warnings.catch_warnings() if is_early else contextlib.nullcontext():
-            if is_early:
-                warnings.filterwarnings("ignore", "the function given as")
-            return self.runner.bare_init(as_tree(like_grads, keys), names)[0]
-
-    def _still_valid(self, given: ByParameter) -> ByParameter:
+    def _still_valid(self, given: ByParameter, edited: Collection[Tensor]) -> ByParameter:
         """Without what was learnt for another shape, or on the meta device, which has no values."""
         forms = dict(zip(self.params, self._forms, strict=True))
         if any(form[2].type == "meta" and not param.is_meta for param, form in forms.items()):
             return {}
-        reshaped = {param for param, form in forms.items() if form[0] != _shape(param)}
-        return {p: by_parameter.shared(own) if p in reshaped else own for p, own in given.items()}
+        reshaped = {p for p, form in forms.items() if form[0] != _shape(p) and p not in edited}
+        return {
+            param: starting_with((SHARED, GROUP), own) if param in reshaped else own
+            for param, own in given.items()
+        }
 
     def call(self, extras: dict[str, Any], inplace: bool = True) -> Call:
         call = Call(self.tree, inplace, extras, "grads")
@@ -194,13 +197,24 @@ class Holder:
 _Result = tuple[State, Flag, Flag]
 
 
+def first_state(
+    runner: Runner,
+    active: list[Any],
+    keys: list[str] | None,
+    names: list[str] | None,
+    is_early: bool = False,
+) -> State:
+    """If it `is_early`, a mask may select only layers that have yet to start."""
+    like_grads = [param if param is None else _like_its_gradient(param) for param in active]
+    with warnings.catch_warnings() if is_early else contextlib.nullcontext():
+        if is_early:
+            warnings.filterwarnings("ignore", "the function given as")
+        return runner.bare_init(as_tree(like_grads, keys), names)[0]
+
+
 def has_no_rate(groups: Groups) -> bool:
     """Whether every `lr` is known to be 0, as in the step that `get_state_dict` primes with."""
     return all(checks.known_now(group.get("lr")) == 0 for group in groups)
-
-
-def are_same(these: list[Any], those: list[Any]) -> bool:
-    return len(these) == len(those) and all(map(operator.is_, these, those))
 
 
 def _is_a_monitor(stage: Stage) -> bool:

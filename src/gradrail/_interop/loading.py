@@ -2,17 +2,17 @@
 
 from __future__ import annotations
 
-from typing import Any
-
-import torch
+from collections.abc import Sequence
+from typing import Any, NamedTuple, NoReturn
 
 from gradrail._base.checks import known_now
-from gradrail._core import checkpoint
-from gradrail._interop import by_parameter
+from gradrail._core import checkpoint, kinds
+from gradrail._interop import by_parameter, meanings
 from gradrail._interop.groups import Groups, listed
-from gradrail._interop.meanings import reconciled
+from gradrail._interop.layout import GROUP_VERSION, ByParameter
+from gradrail._interop.lineup import Lineup
 from gradrail._interop.names import comparable
-from gradrail._interop.options import Options
+from gradrail._interop.unheeded import TORCHS_OPTIONS
 
 # torch would cast each moment to its parameter's dtype, unless it is under another key.
 LOADED = "loaded"
@@ -20,26 +20,82 @@ LOADED = "loaded"
 _NAMES = "param_names"
 
 
-def prepared(
-    options: Options, optimizer: torch.optim.Optimizer, saved: dict[str, Any]
-) -> dict[str, Any]:
+class Loaded(NamedTuple):
+    """What goes past torch's `load_state_dict` untouched.
+
+    Attributes:
+        entries: The state by parameter.
+        kept: For each group, the keys that stay as they are now. torch would copy their values.
+    """
+
+    entries: ByParameter
+    strict: bool
+    kept: Sequence[dict[str, Any]] = ()
+
+
+def refuse_kind(saved: Any, name: str, fault: str) -> NoReturn:
+    advice = f"Pass what {name}.state_dict returned."
+    raise ValueError(
+        f"{name} cannot load this checkpoint: {fault}. {kinds.described(saved) or advice}"
+    )
+
+
+def by_position(saved: dict[str, Any], olds: Groups, groups: Groups) -> dict[Any, dict[str, Any]]:
+    """The saved entries of each of the groups' parameters."""
+    pairs = zip(listed(olds), listed(groups), strict=False)
+    return {param: saved["state"][key] for key, param in pairs if key in saved["state"]}
+
+
+def prepared(lineup: Lineup, groups: Groups, saved: dict[str, Any], strict: bool) -> dict[str, Any]:
     """A checkpoint as torch's `load_state_dict` is to see it, which pairs all by position."""
-    if "param_groups" not in saved:
-        raise ValueError("state_dict has no param_groups; pass what Optimizer.state_dict returned.")
-    groups = optimizer.param_groups
+    if not kinds.is_of_an_optimizer(saved):
+        refuse_kind(saved, "Optimizer", "it has no param_groups")
+    if not kinds.is_of_our_optimizer(saved) and listed(groups):
+        refuse_kind(saved, "Optimizer", "it has no known format version")
     if len(saved["param_groups"]) != len(groups):
         return saved  # which torch refuses
     olds = _by_parameter_names(_by_group_names(saved["param_groups"], groups), groups)
-    pairs = zip(listed(olds), listed(groups), strict=False)
-    entries = {param: saved["state"][key] for key, param in pairs if key in saved["state"]}
+    entries = by_position(saved, olds, groups)
     # Without names of its own, a group keeps those of the one that it replaces.
     olds = [{key: x for key, x in own.items() if key != _NAMES} for own in olds]
+    olds = _reconciled(lineup, olds, groups, entries, strict)
+    kept = [{"optimizer": own["optimizer"]} if lineup.own(own) else {} for own in groups]
+    return {**saved, "param_groups": olds, "state": {LOADED: Loaded(entries, strict, kept)}}
+
+
+def _reconciled(
+    lineup: Lineup, olds: Groups, groups: Groups, entries: ByParameter, strict: bool
+) -> Groups:
+    """The saved groups, without what would mean something else to the present transformations."""
     record = by_parameter.version_in(entries)
-    resumed = options.resumed_from(record)
-    if resumed is not options:  # then the present numbers mean something else
-        groups = [{**own, "lr": resumed.defaults["lr"]} for own in groups]
-    olds = reconciled(olds, record, groups, resumed.meanings)
-    return {**saved, "param_groups": olds, "state": {LOADED: entries}}
+    options = lineup.options.resumed_from(record)
+    found = list(olds)
+    plain = []
+    for position, group in enumerate(groups):
+        own = lineup.own(group)
+        held = (entries.get(param, {}).get(GROUP_VERSION) for param in group["params"])
+        own_record = next(filter(None, held), None)
+        gone = ["optimizer"] if own or own_record else []
+        if not strict:  # a rule that has gone takes its options with it
+            gone += [key for key in TORCHS_OPTIONS if key not in group]
+        found[position] = {key: x for key, x in olds[position].items() if key not in gone}
+        if own is None:
+            plain.append(position)
+            continue
+        if "optimizer" not in olds[position]:
+            checkpoint.refuse([f"its group {position} has no 'optimizer'"] if strict else [])
+            own_record = record
+        own_record = own_record or meanings.record_of(own.meanings)
+        found[position : position + 1] = meanings.reconciled(
+            [found[position]], own_record, [group], own.meanings
+        )
+    present = [groups[position] for position in plain]
+    if options is not lineup.options:  # then the present numbers mean something else
+        present = [{**group, "lr": options.defaults["lr"]} for group in present]
+    saved = meanings.reconciled([found[i] for i in plain], record, present, options.meanings)
+    for position, group in zip(plain, saved, strict=True):
+        found[position] = group
+    return found
 
 
 def _by_group_names(saved: Groups, groups: Groups) -> Groups:

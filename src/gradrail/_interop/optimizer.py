@@ -3,19 +3,27 @@
 from __future__ import annotations
 
 import functools
-from collections.abc import Callable, Iterable
+from collections.abc import Callable, Iterable, Mapping
 from typing import Any, TypeVar, cast
 
 import torch
 import torch.distributed as dist
 from torch import Tensor
 
-from gradrail._base.torch_internals import TAKES_SCALER, calling_zero, is_step_watched
+from gradrail._base import checks
+from gradrail._base.torch_internals import (
+    TAKES_SCALER,
+    calling_zero,
+    is_for_distributed_checkpoint,
+    is_step_watched,
+)
 from gradrail._core.metrics import metrics
 from gradrail._core.transformation import Pair
-from gradrail._interop import amp, loading
-from gradrail._interop.by_parameter import ByParameter
+from gradrail._interop import amp, loading, saving
+from gradrail._interop.by_parameter import Filling
 from gradrail._interop.groups import Groups
+from gradrail._interop.lineup import Lineup
+from gradrail._interop.loading import Loaded
 from gradrail._interop.stepper import Stepper
 from gradrail._tensors.flat_shards import FlatShards
 
@@ -28,6 +36,8 @@ def _with_hooks(step: _Step) -> _Step:
 
     @functools.wraps(step)
     def either(optimizer: Optimizer, /, *args: Any, **kwargs: Any) -> Any:
+        if torch.compiler.is_compiling():  # it is one kernel already, and reads the groups anew
+            return torch.compiler.disable(either)(optimizer, *args, **kwargs)
         return (watched if is_step_watched(optimizer) else step)(optimizer, *args, **kwargs)
 
     either.hooked = True  # type: ignore[attr-defined]
@@ -43,7 +53,8 @@ class Optimizer(torch.optim.Optimizer):
 
     Args:
         params: Parameters, named parameters or groups. `tx` sees one list, or a dict by name.
-        tx: The whole transformation, up to and including the optimizer.
+        tx: The whole transformation, up to and including the optimizer. A group may also have an
+            `"optimizer"` of its own, which follows `tx` for its parameters alone.
 
     Examples:
         >>> weight = torch.zeros(2, requires_grad=True)
@@ -56,10 +67,15 @@ class Optimizer(torch.optim.Optimizer):
     """
 
     def __init__(self, params: Iterable[Any], tx: Pair) -> None:
+        lineup = Lineup(tx)
+        self._begin(params, lineup, lineup.defaults([]))
+        self.defaults = lineup.defaults(self.param_groups)
+
+    def _begin(self, params: Iterable[Any], lineup: Lineup, defaults: dict[str, Any]) -> None:
         # Lightning's wrapper is a subclass that reads our attributes, but would set its own.
-        self._stepper = Stepper(tx)
-        super().__init__(params, dict(self._stepper.options.defaults))
-        self._stepper.share = _share_of(self.param_groups)
+        self._stepper = Stepper(lineup)
+        super().__init__(params, defaults)
+        self._stepper.share = _share_of(self.param_groups, lineup)
         self._stepper.refresh(self.param_groups)
         # FSDP1's scaler lets the ranks agree on an overflow only if it does the unscaling itself.
         setattr(self, TAKES_SCALER, self._stepper.flat_shards is None)
@@ -103,54 +119,102 @@ class Optimizer(torch.optim.Optimizer):
 
     def add_param_group(self, param_group: dict[str, Any]) -> None:
         """Adds parameters, whose moments start at zero. The others keep theirs."""
-        tx = self._stepper.tx
-        if isinstance(param_group, dict) and param_group.get("tx", tx) is not tx:
-            raise ValueError(
-                "a parameter group sets 'tx', but all groups share one; use gradrail.partition."
-            )
+        lineup = self._stepper.lineup
+        given = list(param_group) if isinstance(param_group, dict) else []
         super().add_param_group(param_group)
-        if self._stepper.state is not None:
-            try:
-                self._stepper.refresh(self.param_groups)
-            except Exception:
-                self.param_groups.pop()
-                raise
+        try:
+            lineup.require_shared(param_group)
+            lineup.complete(param_group, given)
+            if self._stepper.state is not None:
+                self._stepper.admit(self.param_groups)
+        except Exception:
+            self.param_groups.pop()
+            raise
 
     @property
     def state(self) -> Any:
         return self._stepper.shown(self.param_groups)
 
     @state.setter
-    def state(self, given: ByParameter) -> None:
-        self._stepper.view = given
+    def state(self, given: dict[Any, Any]) -> None:
+        if self._stepper.state is not None:  # before that, it is torch's constructor
+            self._stepper.live.replace(given)
 
-    def load_state_dict(self, state_dict: dict[str, Any]) -> None:
+    def state_dict(self) -> dict[str, Any]:
+        """The groups and the state, in torch.optim's form. It holds the live tensors."""
+        stepper = self._stepper
+        stepper.refresh(self.param_groups)
+        was_out = stepper.live.is_out
+        stepper.show()
+        with self.register_state_dict_post_hook(lambda _, saved: self._packed(saved), prepend=True):
+            saved = super().state_dict()
+        stepper.live.is_out = was_out or stepper.live.has_edits()
+        return saved
+
+    def _packed(self, saved: dict[str, Any]) -> dict[str, Any]:
+        stepper = self._stepper
+        saved = saving.packed(saved)
+        if is_for_distributed_checkpoint():
+            # The same dict may be what a load fills, and must then ask for no key that was not
+            # saved. So it has no copies before a step, nor after it was once given out without.
+            stepper.has_one_host |= not stepper.has_stepped
+            if not stepper.has_one_host:
+                saving.copy_shared_entries(saved)
+        return saved
+
+    def load_state_dict(self, state_dict: dict[str, Any], strict: bool = True) -> None:
         """Restores what `state_dict` returned, by name if the parameters had and have names.
 
         After an error, everything is as it was.
+
+        Args:
+            state_dict: The checkpoint.
+            strict: If False, a rule may have been added or removed since. Each rule whose state
+                still fits gets it, and a warning names the rest.
         """
-        prepare = functools.partial(loading.prepared, self._stepper.options)
-        with self.register_load_state_dict_pre_hook(prepare):
+        strict = checks.flag("strict", strict)
+        if not isinstance(state_dict, Mapping):
+            raise TypeError(f"state_dict must be a dict, not {type(state_dict).__name__}.")
+        with self.register_load_state_dict_pre_hook(lambda _, saved: self._prepared(saved, strict)):
             super().load_state_dict(state_dict)
 
+    def _prepared(self, saved: dict[str, Any], strict: bool) -> dict[str, Any]:
+        return loading.prepared(self._stepper.lineup, self.param_groups, saved, strict)
+
     def __getstate__(self) -> dict[str, Any]:
-        return {**super().__getstate__(), "tx": self._stepper.tx}
+        stepper = self._stepper
+        stepper.refresh(self.param_groups)
+        stepper.show()
+        state = {**stepper.live.entries, None: stepper.split()[None]}
+        own = {"defaults": self.defaults, "state": state, "param_groups": self.param_groups}
+        return own | stepper.lineup.keywords
 
     def __setstate__(self, state: dict[str, Any]) -> None:
         rest = dict(state)
-        if "tx" in rest:
-            self._stepper = Stepper(rest.pop("tx"))
         given = rest.pop("state")
-        self._stepper.start(rest["param_groups"], given.get(loading.LOADED, given), strict=True)
-        super().__setstate__({**rest, TAKES_SCALER: self._stepper.flat_shards is None})
-        self.defaults["lr"] = self._stepper.options.defaults["lr"]
+        loaded = given.get(loading.LOADED)
+        if loaded is None:
+            loaded = Loaded(given, strict=True)
+            self._stepper = Stepper(self._lineup_from(rest))
+        for group, kept in zip(rest["param_groups"], loaded.kept, strict=False):
+            group |= kept
+        stepper = self._stepper
+        rate = stepper.lineup.options.defaults["lr"]
+        stepper.load(rest["param_groups"], loaded.entries, Filling(True, loaded.strict))
+        super().__setstate__({**rest, TAKES_SCALER: stepper.flat_shards is None})
+        if stepper.lineup.options.defaults["lr"] != rate:
+            self.defaults["lr"] = stepper.lineup.options.defaults["lr"]
+
+    def _lineup_from(self, pickled: dict[str, Any]) -> Lineup:
+        """Takes the lineup's keywords out of what `__getstate__` returned."""
+        return Lineup(pickled.pop("tx"))
 
 
-def _share_of(groups: Groups) -> FlatShards | None:
+def _share_of(groups: Groups, lineup: Lineup) -> FlatShards | None:
     """How the ranks share the parameters, if a sharding optimizer has built this one."""
     zero = calling_zero()
     # Others of its kind, which name no group, also copy their keywords into the groups.
-    is_wrapped = zero is not None or any("tx" in group for group in groups)
+    is_wrapped = zero is not None or any(key in x for x in groups for key in lineup.keywords)
     ranks = None if zero is None else zero.process_group
     if not (is_wrapped and dist.is_initialized() and dist.get_world_size(ranks) > 1):
         return None

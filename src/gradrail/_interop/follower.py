@@ -1,0 +1,216 @@
+"""An optimizer's state, which follows what a user does to the groups and to `optimizer.state`."""
+
+from __future__ import annotations
+
+import operator
+import warnings
+from collections.abc import Collection
+from typing import Any
+
+from torch import Tensor
+from torch.nn.parameter import is_lazy
+
+from gradrail._base.devices import is_host
+from gradrail._core.runner import Runner
+from gradrail._interop import by_parameter
+from gradrail._interop.by_parameter import Filling
+from gradrail._interop.groups import Groups, are_same, listed, parameters_of
+from gradrail._interop.holder import Holder, first_state
+from gradrail._interop.layout import GROUP, OPTIMIZER, ByParameter, starting_with
+from gradrail._interop.lineup import Arrangement, Lineup
+from gradrail._interop.live_state import LiveState
+
+_SHAPE = operator.attrgetter("shape")
+
+
+class Follower(Holder):
+    """After any change it starts a new state, which takes over the tensors of the old.
+
+    Attributes:
+        has_stepped: Whether it has been asked for a step since it was made or loaded.
+        has_one_host: Whether a distributed checkpoint is to have no copies of the shared entries.
+        has_grown: Whether a group has been added that has no state yet.
+    """
+
+    def __init__(self, lineup: Lineup) -> None:
+        super().__init__(lineup.head)
+        self.lineup = lineup
+        self.live = LiveState()
+        self.has_stepped = False
+        self.has_one_host = False
+        self.has_grown = False
+        self._arrangement: Any = None
+        self._foreign_version: Any = None
+        self._members: list[Tensor] = []
+        self._shown_state: Any = None
+        self._is_new = True
+        self._seemed_empty = False
+
+    # What a user sees
+
+    def shown(self, groups: Groups) -> dict[Any, Any]:
+        """`optimizer.state`, at no cost once it is out."""
+        if self.has_grown and not self.layout.is_torchs:
+            self.refresh(groups)
+        if not self.live.is_out:
+            self._keep_shown()
+            self.live.is_out = True
+        self._seemed_empty = not self.live.entries
+        return self.live.entries
+
+    def _after_a_step(self) -> None:
+        if self.live.is_out:
+            self._keep_shown()
+        elif self._shown_state is not None and self._shown_state is not self.state:
+            # The step has replaced some tensors, and the old ones are not to be kept alive.
+            self.live.show({}, (), self.live.by_parameter())
+            self._shown_state = None
+
+    def _keep_shown(self) -> None:
+        """After steps, which may have replaced tensors, or been some parameter's first."""
+        is_quiet = self.live.is_out and all(param.grad is None for param in self._unshown)
+        if self.state is not self._shown_state or (self._unshown and not is_quiet):
+            self.show()
+
+    def show(self, primed: Collection[Tensor] = ()) -> None:
+        """Brings `optimizer.state` up to date. The `primed` parameters count as having stepped."""
+        found = self.split()
+        held = self.live.by_parameter()
+        shown = self.layout.shown(found, self.params, held, set(primed))
+        keys = {key for own in found.values() for key in own}
+        self.live.show(shown, keys, held if self.layout.is_torchs else ())
+        self._shown_state = self.state
+        self._unshown = self.layout.waiting(found, shown)
+
+    # Following changes
+
+    def _has_changed_unseen(self, groups: Groups) -> bool:
+        """Whether there is a change that a kernel, which checks every leaf, would not notice."""
+        if self._unchecked and list(map(_SHAPE, self._unchecked)) != self._shapes:
+            return True
+        return not are_same(listed(groups), self._members) or self.live.has_edits()
+
+    def admit(self, groups: Groups) -> None:
+        """Raises if the last group cannot join. Its state is made when it is needed."""
+        own = self.lineup.own(groups[-1])
+        self.lineup.check(groups[-1])
+        (own or self.lineup.options).check(groups[-1])
+        params, names = parameters_of(groups[-1:])
+        trained = [p if p.requires_grad and not is_lazy(p) else None for p in params]
+        try:
+            # A start for all the groups would make a loop that adds them quadratic.
+            with warnings.catch_warnings():
+                warnings.simplefilter("ignore")
+                for stage in [self.lineup.head, own.stage] if own else [self.lineup.head]:
+                    first_state(Runner(stage), trained, names, None)
+        except Exception:  # which may come only of its being out of its place in the tree
+            self.refresh(groups)
+        else:
+            if any((other is None) == (own is None) for other in self._arrangement.owns):
+                self.has_grown = True
+            else:  # the first group with an optimizer, or without, may not suit tx
+                self.refresh(groups)
+
+    def refresh(self, groups: Groups) -> None:
+        """Follows any change to the groups, the parameters or `optimizer.state`."""
+        if self.state is None:
+            self._start(groups, {}, Filling())
+            self.show()
+        elif not self._is_current(groups):
+            if not self.live.is_out:
+                self._keep_shown()
+            given = self._carried(groups)
+            edited = given.keys() if self.layout.is_torchs else self.live.edited()
+            self._start(groups, given, Filling(edited=edited))
+            self.show()
+
+    def load(self, groups: Groups, saved: ByParameter, how: Filling) -> None:
+        """Starts from a checkpoint's entries. As in torch, `optimizer.state` is then a new dict."""
+        given = {key: own for key, own in saved.items() if key is None or isinstance(key, Tensor)}
+        self._start(groups, given, how)
+        self._foreign_version = None
+        self.has_one_host &= self.has_stepped  # a run that rolls back may do so again
+        self._is_new = self.has_stepped = False
+        self.live = LiveState()
+        self.live.entries.update({key: x for key, x in saved.items() if key not in given})
+        self.live.entries.update({key: dict(own) for key, own in given.items() if key is not None})
+        self.show()
+
+    def _carried(self, groups: Groups) -> ByParameter:
+        """The entries in `optimizer.state`. What is not a parameter's own outlives its entry."""
+        given: dict[Any, dict[str, Any]] = dict(self.live.by_parameter())
+        if not self.live.was_reset():
+            held = self.split()
+            shared = {param: starting_with(GROUP, own) for param, own in held.items()}
+            given |= {param: own | given.get(param, {}) for param, own in shared.items() if own}
+            given[None] = held[None]
+        if self.layout.is_torchs:
+            return given
+        # The same keys may mean something else to another optimizer.
+        pairs = zip(self._arrangement.owns, self._arrangement.members, strict=True)
+        olds = {self.params[index]: own for own, members in pairs for index in members}
+        for group, own in zip(groups, map(self.lineup.own, groups), strict=True):
+            for param in [x for x in group["params"] if olds.get(x, own) is not own and x in given]:
+                stale = starting_with((GROUP, OPTIMIZER), given[param])
+                given[param] = {key: x for key, x in given[param].items() if key not in stale}
+        return given
+
+    def _start(self, groups: Groups, given: ByParameter, how: Filling) -> None:
+        """Starts a state for the groups' parameters, and fills it from another."""
+        params, names = parameters_of(groups)
+        version = by_parameter.version_in(given)
+        lineup = self.lineup.resumed_from(version)
+        arrangement = Arrangement(lineup, groups, params, names, self._arrangement)
+        if how.is_loaded:
+            arrangement.accept(groups)
+        arrangement.overrides(groups)
+        waits = arrangement.staged[1].is_torchs and not self.has_stepped
+        has_entries = [by_parameter.has_own_entries(given.get(param, {})) for param in params]
+        active = _awake(params, has_entries, waits)
+        self.adopt(params, active, names, given, how, staged=arrangement.staged)
+        self.lineup = lineup
+        self._arrangement = arrangement
+        self._members = list(listed(groups))
+        self._is_on_host = all(is_host(param.device) for param in params)
+        self.has_grown = False
+        if version not in (None, self.layout.version):
+            self._foreign_version = version
+        self._unchecked = _without_moments(self.split())
+        self._shapes = list(map(_SHAPE, self._unchecked))
+
+    def _is_current(self, groups: Groups) -> bool:
+        if not (are_same(listed(groups), self._members) and self._arrangement.fits(groups)):
+            return False
+        if self.live.has_edits() or not self.is_for(self.params):
+            return False
+        has_state = [param is not None for param in self.active]
+        if all(has_state):
+            return True
+        awake = _awake(self.params, has_state, self.layout.is_torchs and not self.has_stepped)
+        return are_same([None if x is None or is_lazy(x) else x for x in awake], self.active)
+
+
+def _awake(params: list[Tensor], has_entries: list[bool], waits: bool) -> list[Tensor | None]:
+    """The parameters that need a state, and None for the others.
+
+    Args:
+        waits: Whether those that require grad need none until some parameter does.
+    """
+    needs = [own or param.grad is not None for param, own in zip(params, has_entries, strict=True)]
+    is_time = not waits or any(needs)
+    pairs = zip(params, needs, strict=True)
+    return [param if own or (is_time and param.requires_grad) else None for param, own in pairs]
+
+
+def _without_moments(found: ByParameter) -> list[Tensor]:
+    """The parameters that have a state in which a kernel would not notice a change of shape."""
+
+    def is_a_moment(entry: Any, param: Tensor) -> bool:
+        return isinstance(entry, Tensor) and entry.dim() > 0 and entry.shape == param.shape
+
+    return [
+        param
+        for param, entries in found.items()
+        if param is not None and entries
+        if not any(is_a_moment(entry, param) for entry in entries.values())
+    ]

@@ -1,0 +1,228 @@
+"""The one stage that serves all of an optimizer's groups, and what they set in it at each step."""
+
+from __future__ import annotations
+
+import copy
+from collections import Counter
+from collections.abc import Collection, Sequence
+from typing import Any
+
+from torch import Tensor
+
+from gradrail._base import trees
+from gradrail._core.series import Chain
+from gradrail._core.stage import FACTORIES, Stage
+from gradrail._core.transformation import Pair, chain, stage_of, transformation_of
+from gradrail._interop import meanings, unheeded
+from gradrail._interop.followed import Followed, refuse_accumulation
+from gradrail._interop.groups import Groups, as_tree, members_of
+from gradrail._interop.layout import GroupsLayout, Layout
+from gradrail._interop.meanings import SCHEDULER_KEYS
+from gradrail._interop.options import Options, has_a_rate
+from gradrail._tensors.call import Overrides
+from gradrail._transforms.partition import partition
+
+
+class Lineup:
+    """`tx`, and then the optimizer that each group has for itself, if any.
+
+    Attributes:
+        options: What a group without an optimizer sets in `tx`.
+        watched: The keys beside `lr` that a step depends on.
+        keywords: The arguments of the constructor that hold for all groups.
+    """
+
+    def __init__(self, tx: Pair) -> None:
+        self.keywords: dict[str, Any] = {"tx": tx}
+        self.watched = ["optimizer", "differentiable", *SCHEDULER_KEYS, *unheeded.TORCHS_OPTIONS]
+        self.head = stage_of(tx, "tx")
+        self.options = Options(self.head)
+        self._known: dict[Any, Any] = {}
+
+    def resumed_from(self, record: Any) -> Lineup:
+        """As in `Options`."""
+        options = self.options.resumed_from(record)
+        if options is self.options:
+            return self
+        other = copy.copy(self)
+        other.options = options
+        return other
+
+    def own(self, group: dict[str, Any]) -> Options | None:
+        """What a group sets in its own optimizer. It is the same object while that is the same."""
+        given = group.get("optimizer")
+        if not is_a_transformation(given):
+            return None
+        if id(given) not in self._known:
+            self._known[id(given)] = Options(stage_of(given, "a group's 'optimizer'")), given
+        return self._known[id(given)][0]
+
+    def defaults(self, groups: Groups) -> dict[str, Any]:
+        """Those of `tx` or, if it has no rate, those that all the groups' optimizers have."""
+        owns = [own.defaults for own in map(self.own, groups) if own]
+        if not owns or self._has_a_rate():
+            return dict(self.options.defaults)
+        return {key: x for key, x in owns[0].items() if all(key in own for own in owns)}
+
+    def require_shared(self, group: dict[str, Any]) -> None:
+        """That a new group does not ask for other `keywords`."""
+        if group.get("tx", self.keywords["tx"]) is not self.keywords["tx"]:
+            raise ValueError(
+                "a parameter group sets 'tx', but all groups share one; give it an 'optimizer'."
+            )
+
+    def complete(self, group: dict[str, Any], given: Collection[str]) -> None:
+        """Mends the defaults that torch has put in a new group, which had the `given` keys."""
+        own = self.own(group)
+        if own:
+            for key in group.keys() - {*given, "param_names"}:
+                del group[key]
+            group |= own.defaults | group
+
+    def check(self, group: dict[str, Any]) -> None:
+        """That a step would obey all that a group sets."""
+        require_in_place(group)
+        unheeded.require_obeyed(self.own(group) or self.options, group)
+
+    def staged(
+        self, owns: list[Any], members: list[list[int]], names: list[str] | None
+    ) -> tuple[Stage, Layout]:
+        """The stage for groups with these optimizers and these leaves."""
+        version = meanings.record_of(self.options.meanings)
+        if not any(owns):
+            return self.options.stage, Layout(version)
+        if None in owns and not self._has_a_rate():
+            raise ValueError(
+                f"parameter group {owns.index(None)} has no 'optimizer' and tx has no rate, so its "
+                f"parameters would ascend; give it an 'optimizer'."
+            )
+        if not self._has_a_rate():
+            refuse_accumulation(self.head, "tx")
+        parts = [transformation_of(own.stage) if own else chain() for own in owns]
+        head = self.options.stage if None in owns else self.head
+        stage = Followed(head, routed(parts, members, names))
+        versions = [own and meanings.record_of(own.meanings) for own in owns]
+        # The keys are those of `options.stage`, which may have put `tx` first in a chain.
+        prefix = "inner/0/" if head is self.options.stage or isinstance(head, Chain) else ""
+        return stage, GroupsLayout(version, prefix, prefixes(stage)[-1], members, versions)
+
+    def _has_a_rate(self) -> bool:
+        """Whether `tx` may descend by itself, as anything but our own rules may."""
+        stages = [x for x in self.head.walk() if not x.inners and not isinstance(x, Chain)]
+        return any(has_a_rate(stage) or not stage.is_built_in() for stage in stages)
+
+
+class Arrangement:
+    """A lineup for some groups as they are now.
+
+    Attributes:
+        owns: What each group sets in its own optimizer.
+        members: The indices of each group's parameters.
+        staged: The stage and its layout.
+    """
+
+    def __init__(
+        self,
+        lineup: Lineup,
+        groups: Groups,
+        params: list[Tensor],
+        names: list[str] | None,
+        previous: Arrangement | None,
+    ) -> None:
+        self.lineup = lineup
+        self.owns = list(map(lineup.own, groups))
+        self.members = members_of(groups, params)
+        self._form = lineup, self.owns, self.members, names
+        is_known = previous is not None and previous._form == self._form
+        self.staged: tuple[Stage, Layout] = (
+            previous.staged if previous and is_known else lineup.staged(*self._form[1:])
+        )
+        # For each transformation that groups drive: those groups' positions, and their leaves.
+        self._driven: dict[Options, tuple[list[int], list[list[int]]]] = {}
+        drives_tx = lineup.options if None in self.owns else None
+        for position, own in enumerate(self.owns):
+            for options in filter(None, [own, drives_tx]):
+                positions, members = self._driven.setdefault(options, ([], []))
+                positions.append(position)
+                members.append(self.members[position])
+        stages = [lineup.head, *(own.stage for own in dict.fromkeys(self.owns) if own)]
+        uses = Counter(inner for stage in stages for inner in set(stage.walk()))
+        self._repeated = {stage for stage, count in uses.items() if count > 1}
+        self._rates: list[Any] | None = None
+        self._rest: list[list[Any]] | None = None
+        self._overrides: Overrides = {}
+
+    def fits(self, groups: Groups) -> bool:
+        """Whether the groups still have the same optimizers, given the same list of parameters."""
+        sizes = [len(group["params"]) for group in groups]
+        is_same = sizes == list(map(len, self.members))
+        return is_same and list(map(self.lineup.own, groups)) == self.owns
+
+    def overrides(self, groups: Groups) -> Overrides | None:
+        """How the groups differ from the defaults just now, or None unless it `fits` them."""
+        watched = self.lineup.watched
+        rates = [group.get("lr") for group in groups]
+        rest = [[len(group["params"]), *map(group.get, watched)] for group in groups]
+        if self._rest is None or rest != self._rest:
+            if not self.fits(groups):
+                return None
+            for group in groups:
+                self.lineup.check(group)
+            self._overrides = self._read(groups)
+            # A tensor can change in place and would still seem the same, and so could a list.
+            has_tensors = any(isinstance(x, Tensor) for x in trees.flatten(rest))
+            copies = [[list(x) if type(x) is list else x for x in own] for own in rest]
+            self._rest = None if has_tensors else copies
+        elif self._rates is None or rates != self._rates:
+            self._overrides = self._read(groups)
+        else:
+            return self._overrides
+        self._rates = None if any(isinstance(x, Tensor) for x in rates) else rates
+        return self._overrides
+
+    def accept(self, groups: Groups) -> None:
+        """As in `Options`."""
+        for options, (positions, _) in self._driven.items():
+            options.accept(self.seen_by(options, groups, positions))
+
+    def seen_by(self, options: Options, groups: Groups, positions: list[int]) -> Groups:
+        """Some groups. One with an optimizer of its own leaves `tx` at its defaults."""
+        is_tx = options is self.lineup.options
+        return [dict(options.defaults) if is_tx and self.owns[i] else groups[i] for i in positions]
+
+    def _read(self, groups: Groups) -> Overrides:
+        found: Overrides = {}
+        for options, (positions, members) in self._driven.items():
+            found |= options.overrides(self.seen_by(options, groups, positions), members)
+        if self._repeated and not self._repeated.isdisjoint(found):
+            raise ValueError(
+                "a parameter group sets a number in a transformation that is also part of tx, or "
+                "of another group's 'optimizer'; call its factory once for each."
+            )
+        return found
+
+
+def is_a_transformation(given: Any) -> bool:
+    """Whether a group's `"optimizer"` is meant as one. It may also be a label of the user's."""
+    is_a_pair = isinstance(given, (tuple, list)) and len(given) == 2 and all(map(callable, given))
+    return is_a_pair or (callable(given) and given in FACTORIES.values())
+
+
+def require_in_place(group: dict[str, Any]) -> None:
+    if group.get("differentiable"):
+        raise ValueError(
+            "a parameter group sets 'differentiable', but Optimizer overwrites its parameters; "
+            "use tx.step(..., inplace=False)."
+        )
+
+
+def routed(parts: Sequence[Pair], members: list[list[int]], names: list[str] | None) -> Stage:
+    """A partition that gives each part some leaves, by their indices."""
+    labels = {index: label for label, own in enumerate(members) for index in own}
+    tree = as_tree([labels[index] for index in range(len(labels))], names)
+    return stage_of(partition(dict(enumerate(parts)), tree), "partition")
+
+
+def prefixes(stage: Stage) -> list[str]:
+    """What the paths of the entries start with, for each stage of `flatten`."""
+    return ["".join(f"{key}/" for key in path) for path in stage.paths()]

@@ -1,0 +1,65 @@
+"""Refuses the options of torch's that a group sets, but that a transformation would not obey."""
+
+from __future__ import annotations
+
+import itertools
+from typing import Any
+
+from torch import Tensor
+
+from gradrail._base.numbers import is_zero
+from gradrail._core.foreign import Foreign
+from gradrail._core.rule import Rule
+from gradrail._core.stage import Stage
+from gradrail._interop.options import NUMBERS, RATES, Options, built_in_rules, number_of
+
+# The numbers that a group may only turn off, and only if they are off in the transformation.
+_AMOUNTS = [*NUMBERS, "weight_decay"]
+# The options that it may also set to the value that the transformation has.
+_FIXED = ["amsgrad", "centered", "maximize", "nesterov", "decoupled_weight_decay"]
+_FIXED += ["adjust_lr_fn", "ns_coefficients", "ns_steps"]
+_FIXED += ["beta2_decay", "initial_accumulator_value", "lr_decay", "momentum_decay"]
+TORCHS_OPTIONS = _AMOUNTS + _FIXED
+
+
+def require_obeyed(options: Options, group: dict[str, Any]) -> None:
+    for key in TORCHS_OPTIONS:
+        is_idle = group.get(key) is not None and key not in options.defaults
+        if is_idle and not _holds_anyway(options.stage, key, group[key]):
+            raise ValueError(
+                f"a parameter group sets {key!r}, but tx has no one number for that; set it in tx, "
+                f"or give the group an 'optimizer' that has it."
+            )
+
+
+def _holds_anyway(stage: Stage, key: str, value: Any) -> bool:
+    """Whether a transformation does what an option asks, although the option sets nothing."""
+    if value and key in _AMOUNTS:
+        return False
+    if key == "decoupled_weight_decay":
+        return all(x == value for x in _are_decoupled(stage))
+    held = [x for inner in stage.walk() for x in _arguments_for(inner, key)]
+    if key == "maximize":
+        held += [True for rule in built_in_rules(stage) if rule.name == "negate"]
+    is_same = all(not isinstance(x, Tensor) and x == value for x in held)
+    return is_same and (bool(held) or not value)
+
+
+def _arguments_for(stage: Stage, key: str) -> list[Any]:
+    if isinstance(stage, Foreign):
+        return stage.torchopt_arguments(key)
+    if not isinstance(stage, Rule) or stage.recipe is None:
+        return []
+    names = NUMBERS.get(key, {}).get(stage.name, [key])
+    arguments = stage.recipe.arguments()
+    return [arguments[name] for name in names if name in arguments]
+
+
+def _are_decoupled(stage: Stage) -> list[bool]:
+    """For each decay that is on, whether it comes just before the rate."""
+    return [
+        following.name in RATES
+        for rule, following in itertools.pairwise(stage.walk())
+        if isinstance(rule, Rule) and rule.name == "add_decayed_weights"
+        if not is_zero(number_of(rule, "weight_decay"))
+    ]
