@@ -6,7 +6,7 @@ PYTEST := -m pytest -q --numprocesses auto --maxprocesses 4 --dist loadgroup
 # The tests that need nothing beyond the package's own requirements.
 CORE_SUITE := src --ignore src/gradrail/integrations \
 	tests/interop tests/backends tests/transforms tests/conformance \
-	tests/tensors tests/core tests/derivative tests/optimizers \
+	tests/tensors tests/core tests/derivative tests/optimizers tests/optim \
 	tests/test_arguments.py tests/test_layers.py
 # The tests that start whole programs or trainers, which are slow.
 WHOLE_PROGRAMS := tests/integrations tests/test_docs.py tests/test_examples.py
@@ -39,7 +39,7 @@ gpu:
 	$(PYTHON) -c "import torch, triton; assert torch.cuda.is_available(), 'torch sees no GPU'"
 	$(PYTHON) -m pip install --quiet -r requirements/suite.txt matplotlib --editable .
 	$(PYTHON) $(PYTEST) --maxprocesses 8 tests/devices/test_cuda.py \
-		tests/triton/test_kernels.py tests/triton/test_random_chains.py
+		$(addprefix tests/triton/test_,kernels.py random_chains.py classes.py)
 	$(PYTHON) -m benchmarks --tables gpu
 
 lint: .venv/.dev .venv/.built

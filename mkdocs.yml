@@ -6,6 +6,7 @@ theme:
   features: [content.code.copy]
 nav:
   - The idea: index.md
+  - Switching from torch.optim: switching.md
   - Optimizers: optimizers.md
   - Recipes: recipes.md
   - Trainers: trainers.md

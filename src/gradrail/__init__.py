@@ -1,6 +1,6 @@
 """Composable gradient transformations for PyTorch. This file is the whole public API."""
 
-from gradrail import _old_pickles  # noqa: F401
+from gradrail import _old_pickles, optim  # noqa: F401
 from gradrail._core.checkpoint import load_state_dict, state_dict
 from gradrail._core.metrics import metrics
 from gradrail._core.report import backend_report
@@ -69,6 +69,7 @@ __all__ = [
     "monitor",
     "muon",
     "nonfinite_leaves",
+    "optim",
     "partition",
     "rmsprop",
     "scale",

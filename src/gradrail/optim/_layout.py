@@ -1,0 +1,142 @@
+"""A state under the keys that torch's class has for it."""
+
+from __future__ import annotations
+
+from collections.abc import Hashable, Mapping
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from gradrail._base.devices import CPU
+from gradrail._base.trees import State
+from gradrail._core.entries import map_entries
+from gradrail._interop import by_parameter
+from gradrail._interop.layout import SHARED, ByParameter, Layout, Place, is_a_path, starting_with
+
+BEFORE = "before/"
+COUNTS = "_counts"
+# The key of a parameter's number of steps, where torch keeps none. It is seldom shown.
+_HIDDEN_COUNT = "gradrail/step"
+
+
+class TorchLayout(Layout):
+    """The guard's and the clip's entries are not shown, since torch's checkpoints lack them.
+
+    Args:
+        prefixes: For each stage, what its paths start with, and what its keys do. That is None for
+            the stages of the optimizer.
+        homes: For each parameter, what the paths of its optimizer's state start with.
+        keys: For each parameter, torch's keys by the names of the rules' fields.
+    """
+
+    is_torchs = True
+
+    def __init__(
+        self, prefixes: dict[str, str | None], homes: list[str], keys: list[Mapping[str, str]]
+    ) -> None:
+        super().__init__()
+        # A guard's path is also the start of those of the stages after it.
+        self._prefixes = sorted(prefixes.items(), key=lambda pair: -len(pair[0]))
+        self._homes = homes
+        self._keys = keys
+        self._all_keys = {key for own in keys for key in own.values()}
+
+    def _renamed(self, path: str) -> str | None:
+        old, new = next(pair for pair in self._prefixes if f"{path}/".startswith(pair[0]))
+        return None if new is None else (new + path[len(old) :]).removesuffix("/")
+
+    def places(self, index: int | None, path: str) -> list[Place]:
+        renamed = self._renamed(path)
+        if renamed is not None:
+            return super().places(index, renamed)
+        name = path.rpartition("/")[2]
+        # Each part of a partition has a vector of counts with a place for every leaf.
+        if index is None or not path.startswith(self._homes[index]):
+            return []
+        return [(index, self._keys[index].get(name, _HIDDEN_COUNT))]
+
+    def records(self) -> dict[Place, int]:
+        return {}
+
+    def section(self, place: Place) -> tuple[Hashable, str] | None:
+        is_before = self.family(place[1]) == BEFORE
+        return (BEFORE, place[1].partition(BEFORE)[2]) if is_before else None
+
+    def family(self, key: str) -> str:
+        if str(key).startswith((BEFORE, SHARED + BEFORE)):
+            return BEFORE
+        return key.rpartition("/")[0] if str(key).startswith(SHARED) else ""
+
+    def is_stray(self, key: Any) -> bool:
+        return is_a_path(key) and self.family(key) == BEFORE
+
+    def first_state(self, fresh: State) -> State:
+        """torch counts steps in a float, which its fused and foreach kernels insist on."""
+        dtype = torch.promote_types(torch.get_default_dtype(), torch.float32)
+
+        def cast(path: str, entry: Any) -> Any:
+            is_a_count = path.endswith("/" + COUNTS) and self._renamed(path) is None
+            return entry.to(dtype) if is_a_count else entry
+
+        return map_entries(cast, fresh)
+
+    def taken(self, given: ByParameter, params: list[Tensor], is_loaded: bool) -> ByParameter:
+        if by_parameter.version_in(given) is not None:
+            raise ValueError(
+                "optimizer.state holds the entries of a gradrail.Optimizer; load those into a "
+                "gradrail.Optimizer(params, tx) that has the same tx."
+            )
+        found = dict(given)
+        for index, (param, keys) in enumerate(zip(params, self._keys, strict=True)):
+            own = {key: x for key, x in given.get(param, {}).items() if x is not None}
+            # torch's momentum is sparse if the gradients are.
+            own |= {key: x.to_dense() for key, x in own.items() if getattr(x, "is_sparse", False)}
+            missing = [key for key in keys.values() if key not in own]
+            if 0 < len(missing) < len(keys) and not is_loaded:
+                raise KeyError(
+                    f"the state of parameter {index} lacks {missing[0]!r}, which its group's "
+                    f"options need; set it, or delete the parameter's state to start it afresh."
+                )
+            if keys and not missing and COUNTS not in keys:
+                own.setdefault(_HIDDEN_COUNT, 1)
+            found[param] = own
+        return found
+
+    def waiting(self, found: ByParameter, shown: ByParameter) -> list[Tensor]:
+        moments = self._all_keys - {"step"}
+        with_moments = [param for param, own in found.items() if not moments.isdisjoint(own)]
+        return [param for param in with_moments if moments.isdisjoint(shown.get(param, ()))]
+
+    def shown(
+        self, found: ByParameter, params: list[Tensor], held: ByParameter, primed: set[Tensor]
+    ) -> dict[Tensor, dict[str, Any]]:
+        """As in torch, a parameter has no entries until it has taken a step."""
+        pairs = zip(params, self._keys, strict=True)
+        # One that `before` has frozen has no moments.
+        keys = {p: own for p, own in pairs if p in found and set(own.values()) <= found[p].keys()}
+        shown = {p: starting_with(BEFORE, own) for p, own in found.items() if p is not None}
+        # To torch, a parameter with any entry has them all.
+        counts = {
+            param: found[param][own.get(COUNTS, _HIDDEN_COUNT)]
+            for param, own in keys.items()
+            if own and param not in primed and not shown[param]
+            if all(held.get(param, {}).get(key) is None for key in own.values())
+        }
+        waiting = _with_no_step(counts)
+        begun = [param for param in keys if param not in waiting]
+        for param in begun:
+            if shown[param]:  # then only its count says whether it has stepped
+                shown[param] |= starting_with(_HIDDEN_COUNT, found[param])
+            shown[param] |= {key: found[param][key] for key in keys[param].values()}
+        for host in [param for param in begun if param.requires_grad][:1]:
+            shown[host] |= starting_with(SHARED + BEFORE, found[None])
+        return {param: own for param, own in shown.items() if own}
+
+
+def _with_no_step(counts: dict[Tensor, Tensor]) -> set[Tensor]:
+    """It waits for the device."""
+    if not counts or any(count.is_meta for count in counts.values()):
+        return set()
+    steps = torch.stack(list(counts.values())).to(CPU).tolist()
+    return {param for param, count in zip(counts, steps, strict=True) if not count}

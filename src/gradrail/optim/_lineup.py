@@ -1,0 +1,170 @@
+"""The chain behind one of torch's classes, which is made from the options of its groups."""
+
+from __future__ import annotations
+
+from collections.abc import Callable, Collection, Mapping, Sequence
+from typing import Any, NamedTuple, TypeAlias
+
+import torch
+from torch import Tensor
+
+from gradrail._base import checks
+from gradrail._base.devices import CPU
+from gradrail._core.entries import entries_of
+from gradrail._core.stage import Stage
+from gradrail._core.transformation import (
+    GradientTransformation,
+    Pair,
+    chain,
+    stage_of,
+    transformation_of,
+)
+from gradrail._interop.followed import Followed, refuse_accumulation
+from gradrail._interop.layout import Layout
+from gradrail._interop.lineup import Lineup, is_a_transformation, prefixes, require_in_place, routed
+from gradrail._interop.options import Options
+from gradrail._transforms.global_norm import clip_by_global_norm
+from gradrail._transforms.guards import skip_nonfinite
+from gradrail._transforms.moments import count_steps
+from gradrail.optim._layout import BEFORE, COUNTS, TorchLayout
+
+Group: TypeAlias = dict[str, Any]
+
+# Stands in for a tensor, which is read at every step anyway. It is in every option's range.
+_ANY_NUMBER = 0.5
+
+
+class Form(NamedTuple):
+    """What a group's options come to. Groups whose forms are equal share one set of rules.
+
+    Attributes:
+        factory: The optimizer.
+        numbers: The options that it takes as hyperparameters, whose values may change.
+        switches: Its other arguments, which decide what the rules are.
+        keys: By the name of each field that the rules keep for a parameter, torch's key for it.
+    """
+
+    factory: Callable[..., GradientTransformation]
+    numbers: tuple[str, ...]
+    switches: Mapping[str, Any]
+    keys: Mapping[str, str]
+
+
+def is_on(amount: Any) -> bool:
+    """Whether a number is not 0. A tensor on a device is not asked."""
+    return bool(checks.known_now(amount) != 0)
+
+
+class TorchLineup(Lineup):
+    """The guard, the clip, `before`, and then each group's optimizer.
+
+    Args:
+        form_of: Says what a group's options come to, and raises if it cannot be served.
+        options: The keys of the groups that `form_of` reads.
+    """
+
+    def __init__(
+        self, form_of: Callable[[Group], Form], options: Sequence[str], keywords: dict[str, Any]
+    ) -> None:
+        limit, group, before = (keywords[x] for x in ("max_grad_norm", "process_group", "before"))
+        own: list[Pair] = []
+        if checks.flag("skip_nonfinite", keywords["skip_nonfinite"]):
+            own.append(skip_nonfinite(process_group=group))
+        if limit is not None:
+            own.append(clip_by_global_norm(_checked_limit(limit), process_group=group))
+        checks.process_group(group)
+        self._count_of_own = len(own)
+        if before is not None:
+            refuse_accumulation(stage_of(before, "before"), "before")
+            own.append(before)
+        super().__init__(chain(*own))
+        self.keywords = keywords
+        self.watched = [*options, "differentiable", "max_grad_norm", "skip_nonfinite"]
+        self._form_of = form_of
+        self._forms: dict[Options, Form] = {}
+        self._stages: dict[Options, Followed] = {}
+
+    def resumed_from(self, record: Any) -> Lineup:
+        return self
+
+    def own(self, group: Group) -> Options:
+        form = self._form_of(group)
+        for options, known in self._forms.items():
+            if known == form:
+                return options
+        numbers = {name: _plain(group[name]) for name in form.numbers if name in group}
+        tx = form.factory(**numbers, **form.switches)
+        paths = entries_of(tx.init([torch.zeros(1, 1, device=CPU)]))
+        if form.keys and not any(path.endswith(COUNTS) for path in paths):
+            tx = chain(tx, count_steps())
+        options = Options(stage_of(tx, "tx"))
+        self._forms[options] = form
+        return options
+
+    def require_shared(self, group: Group) -> None:
+        for key in ("before", "process_group"):
+            if group.get(key, self.keywords[key]) is not self.keywords[key]:
+                raise _not_shared(key)
+
+    def complete(self, group: Group, given: Collection[str]) -> None:
+        """torch's defaults are the right ones."""
+
+    def check(self, group: Group) -> None:
+        require_in_place(group)
+        if is_a_transformation(group.get("optimizer")):
+            raise ValueError("only in a gradrail.Optimizer can a group have an 'optimizer'.")
+        for key in ("max_grad_norm", "skip_nonfinite"):
+            given = group.get(key, self.keywords[key])
+            if given is not self.keywords[key] and given != self.keywords[key]:
+                raise _not_shared(key)
+
+    def staged(
+        self, owns: list[Any], members: list[list[int]], names: list[str] | None
+    ) -> tuple[Stage, Layout]:
+        parts: dict[Options, list[int]] = {own: [] for own in owns}
+        for own, indices in zip(owns, members, strict=True):
+            parts[own] += indices
+        if len(parts) == 1:
+            # With the same stage, the programs that have been traced go on serving.
+            stage = self._stages.setdefault(owns[0], Followed(self.head, owns[0].stage))
+            homes = {owns[0]: ""}
+        else:
+            optimizers = [transformation_of(own.stage) for own in parts]
+            stage = Followed(self.head, routed(optimizers, list(parts.values()), names))
+            homes = {own: f"{prefixes(stage)[-1]}inner/{i}/" for i, own in enumerate(parts)}
+        part_of = {index: own for own, indices in parts.items() for index in indices}
+        by_leaf = [part_of[index] for index in range(len(part_of))]
+        keys = [self._forms[own].keys for own in by_leaf]
+        return stage, TorchLayout(self._prefixes(stage), [homes[own] for own in by_leaf], keys)
+
+    def _prefixes(self, stage: Stage) -> dict[str, str | None]:
+        count_of_before = len(self.head.flatten()) - self._count_of_own
+        keys = [""] * self._count_of_own + [f"{BEFORE}inner/{i}/" for i in range(count_of_before)]
+        return dict.fromkeys(["", *prefixes(stage)]) | dict(
+            zip(prefixes(stage), keys, strict=False)
+        )
+
+
+def _checked_limit(limit: Any) -> Any:
+    """Trainers take 0 to mean no clip, but a clip to 0 would stop all learning."""
+    if not (isinstance(limit, Tensor) or callable(limit)) and not checks.real(
+        "max_grad_norm", limit
+    ):
+        raise ValueError("max_grad_norm must be above 0; for no clip, pass None.")
+    return limit
+
+
+def _plain(value: Any) -> Any:
+    if isinstance(value, Tensor):
+        return (_ANY_NUMBER,) * 2 if value.numel() == 2 else _ANY_NUMBER
+    if callable(value):
+        raise TypeError("a group's options must be numbers or tensors; use an LR scheduler.")
+    is_a_row = isinstance(value, Sequence) and not isinstance(value, str)
+    return tuple(map(_plain, value)) if is_a_row else value
+
+
+def _not_shared(key: str) -> ValueError:
+    return ValueError(
+        f"a parameter group sets {key!r}, which holds for all the groups together; pass it to the "
+        f"optimizer's constructor, and leave it out of the groups."
+    )

@@ -1,0 +1,113 @@
+"""Muon, with AdamW for the groups that ask for it."""
+
+from __future__ import annotations
+
+from typing import Any
+
+import torch
+from torch import Tensor
+from torch.optim.optimizer import ParamsT
+
+from gradrail._core.transformation import GradientTransformation
+from gradrail._optimizers.aliases import muon
+from gradrail._transforms.muon import QUINTIC
+from gradrail.optim._adam import adam_form
+from gradrail.optim._base import TorchClass
+from gradrail.optim._lineup import Form, Group
+
+# AdamW's own defaults. The rate and the decay of such a group are the constructor's.
+_ADAMW = {"betas": (0.9, 0.999), "eps": 1e-8, "amsgrad": False, "maximize": False}
+_SWITCHES = "nesterov", "ns_coefficients", "ns_steps", "adjust_lr_fn"
+
+
+class Muon(TorchClass):
+    """`torch.optim.Muon`, through `gradrail.muon`.
+
+    A group with `"use_muon": False` goes to AdamW, behind the same clip and skip. It may set
+    `betas`, `eps`, `amsgrad` and `maximize`, whose defaults are AdamW's.
+
+    Args:
+        params: Parameters, named parameters or groups. A group may set any of torch's options.
+        lr: The learning rate.
+        weight_decay: Each step shrinks the parameters by `lr` times this.
+        momentum: The decay of the moving average.
+        nesterov: Whether to mix this step's gradient in once more.
+        ns_coefficients: The polynomial of each Newton-Schulz step.
+        eps: The least norm that the momentum is divided by before those steps.
+        ns_steps: How many of them to take.
+        adjust_lr_fn: `None`, `"original"` or `"match_rms_adamw"`, as in `scale_by_muon`.
+        max_grad_norm: Clip the gradients of all the groups together to this norm.
+        skip_nonfinite: Skip a step with a NaN or an inf in any gradient.
+        before: Any transformation of the gradients, to run after those two.
+        process_group: Ranks that hold other parameters, which count in the norm and the skip.
+
+    Examples:
+        >>> layer = torch.nn.Linear(4, 4)
+        >>> others = {"params": [layer.bias], "use_muon": False, "lr": 3e-4}
+        >>> optimizer = gradrail.optim.Muon([{"params": [layer.weight]}, others], lr=0.02)
+        >>> [group["lr"] for group in optimizer.param_groups]
+        [0.02, 0.0003]
+    """
+
+    _peer = torch.optim.Muon
+    _options = ("use_muon", "weight_decay", "momentum", *_SWITCHES, *_ADAMW)
+    _marks = ("ns_steps",)
+
+    def __init__(
+        self,
+        params: ParamsT,
+        lr: float | Tensor = 1e-3,
+        weight_decay: float = 0.1,
+        momentum: float = 0.95,
+        nesterov: bool = True,
+        ns_coefficients: tuple[float, float, float] = QUINTIC,
+        eps: float = 1e-7,
+        ns_steps: int = 5,
+        adjust_lr_fn: str | None = None,
+        *,
+        max_grad_norm: float | None = None,
+        skip_nonfinite: bool = False,
+        before: GradientTransformation | None = None,
+        process_group: Any = None,
+    ) -> None:
+        options = {
+            "lr": lr,
+            "weight_decay": weight_decay,
+            "momentum": momentum,
+            "nesterov": nesterov,
+            "ns_coefficients": ns_coefficients,
+            "eps": eps,
+            "ns_steps": ns_steps,
+            "adjust_lr_fn": adjust_lr_fn,
+        }
+        super().__init__(params, options, max_grad_norm, skip_nonfinite, before, process_group)
+
+    def add_param_group(self, param_group: Group) -> None:
+        """Adds matrices, or with `"use_muon": False` any parameters."""
+        if isinstance(param_group, dict) and not param_group.get("use_muon", True):
+            param_group |= _ADAMW | param_group
+        super().add_param_group(param_group)
+
+    @staticmethod
+    def _form(group: Group) -> Form:
+        if not group.get("use_muon", True):
+            return adam_form({**_ADAMW, **group, "decoupled_weight_decay": True})
+        for param in [param for param in group["params"] if param.dim() != 2]:
+            raise ValueError(
+                f"Muon only supports 2D parameters, but one has shape {tuple(param.shape)}. Put it "
+                f"in a group with 'use_muon': False, which goes to AdamW."
+            )
+        if any(param.is_complex() and param.grad is not None for param in group["params"]):
+            raise RuntimeError("Muon does not support complex parameters; use gradrail.muon.")
+        if group.get("maximize"):
+            raise ValueError(
+                "a parameter group sets 'maximize', which Muon lacks; negate the loss."
+            )
+        switches = {
+            "nesterov": bool(group["nesterov"]),
+            "ns_coefficients": tuple(map(float, group["ns_coefficients"])),
+            "eps": float(group["eps"]),
+            "ns_steps": group["ns_steps"],
+            "adjust_lr_fn": group["adjust_lr_fn"],
+        }
+        return Form(muon, ("lr", "weight_decay", "momentum"), switches, {"mu": "momentum_buffer"})
