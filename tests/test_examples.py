@@ -73,6 +73,18 @@ def test_distilgpt2_follows_torchs_loss_with_the_norm_in_its_logs(tmp_path):
     assert ours == pytest.approx(theirs, abs=1e-3)
 
 
+def test_the_transformer_learns_at_real_rates_and_resumes_bit_for_bit(tmp_path):
+    def run(name, *options):
+        own = ["--steps", "20", "--log-every", "2", "--checkpoint", tmp_path / name, *options]
+        return python("examples/train_with_muon.py", *own)
+
+    whole, _, rest = run("a"), run("b", "--stop-after", "9"), run("b")
+    assert "Muon's rate 0.02, AdamW's rate 0.003\n" in whole
+    assert "after step 9" in rest
+    assert numbers(r"loss ([\d.]+)", rest) == numbers(r"loss ([\d.]+)", whole)[4:]
+    assert numbers(r"held-out loss ([\d.]+)", whole)[0] < 4  # by chance it would be 4.85
+
+
 def test_under_torchrun_both_ranks_skip_and_agree():
     with socket.create_server(("127.0.0.1", 0)) as probe:
         port = str(probe.getsockname()[1])
