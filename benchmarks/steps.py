@@ -1,6 +1,7 @@
 """Each way of taking a whole step: guard, clip and AdamW. Each has parameters of its own."""
 
 import functools
+from collections.abc import Callable
 from typing import Any
 
 import torch
@@ -14,6 +15,7 @@ from benchmarks.measure import Contender
 
 # Small, so that the parameters stay where they are over thousands of steps.
 RATE = 1e-6
+SETTINGS = "constant", "scheduled", "two groups, scheduled"
 
 
 def _own_parameters(grads: Gradients) -> list[Tensor]:
@@ -52,6 +54,31 @@ def captured(grads: Gradients, limit: float) -> Contender:
 
 def with_chain(grads: Gradients, tx: Any) -> Contender:
     return grads.contender(gradrail.Optimizer(_own_parameters(grads), tx).step)
+
+
+def beside_the_class(grads: Gradients, limit: float, setting: str) -> dict[str, Contender]:
+    """`Optimizer` and `gradrail.optim.AdamW`, in one of the `SETTINGS`."""
+    tx = guarded_clip(limit).chain(gradrail.adamw(RATE))
+    makers: dict[str, Callable[[Any], torch.optim.Optimizer]] = {
+        "Optimizer": lambda groups: gradrail.Optimizer(groups, tx),
+        "AdamW": lambda groups: gradrail.optim.AdamW(
+            groups, RATE, max_grad_norm=limit, skip_nonfinite=True
+        ),
+    }
+    return {name: _scheduled(grads, make, setting) for name, make in makers.items()}
+
+
+def _scheduled(grads: Gradients, make: Callable[[Any], Any], setting: str) -> Contender:
+    """The scheduler's own step is not timed, but the optimizer must read each new rate."""
+    params = _own_parameters(grads)
+    halves = [{"params": params[::2]}, {"params": params[1::2], "weight_decay": 0.0}]
+    optimizer = make(halves if setting == "two groups, scheduled" else params)
+    if setting == "constant":
+        return grads.contender(optimizer.step)
+    scheduler = torch.optim.lr_scheduler.ExponentialLR(optimizer, 0.99999)
+    optimizer.step()
+    call, reset = grads.contender(optimizer.step)
+    return Contender(call, lambda: (reset(), scheduler.step()))
 
 
 def attached(grads: Gradients, limit: float) -> Contender:

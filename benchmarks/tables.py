@@ -92,6 +92,18 @@ def step(workloads: list[str]) -> Iterator[Row]:
         }
 
 
+def classes(workloads: list[str]) -> Iterator[Row]:
+    """With a guard and a clip: how many times as long `Optimizer` takes as `optim.AdamW`."""
+    for row, grads, limit in cases(workloads):
+        if row.pop("regime") == "calm" or row.pop("dtype") != "float32":
+            continue
+        for setting in steps.SETTINGS:
+            times = race(steps.beside_the_class(grads, limit, setting))
+            ratio = at_least(times["Optimizer"] / times["AdamW"], 0.9)
+            row[setting] = f"{duration(times['AdamW'])}, {ratio}"
+        yield row
+
+
 def _beside_the_step(name: str, grads: Gradients, limit: float, wide: bool) -> str:
     if name == "torchopt":
         peer = steps.of_torchopt(grads, limit)
@@ -513,6 +525,7 @@ def gpu_counts(workloads: list[str]) -> Iterator[Row]:
 
 TABLES = [
     step,
+    classes,
     any_chain,
     sharded,
     clip,
