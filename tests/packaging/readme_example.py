@@ -14,7 +14,7 @@ ROOT = Path(__file__).resolve().parents[2]
 assert ROOT / "src" not in Path(gradrail.__file__).parents, "this is the checkout, not an install"
 assert Path(gradrail.__file__).with_name("py.typed").exists()
 readme = (ROOT / "README.md").read_text(encoding="utf-8")
-exec(re.findall(r"```python\n(.*?)```", readme, re.S)[0])
+exec("".join(re.findall(r"```python\n(.*?)```", readme, re.S)))
 (choice,) = gradrail.backend_report([torch.ones(1)]).values()
 print(choice)
 assert choice.startswith(expected)
