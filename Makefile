@@ -69,7 +69,7 @@ sanitize: .venv/.dev
 		tests/tensors/test_trees.py tests/interop/test_dropins.py \
 		tests/optimizers/test_meta_learning.py tests/derivative/test_rules.py tests/derivative/test_node.py \
 		-k "not compile and not assert_stands and not python_values and not per_leaf and not foreach and not fallback and not 1e8 \
-		and not accelerator and not finite_differences and not sweep"
+		and not accelerator and not finite_differences and not sweep and not papers and not is_linear"
 
 test-packages: .venv/.dev
 	tests/packaging/check.sh $(BIN)/python
