@@ -66,13 +66,14 @@ class TorchLineup(Lineup):
     def __init__(
         self, form_of: Callable[[Group], Form], options: Sequence[str], keywords: dict[str, Any]
     ) -> None:
-        limit, group, before = (keywords[x] for x in ("max_grad_norm", "process_group", "before"))
+        limit = keywords["max_grad_norm"]
+        before = keywords["before"]
+        group = checks.process_group(keywords["process_group"])
         own: list[Pair] = []
         if checks.flag("skip_nonfinite", keywords["skip_nonfinite"]):
             own.append(skip_nonfinite(process_group=group))
         if limit is not None:
             own.append(clip_by_global_norm(_checked_limit(limit), process_group=group))
-        checks.process_group(group)
         self._count_of_own = len(own)
         if before is not None:
             refuse_accumulation(stage_of(before, "before"), "before")
@@ -140,16 +141,14 @@ class TorchLineup(Lineup):
     def _prefixes(self, stage: Stage) -> dict[str, str | None]:
         count_of_before = len(self.head.flatten()) - self._count_of_own
         keys = [""] * self._count_of_own + [f"{BEFORE}inner/{i}/" for i in range(count_of_before)]
-        return dict.fromkeys(["", *prefixes(stage)]) | dict(
-            zip(prefixes(stage), keys, strict=False)
-        )
+        paths = prefixes(stage)
+        return dict.fromkeys(["", *paths]) | dict(zip(paths, keys, strict=False))
 
 
 def _checked_limit(limit: Any) -> Any:
     """Trainers take 0 to mean no clip, but a clip to 0 would stop all learning."""
-    if not (isinstance(limit, Tensor) or callable(limit)) and not checks.real(
-        "max_grad_norm", limit
-    ):
+    is_a_number = not (isinstance(limit, Tensor) or callable(limit))
+    if is_a_number and checks.real("max_grad_norm", limit) == 0:
         raise ValueError("max_grad_norm must be above 0; for no clip, pass None.")
     return limit
 
