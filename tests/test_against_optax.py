@@ -133,6 +133,21 @@ def test_the_parts_and_lion_equal_optaxs_over_200_steps(ours, theirs, params, in
     assert_close(run(ours, params, steps, inplace)[0], expected, rtol=1e-9, atol=1e-12)
 
 
+NAMESAKES = [
+    ("constant_schedule", 0.3),
+    ("cosine_decay_schedule", 0.7, 30),
+    ("cosine_decay_schedule", 0.7, 30, 0.1, 2.5),
+    ("exponential_decay", 0.7, 7, 0.5),
+    ("exponential_decay", 0.7, 7, 0.5, 4, True, 0.1),
+    ("exponential_decay", 0.7, 7, 1.5, 4, False, 2.0),
+    ("exponential_decay", 0.7, 0, 0.5),
+    ("piecewise_constant_schedule", 0.7),
+    ("piecewise_constant_schedule", 0.7, {20: 3.0, 0: 0.5, 9: 0.1}),
+    ("polynomial_schedule", 0.7, 0.1, 0.5, 20, 5),
+    ("polynomial_schedule", 0.7, 0.1, 2, 0),
+]
+
+
 @pytest.mark.parametrize(
     ("ours", "theirs"),
     [
@@ -143,6 +158,13 @@ def test_the_parts_and_lion_equal_optaxs_over_200_steps(ours, theirs, params, in
             optax.warmup_cosine_decay_schedule(0.0, 0.7, 5, 30, 0.1),
         ),
         (gradrail.warmup_cosine_schedule(0.7, 0, 30), optax.cosine_decay_schedule(0.7, 30)),
+        *[(getattr(gradrail, name)(*x), getattr(optax, name)(*x)) for name, *x in NAMESAKES],
+        (
+            gradrail.warmup_stable_decay_schedule(0.7, 5, 10, 8, end=0.1),
+            optax.join_schedules(
+                [optax.linear_schedule(0, 0.7, 5), optax.linear_schedule(0.7, 0.1, 8)], [15]
+            ),
+        ),
         (
             gradrail.join_schedules([0.1, gradrail.linear_schedule(1.0, 2.0, 9), abs], [3, 20]),
             optax.join_schedules([lambda _: 0.1, optax.linear_schedule(1.0, 2.0, 9), abs], [3, 20]),
@@ -152,4 +174,10 @@ def test_the_parts_and_lion_equal_optaxs_over_200_steps(ours, theirs, params, in
 def test_the_schedules_equal_optaxs_on_ints_and_under_vmap(ours, theirs):
     expected = torch.tensor([float(theirs(step)) for step in range(40)], dtype=torch.float64)
     assert_close(torch.tensor([ours(step) for step in range(40)], dtype=torch.float64), expected)
-    assert_close(torch.vmap(ours)(torch.arange(40)), expected)
+    assert_close(
+        torch.vmap(lambda step: ours(step) + 0 * step.double())(torch.arange(40)), expected
+    )
+
+
+def test_a_growing_schedule_stays_at_its_bound_for_ever():
+    assert gradrail.exponential_decay(0.5, 1, 2.0, end_value=8.0)(10**6) == 8

@@ -10,7 +10,17 @@ from gradrail._interop.attach import attach
 from gradrail._interop.dropins import clip_grad_norm_, clip_grad_value_
 from gradrail._interop.optimizer import Optimizer
 from gradrail._optimizers.aliases import adam, adamw, lion, muon, rmsprop, sgd
-from gradrail._optimizers.schedules import join_schedules, linear_schedule, warmup_cosine_schedule
+from gradrail._optimizers.schedules import (
+    constant_schedule,
+    cosine_decay_schedule,
+    exponential_decay,
+    join_schedules,
+    linear_schedule,
+    piecewise_constant_schedule,
+    polynomial_schedule,
+    warmup_cosine_schedule,
+    warmup_stable_decay_schedule,
+)
 from gradrail._optimizers.unroll import unroll
 from gradrail._tensors.applying import apply_updates
 from gradrail._tensors.inspection import global_norm, nonfinite_leaves
@@ -56,7 +66,10 @@ __all__ = [
     "clip_grad_norm_",
     "clip_grad_value_",
     "clip_per_example",
+    "constant_schedule",
+    "cosine_decay_schedule",
     "culprits",
+    "exponential_decay",
     "factory",
     "freeze",
     "global_norm",
@@ -71,6 +84,8 @@ __all__ = [
     "nonfinite_leaves",
     "optim",
     "partition",
+    "piecewise_constant_schedule",
+    "polynomial_schedule",
     "rmsprop",
     "scale",
     "scale_by_adam",
@@ -85,5 +100,6 @@ __all__ = [
     "trace",
     "unroll",
     "warmup_cosine_schedule",
+    "warmup_stable_decay_schedule",
     "zero_nonfinite",
 ]
