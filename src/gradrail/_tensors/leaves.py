@@ -32,6 +32,7 @@ from gradrail._program.entries import CONDITIONS
 from gradrail._tensors import (
     aliasing,
     arithmetic,
+    batches,
     noise,
     norms,
     operands,
@@ -235,18 +236,29 @@ class Leaves(Operations):
         self._call.by_leaf.append(vector)
         return vector
 
-    def map_whole(self, function: Callable[..., Any], *others: Leaves) -> Any:
+    def map_whole(
+        self, function: Callable[..., Any], *others: Leaves, stacked: bool = False
+    ) -> Any:
         """New `Leaves` from a function of a whole leaf, and of that leaf in each of the `others`.
 
         It gets them dense and in float32 at least, and a sharded leaf is gathered for it. It
         returns a tensor, or a tuple of them for a tuple of `Leaves`. They may have any shape, but
         in the end the updates must have the gradients', and a moment the shape that `init` gave it.
+
+        With `stacked` it gets leaves of one shape together, along a new axis 0, and no `others`. It
+        must treat each alone and keep the shape. That is quicker for many small leaves, and one
+        that FSDP2 has sharded is gathered on a single rank, so that the ranks share the work.
         """
         self._group_for("leaf")  # which refuses flat shards
+        if stacked and others:
+            raise ValueError("map_whole takes others or stacked=True, but got both.")
         if not all(isinstance(other, Leaves) for other in others):
             raise TypeError("the others given to map_whole must be Leaves; close over the rest.")
         given = [leaves._wide() for leaves in (self, *others)]
-        results, are_several = arithmetic.map_whole(function, given)
+        if stacked:
+            results, are_several = [batches.map_stacked(function, given[0])], False
+        else:
+            results, are_several = arithmetic.map_whole(function, given)
         mapped = [self._like(result) for result in results or [{}]]
         for leaves in mapped:
             leaves._is_reshaped = any(x._is_reshaped for x in (self, *others)) or any(

@@ -67,6 +67,15 @@ def sharding_of(leaf: Any) -> Sharding:
     return Sharding(leaf.device_mesh, tuple(axes), by_unit)
 
 
+def plain_cut(leaf: Any) -> tuple[Any, int] | None:
+    """The process group and the axis of a DTensor that is cut once, as FSDP2 cuts it."""
+    cuts = [(dim, own) for dim, own in enumerate(leaf.placements) if not own.is_replicate()]
+    if len(cuts) != 1 or type(cuts[0][1]) is not sys.modules[_MODULE].Shard:
+        return None
+    groups = sharding_of(leaf).groups([cuts[0][0]])
+    return (groups[0], cuts[0][1].dim) if groups else None
+
+
 def local(leaf: Any) -> Tensor:
     """The tensor that this rank holds for a leaf, in the leaf's own memory."""
     if not is_dtensor(leaf):

@@ -236,7 +236,7 @@ class _StandIn(Operations):
     def clamp_(self, low: Any, high: Any) -> Any:
         return self._called(self._flag(), "clamp_", low, high)
 
-    def map_whole(self, *args: Any) -> NoReturn:
+    def map_whole(self, *args: Any, **kwargs: Any) -> NoReturn:
         raise UnfitError("it uses map_whole")
 
     def map_(self, *args: Any) -> NoReturn:

@@ -212,7 +212,7 @@ class Traced(Operations):
     def _random(self, distribution: str, seed: Any, step: Any) -> NoReturn:
         raise UnfitError("it draws random entries")
 
-    def map_whole(self, *args: Any) -> NoReturn:
+    def map_whole(self, *args: Any, **kwargs: Any) -> NoReturn:
         raise UnfitError("it uses map_whole")
 
     # For the stages
