@@ -22,6 +22,7 @@ from torch.distributed.tensor import (
 )
 from torch.distributed.tensor.debug import CommDebugMode
 from torch.distributed.tensor.parallel import ColwiseParallel, RowwiseParallel, parallelize_module
+from torch.utils.flop_counter import FlopCounterMode
 
 import gradrail
 from gradrail._backends.native.assembler import Kernel
@@ -477,6 +478,26 @@ def sharded_muon_beside_adamw_shares_one_norm_and_one_skip():
     assert_close(
         fit_our_optimizer(*start_our_optimizer(), range(6)), expected, rtol=1e-4, atol=1e-5
     )
+
+
+@check
+def each_rank_orthogonalizes_its_share_of_the_matrices_in_two_collectives():
+    shapes = [(6, 9), (9, 6), (3, 18), (2, 27)] * WORLD
+    wholes = [torch.randn(shape) for shape in shapes]
+    sharded = [distribute_tensor(x, MESHES["line"], [Shard(i % 2)]) for i, x in enumerate(wholes)]
+    results, counts = [], []
+    for grads in (wholes, sharded):
+        tx = gradrail.scale_by_muon()
+        state = tx.init(grads)
+        with FlopCounterMode(display=False) as counter, Operations() as seen:
+            results.append(tx.update(grads, state, inplace=False)[0])
+        counts.append(torch.tensor(counter.get_total_flops()))
+    collectives = [name for name in seen.names if name.startswith("all")]
+    assert collectives == ["alltoall_base_"] * 2, collectives
+    assert_close(whole(results[1]), results[0], rtol=1e-4, atol=1e-5)
+    assert counts[1] < counts[0] / 2
+    dist.all_reduce(counts[1])
+    assert counts[1] == counts[0]
 
 
 @check

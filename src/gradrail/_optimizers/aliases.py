@@ -4,6 +4,8 @@ from __future__ import annotations
 
 from collections.abc import Sequence
 
+import torch
+
 from gradrail._base import checks
 from gradrail._base.checks import BELOW_ONE, LARGEST
 from gradrail._base.numbers import is_zero
@@ -12,7 +14,7 @@ from gradrail._core.hyperparameters import Hyperparameter, Schedulable
 from gradrail._core.labels import Mask
 from gradrail._core.transformation import GradientTransformation, chain, factory
 from gradrail._transforms.moments import scale_by_adam, scale_by_lion, scale_by_rms, trace
-from gradrail._transforms.muon import QUINTIC, scale_by_muon
+from gradrail._transforms.muon import QUINTIC, Polynomial, scale_by_muon
 from gradrail._transforms.scaling import add_decayed_weights, negate, scale_by_learning_rate
 
 
@@ -208,8 +210,11 @@ def muon(
     nesterov: bool = True,
     ns_steps: int = 5,
     adjust_lr_fn: str | None = None,
-    ns_coefficients: Sequence[float] = QUINTIC,
+    ns_coefficients: Polynomial | Sequence[Polynomial] = QUINTIC,
     eps: float = 1e-7,
+    ns_dtype: torch.dtype | None = None,
+    batch_dims: int = 0,
+    mask: Mask | None = None,
     backend: str = "auto",
 ) -> GradientTransformation:
     """Muon (Jordan et al. 2024), with decoupled decay.
@@ -223,8 +228,11 @@ def muon(
         nesterov: Whether to mix this step's gradient in once more.
         ns_steps: How many Newton-Schulz steps to take.
         adjust_lr_fn: How the rate goes with a matrix's shape, as in `scale_by_muon`.
-        ns_coefficients: The polynomial of each of those steps.
+        ns_coefficients: The polynomial of those steps, or one for each.
         eps: The least norm that the momentum is divided by before them.
+        ns_dtype: What they compute in. By default that is float32 at least.
+        batch_dims: How many leading axes of a leaf only count its matrices, as for experts.
+        mask: What decays, as in `masked`. By default everything does.
         backend: `"auto"`, `"native"`, `"triton"`, `"foreach"` or `"per_leaf"`.
 
     Examples:
@@ -243,9 +251,11 @@ def muon(
             adjust_lr_fn,
             ns_coefficients=ns_coefficients,
             eps=eps,
+            ns_dtype=ns_dtype,
+            batch_dims=batch_dims,
             backend=backend,
         ),
-        add_decayed_weights(weight_decay, backend=backend),
+        add_decayed_weights(weight_decay, mask, backend=backend),
         scale_by_learning_rate(lr, backend=backend),
     )
 

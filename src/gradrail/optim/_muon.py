@@ -32,7 +32,7 @@ class Muon(TorchClass):
         weight_decay: Each step shrinks the parameters by `lr` times this.
         momentum: The decay of the moving average.
         nesterov: Whether to mix this step's gradient in once more.
-        ns_coefficients: The polynomial of each Newton-Schulz step.
+        ns_coefficients: The polynomial of the Newton-Schulz steps, or one for each.
         eps: The least norm that the momentum is divided by before those steps.
         ns_steps: How many of them to take.
         adjust_lr_fn: `None`, `"original"` or `"match_rms_adamw"`, as in `scale_by_muon`.
@@ -105,9 +105,15 @@ class Muon(TorchClass):
             )
         switches = {
             "nesterov": bool(group["nesterov"]),
-            "ns_coefficients": tuple(map(float, group["ns_coefficients"])),
+            "ns_coefficients": _as_floats(group["ns_coefficients"]),
             "eps": float(group["eps"]),
             "ns_steps": group["ns_steps"],
             "adjust_lr_fn": group["adjust_lr_fn"],
         }
         return Form(muon, ("lr", "weight_decay", "momentum"), switches, {"mu": "momentum_buffer"})
+
+
+def _as_floats(given: Any) -> Any:
+    """Numbers or rows of them as tuples, which can be compared and do not change."""
+    is_a_row = getattr(given, "ndim", isinstance(given, (tuple, list)))
+    return tuple(map(_as_floats, given)) if is_a_row else float(given)
