@@ -11,7 +11,7 @@ import torchopt
 from torch.nn.utils import clip_grad_norm_, clip_grad_value_
 
 import gradrail
-from benchmarks import chains, contenders, counts, inner_loops, kernels, long_loops, steps
+from benchmarks import chains, contenders, counts, inner_loops, kernels, long_loops, muon, steps
 from benchmarks.contenders import LIMITS, Gradients, guarded_clip
 from benchmarks.measure import Contender, peak_extra_bytes, race
 from benchmarks.workloads import WORKLOADS
@@ -102,6 +102,14 @@ def classes(workloads: list[str]) -> Iterator[Row]:
             ratio = at_least(times["Optimizer"] / times["AdamW"], 0.9)
             row[setting] = f"{duration(times['AdamW'])}, {ratio}"
         yield row
+
+
+def orthogonalizing(workloads: list[str]) -> Iterator[Row]:
+    """Muon's step, and how many times as long a plain float32 loop takes."""
+    for name, (shapes, target) in muon.CASES.items() if "lora" in workloads else ():
+        times = race(muon.contenders(shapes))
+        ratio = at_least(times["loop"] / times["ours"], target)
+        yield {"matrices": name, "Muon": duration(times["ours"]), "loop / Muon": ratio}
 
 
 def _beside_the_step(name: str, grads: Gradients, limit: float, wide: bool) -> str:
@@ -526,6 +534,7 @@ def gpu_counts(workloads: list[str]) -> Iterator[Row]:
 TABLES = [
     step,
     classes,
+    orthogonalizing,
     any_chain,
     sharded,
     clip,
