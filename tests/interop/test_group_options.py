@@ -9,6 +9,7 @@ from torch.optim import lr_scheduler
 
 import gradrail
 from gradrail import Optimizer, adam, adamw, sgd
+from tests.core.test_rule import custom
 from tests.interop.either import step, zeros
 from tests.interop.test_optimizer import saved_and_loaded
 
@@ -267,3 +268,22 @@ def test_parameters_may_change_groups_only_if_those_had_the_same_options():
         optimizer.load_state_dict(checkpoint(named(["ab", "c"], [1.0, 2.0], "parameter")[0]))
     optimizer.load_state_dict(checkpoint(named(["ab", "c"], [2.0, 2.0], "parameter")[0]))
     assert moves(optimizer) == [2, 2, 2]
+
+
+def test_a_users_rule_says_which_keys_of_the_groups_it_takes():
+    def apply(grads, state, gain, low, high):
+        return (grads * gain).clamp(low, high), {}
+
+    given = {"hyperparameters": {"gain": 1.0, "low": -9.0, "high": 9.0}, "ranges": {"low": (-9, 0)}}
+    tx = custom(apply, options={"boost": "gain", "bounds": ["low", "high"]}, fuse=True, **given)
+    params = [torch.zeros(2, requires_grad=True) for _ in range(2)]
+    groups = [{"params": params[0], "bounds": (-0.5, 2.0)}, {"params": params[1]}]
+    optimizer = gradrail.Optimizer(groups, tx)
+    for boost in (1.0, 3.0):
+        optimizer.param_groups[1]["boost"] = boost
+        for param in params:
+            param.grad = torch.tensor([-1.0, 1.0])
+        optimizer.step()
+    assert [param.tolist() for param in params] == [[-1, 2], [-4, 4]]
+    with pytest.raises(ValueError, match=r"options\['boost'\] is \['gian'\]"):
+        custom(apply, options={"boost": "gian"}, **given)

@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Mapping, Sequence
 from typing import Any
 
 import torch
@@ -53,6 +53,18 @@ class Arguments:
 
     def _made(self, kind: type, name: str, value: Any) -> Any:
         return kind(name, value, *self._ranges.get(name, ()), is_a_rate=name == "lr")
+
+    def checked_options(self, options: Mapping[str, str | Sequence[str]]) -> dict[str, list[str]]:
+        """For each key of an optimizer's groups, the names of those that it sets."""
+        found = {key: [x] if isinstance(x, str) else list(x) for key, x in options.items()}
+        for key, names in found.items():
+            if key == "lr":
+                raise ValueError("options cannot have 'lr'; call the hyperparameter 'lr' instead.")
+            if not names or any(name not in self.each for name in names):
+                raise ValueError(
+                    f"options[{key!r}] is {names}, but hyperparameters has only {list(self.each)}."
+                )
+        return found
 
     def tree_from_a_schedule(self, name: str, tree: Any) -> HyperparameterTree:
         return self._made(HyperparameterTree, name, tree)

@@ -80,7 +80,7 @@ class Hyperparameter:
         is_a_rate: bool = False,
     ) -> None:
         self.name = name
-        self._low = low
+        self.low = low
         self.high = high
         self._is_a_rate = is_a_rate and low == 0
         self.varies = isinstance(given, Tensor) or callable(given)
@@ -92,7 +92,7 @@ class Hyperparameter:
                 checks.real(name, known, self._low_for(given), high)
 
     def _low_for(self, value: Tensor) -> float:
-        return -self.high if self._is_a_rate and _is_learnt(value) else self._low
+        return -self.high if self._is_a_rate and _is_learnt(value) else self.low
 
     def unchecked(self, step: Number) -> Any:
         if not (self._is_a_rate and callable(self.given)) or torch.is_grad_enabled():
@@ -108,11 +108,11 @@ class Hyperparameter:
         self, value: Any, device: torch.device, on_host: bool, widens: bool = True
     ) -> Number:
         if not isinstance(value, Tensor):
-            return checks.real(self.name, value, self._low, self.high)
+            return checks.real(self.name, value, self.low, self.high)
         self._check_form(value)
         if on_host and value.is_cpu:
             for number in of_every_task(value):
-                if not self._low <= number <= self.high:
+                if not self.low <= number <= self.high:
                     checks.real(self.name, number, self._low_for(value), self.high)
             if not ((torch.is_grad_enabled() and has_history(value)) or is_batched(value)):
                 return float(number)
@@ -165,7 +165,10 @@ class HyperparameterTree:
                 raise TypeError(f"{where} must hold real numbers, not {value.dtype}.")
             return value
 
-        self.name, self.given, self.high = name, given, high
+        self.name = name
+        self.given = given
+        self.low = low
+        self.high = high
         self.entries = Labels(given, name, entry)
 
     def over(self, leaves: Leaves, step: Number, device: torch.device, on_host: bool) -> ByLeaf:

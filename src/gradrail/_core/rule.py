@@ -55,6 +55,9 @@ class Rule(Stage):
         ranges: `(low, high)` for a hyperparameter that is not simply at least 0.
         per_leaf: The hyperparameters that may also be prefix trees, each with a mask or None.
             Outside the mask it is 0. `apply` can negate such a value and use it on `Leaves`.
+        options: For a key of an `Optimizer`'s groups, the hyperparameter that it sets or, as for
+            `"betas"`, a list of them. `"lr"` needs no entry. Where the groups differ, `apply` gets
+            a vector with a value for each leaf.
         needs: The arguments of `update` that `apply` also gets: `"params"`, as `Leaves`, or any new
             name, such as `"loss"`.
         check: `check(grads, state, **hyperparameters)` raises on a mistake. It runs before any rule
@@ -80,6 +83,7 @@ class Rule(Stage):
         hyperparameters: Mapping[str, Schedulable] | None = None,
         ranges: Mapping[str, tuple[float, float]] | None = None,
         per_leaf: Mapping[str, Mask | None] | None = None,
+        options: Mapping[str, str | Sequence[str]] | None = None,
         needs: Sequence[str] = (),
         check: Callable[..., bool | None] | None = None,
         norm_type: float | str = 2.0,
@@ -91,6 +95,7 @@ class Rule(Stage):
             raise TypeError(f"needs must be a list of names, such as [{needs!r}].")
         self.arguments = Arguments(hyperparameters or {}, ranges or {}, per_leaf or {})
         self.hyperparameters = self.arguments.each
+        self.options = self.arguments.checked_options(options or {})
         self.fuses = checks.flag("fuse", fuse)
         self._init = init
         self.apply = Apply(apply, is_recorded=self.fuses)

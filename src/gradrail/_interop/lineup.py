@@ -36,8 +36,13 @@ class Lineup:
         self.keywords: dict[str, Any] = {"tx": tx}
         self.watched = ["optimizer", "differentiable", *SCHEDULER_KEYS, *unheeded.TORCHS_OPTIONS]
         self.head = stage_of(tx, "tx")
-        self.options = Options(self.head)
+        self.options = self._watched_options(self.head)
         self._known: dict[Any, Any] = {}
+
+    def _watched_options(self, stage: Stage) -> Options:
+        options = Options(stage)
+        self.watched += [key for key in options.defaults if key not in ("lr", *self.watched)]
+        return options
 
     def resumed_from(self, record: Any) -> Lineup:
         """As in `Options`."""
@@ -54,7 +59,8 @@ class Lineup:
         if not is_a_transformation(given):
             return None
         if id(given) not in self._known:
-            self._known[id(given)] = Options(stage_of(given, "a group's 'optimizer'")), given
+            stage = stage_of(given, "a group's 'optimizer'")
+            self._known[id(given)] = self._watched_options(stage), given
         return self._known[id(given)][0]
 
     def defaults(self, groups: Groups) -> dict[str, Any]:

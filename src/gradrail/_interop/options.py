@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import copy
 import functools
+from collections.abc import Collection
 from typing import Any, NamedTuple
 
 from torch import Tensor
@@ -31,15 +32,8 @@ from gradrail._tensors.arithmetic import ByLeaf, Operand
 from gradrail._tensors.call import Overrides
 from gradrail._transforms.scaling import scale
 
-# The options beside the rate and the decay: for each, the hyperparameters that it stands for.
-NUMBERS = {
-    "betas": {"scale_by_adam": ["b1", "b2"], "scale_by_lion": ["b1", "b2"]},
-    "momentum": {"trace": ["decay"], "scale_by_muon": ["momentum"]},
-    "eps": {"scale_by_adam": ["eps"], "scale_by_rms": ["eps"]},
-    "alpha": {"scale_by_rms": ["decay"]},
-    "dampening": {"trace": ["dampening"]},
-}
 RATES = {"scale": "step_size", "scale_by_learning_rate": "lr"}
+_MAY_MULTIPLY = "lr", "weight_decay"
 
 
 class _Option(NamedTuple):
@@ -58,28 +52,30 @@ class _Option(NamedTuple):
 class Options:
     """What the groups can set in a transformation.
 
+    Args:
+        keys: The only options that count, if there is such a list.
+
     Attributes:
         stage: The transformation, with a last factor for the groups' `lr` if it needs one.
         defaults: The value of each key in a group that does not give it.
         meanings: Whether `lr` and `weight_decay` are values or multipliers.
     """
 
-    def __init__(self, stage: Stage) -> None:
+    def __init__(self, stage: Stage, keys: Collection[str] | None = None) -> None:
         self.stage, rate = _with_a_rate(stage)
         self._rates = {MULTIPLIER if rate.multiplies else VALUE: rate, **_users_rate(stage, rate)}
         self._options: dict[str, _Option] = {"lr": rate}
-        rules = built_in_rules(stage)
-        decays = [(rule, "weight_decay") for rule in rules if rule.name == "add_decayed_weights"]
+        owners = _owners_by_key(stage)
+        decays = _targets(owners.pop("weight_decay", []), "weight_decay")
         # Every optimizer has a decay, so those at 0 count only if all are.
         active = [target for target in decays if not is_zero(number_of(*target))]
         if decays:
             self._options["weight_decay"] = _driving(active) if active else _Option(decays, 0.0)
-        for key, names in NUMBERS.items():
-            owners = [rule for rule in rules if rule.name in names]
-            targets = [(rule, name) for rule in owners for name in names[rule.name]]
+        for key, rules in owners.items():
+            targets = _targets(rules, key)
             numbers = tuple(number_of(*target) for target in targets)
-            if len(owners) == 1 and None not in numbers:
-                self._options[key] = _Option(targets, numbers if key == "betas" else numbers[0])
+            if len(rules) == 1 and None not in numbers and (keys is None or key in keys):
+                self._options[key] = _Option(targets, numbers if numbers[1:] else numbers[0])
         self._use(self._rate_for(None))
 
     def _rate_for(self, record: Any) -> _Option:
@@ -91,7 +87,7 @@ class Options:
         self._options["lr"] = rate
         self._last: dict[str, Any] = {}
         self.defaults = {key: option.default for key, option in self._options.items()}
-        own = {key: option for key, option in self._options.items() if key not in NUMBERS}
+        own = {key: option for key, option in self._options.items() if key in _MAY_MULTIPLY}
         self.meanings = {key: _meaning(key, option) for key, option in own.items()}
         self._watches = [
             MultiplierWatch(key, [number_of(*target) or 0.0 for target in option.targets])
@@ -139,12 +135,25 @@ def _meaning(key: str, option: _Option) -> Meaning:
     if not option.multiplies:
         return Meaning(VALUE if len(option.targets) == 1 else COMMON_VALUE, option.default)
     # How many rates there are, and where, shows in the state.
-    is_the_rate = [rule.name for rule, _ in option.targets] == ["scale_by_learning_rate"]
+    is_the_rate = [name for _, name in option.targets] == ["lr"]
     return Meaning(MULTIPLIER, option.default, may_differ=key != "lr" or is_the_rate)
 
 
 def built_in_rules(stage: Stage) -> list[Rule]:
     return [x for x in dict.fromkeys(stage.walk()) if isinstance(x, Rule) and x.is_built_in()]
+
+
+def _owners_by_key(stage: Stage) -> dict[str, list[Rule]]:
+    """The rules that declare each option."""
+    owners: dict[str, list[Rule]] = {}
+    for rule in [x for x in dict.fromkeys(stage.walk()) if isinstance(x, Rule)]:
+        for key in rule.options:
+            owners.setdefault(key, []).append(rule)
+    return owners
+
+
+def _targets(rules: list[Rule], key: str) -> list[tuple[Rule, str]]:
+    return [(rule, name) for rule in rules for name in rule.options[key]]
 
 
 def number_of(rule: Rule, name: str) -> float | None:
@@ -160,8 +169,8 @@ def _driving(targets: list[tuple[Rule, str]]) -> _Option:
 
 def _with_a_rate(stage: Stage) -> tuple[Stage, _Option]:
     rules = built_in_rules(stage)
-    rates = [(rule, "lr") for rule in rules if rule.name == "scale_by_learning_rate"]
-    others = [x for x in stage.walk() if has_a_rate(x) and x.name != "scale_by_learning_rate"]
+    rates = [(rule, "lr") for rule in rules if "lr" in rule.hyperparameters]
+    others = [x for x in stage.walk() if has_a_rate(x) and (x, "lr") not in rates]
     in_a_row = len(rates) > 1 and any(rule in stage.flatten() for rule, _ in rates)
     if rates and not (others or in_a_row):
         return stage, _driving(rates)
@@ -209,10 +218,12 @@ def _settings(
     """The overrides for the groups' values of one key."""
     found: list[tuple[Rule, str, tuple[Any, bool]]] = []
     for position, (rule, name) in enumerate(option.targets):
-        own = [_pair(x)[position] for x in given] if key == "betas" else given
-        default = option.default[position] if key == "betas" else option.default
-        low = -LARGEST if key == "dampening" else 0.0
-        high = min(rule.hyperparameters[name].high, LARGEST) if key in NUMBERS else LARGEST
+        own = given
+        default = option.default
+        if isinstance(default, tuple):
+            own = [_row(key, x, len(default))[position] for x in given]
+            default = default[position]
+        low, high = (0.0, LARGEST) if key in _MAY_MULTIPLY else _range_of(rule, name)
         value = _by_leaf([_checked(key, x, low, high) for x in own], members)
         if option.last_factor and isinstance(value, ByLeaf):
             value, shares = _as_shares(of_an_override(value))
@@ -222,10 +233,16 @@ def _settings(
     return found
 
 
-def _pair(betas: Any) -> Any:
-    if not hasattr(betas, "__len__") or len(betas) != 2:
-        raise ValueError(f"a parameter group's betas must be a pair, but is {betas!r}.")
-    return betas
+def _range_of(rule: Rule, name: str) -> tuple[float, float]:
+    own = rule.hyperparameters[name]
+    return max(own.low, -LARGEST), min(own.high, LARGEST)
+
+
+def _row(key: str, given: Any, length: int) -> Any:
+    if not hasattr(given, "__len__") or len(given) != length:
+        wanted = "a pair" if length == 2 else f"{length} numbers"
+        raise ValueError(f"a parameter group's {key} must be {wanted}, but is {given!r}.")
+    return given
 
 
 def _checked(key: str, value: Any, low: float, high: float) -> Any:

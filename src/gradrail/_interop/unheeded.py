@@ -11,10 +11,10 @@ from gradrail._base.numbers import is_zero
 from gradrail._core.foreign import Foreign
 from gradrail._core.rule import Rule
 from gradrail._core.stage import Stage
-from gradrail._interop.options import NUMBERS, RATES, Options, built_in_rules, number_of
+from gradrail._interop.options import RATES, Options, built_in_rules, number_of
 
 # The numbers that a group may only turn off, and only if they are off in the transformation.
-_AMOUNTS = [*NUMBERS, "weight_decay"]
+_AMOUNTS = ["alpha", "betas", "dampening", "eps", "momentum", "weight_decay"]
 # The options that it may also set to the value that the transformation has.
 _FIXED = ["amsgrad", "centered", "maximize", "nesterov", "decoupled_weight_decay"]
 _FIXED += ["adjust_lr_fn", "ns_coefficients", "ns_steps"]
@@ -50,7 +50,7 @@ def _arguments_for(stage: Stage, key: str) -> list[Any]:
         return stage.torchopt_arguments(key)
     if not isinstance(stage, Rule) or stage.recipe is None:
         return []
-    names = NUMBERS.get(key, {}).get(stage.name, [key])
+    names = stage.options.get(key, [key])
     arguments = stage.recipe.arguments()
     return [arguments[name] for name in names if name in arguments]
 

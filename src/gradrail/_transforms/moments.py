@@ -68,7 +68,9 @@ def trace(
 
     hyperparameters = {"decay": decay, "nesterov": float(checks.flag("nesterov", nesterov))}
     ranges = {"decay": (0.0, LARGEST)}
+    options = {"momentum": "decay"}
     if is_damped:
+        options["dampening"] = "dampening"
         hyperparameters["dampening"] = dampening
         ranges["dampening"] = -LARGEST, LARGEST
     return Rule(
@@ -76,6 +78,7 @@ def trace(
         apply,
         hyperparameters=hyperparameters,
         ranges=ranges,
+        options=options,
         backend=backend,
         fuse=True,
         python_numbers=True,
@@ -136,6 +139,7 @@ def scale_by_adam(
         apply,
         hyperparameters={"b1": b1, "b2": b2, "eps": eps, "eps_root": eps_root},
         ranges={"b1": (0, BELOW_ONE), "b2": (0, BELOW_ONE)},
+        options={"betas": ["b1", "b2"], "eps": "eps"},
         backend=backend,
         fuse=True,
         python_numbers=True,
@@ -179,6 +183,7 @@ def scale_by_rms(
         apply,
         hyperparameters={"decay": decay, "eps": eps},
         ranges={"decay": (0, 1)},
+        options={"alpha": "decay", "eps": "eps"},
         backend=backend,
         fuse=True,
         python_numbers=True,
@@ -203,6 +208,7 @@ def scale_by_lion(b1: Schedulable = 0.9, b2: Schedulable = 0.99, *, backend: str
         apply,
         hyperparameters={"b1": b1, "b2": b2},
         ranges={"b1": (0, 1), "b2": (0, 1)},
+        options={"betas": ["b1", "b2"]},
         backend=backend,
         fuse=True,
         python_numbers=True,

@@ -105,6 +105,7 @@ def scale_by_muon(
         apply,
         hyperparameters={"momentum": momentum},
         ranges={"momentum": (0, 1)},
+        options={"momentum": "momentum"},
         backend=backend,
         fuse=True,
         python_numbers=True,

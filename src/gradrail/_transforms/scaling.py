@@ -102,6 +102,7 @@ def add_decayed_weights(
         hyperparameters={"weight_decay": weight_decay},
         ranges={"weight_decay": (0, LARGEST)},
         per_leaf={"weight_decay": mask},
+        options={"weight_decay": "weight_decay"},
         backend=backend,
         fuse=True,
         python_numbers=True,

@@ -98,7 +98,7 @@ class TorchLineup(Lineup):
         paths = entries_of(tx.init([torch.zeros(1, 1, device=CPU)]))
         if form.keys and not any(path.endswith(COUNTS) for path in paths):
             tx = chain(tx, count_steps())
-        options = Options(stage_of(tx, "tx"))
+        options = Options(stage_of(tx, "tx"), form.numbers)
         self._forms[options] = form
         return options
 
