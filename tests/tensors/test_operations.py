@@ -159,7 +159,7 @@ def test_a_tree_is_paired_by_key(way, fuse):
         (lambda g, p: g.mean(axis=0), ValueError, r"update of shape \(1, 2\) for updates\[0\]"),
         (lambda g, p: g.map_whole(lambda x: x.sum(0)), ValueError, r"update of shape \(2,\)"),
         (lambda g, p: g.map_whole(torch.sum, stacked=True), ValueError, r"got, \(1, 2, 2\)"),
-        (lambda g, p: g.map_whole(torch.add, p, stacked=True), ValueError, "others or stacked"),
+        (lambda g, p: g.map_whole(torch.add, torch.ones(9), stacked=True), TypeError, "be Leaves"),
         (lambda g, p: g.map_(lambda x: x.sum(0)), ValueError, "must work entry by entry"),
     ],
 )

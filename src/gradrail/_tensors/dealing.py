@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import itertools
 import math
-from typing import Any
+from typing import Any, TypeAlias
 
 import torch
 import torch.distributed as dist
@@ -12,71 +12,105 @@ from torch import Tensor
 
 from gradrail._base.torch_internals import is_eager, needs_grad
 from gradrail._tensors import shards
-from gradrail._tensors.grouping import Present
+
+# By the index of each leaf, its tensors: the leaf itself, and then any that go with it.
+Arguments: TypeAlias = dict[int, list[Tensor]]
+# The index of a leaf, and the place of one of its tensors.
+_Key: TypeAlias = tuple[int, int]
 
 
-def sets_of(leaves: Present) -> list[list[int]]:
+def sets_of(given: Arguments) -> list[list[int]]:
     """The leaves that can be dealt out together: each is cut once, among the same ranks."""
     found: dict[Any, list[int]] = {}
-    for index, leaf in leaves.items():
+    for index, (leaf, *others) in given.items():
         cut = shards.plain_cut(leaf) if shards.is_dtensor(leaf) and is_eager() else None
-        if cut and not needs_grad(leaf):  # no derivative would pass the collectives
+        is_followed = any(map(needs_grad, given[index]))  # no derivative would pass the collectives
+        if cut and not is_followed and all(_goes_along(other, leaf, cut[0]) for other in others):
             found.setdefault((cut[0], leaf.dtype), []).append(index)
     return list(found.values())
+
+
+def _goes_along(other: Any, leaf: Tensor, group: Any) -> bool:
+    """Whether a tensor can travel with a leaf: every rank has it whole, or those ranks share it."""
+    if not shards.is_dtensor(other):
+        return not other.dim()
+    cut = shards.plain_cut(other)
+    is_whole = all(placement.is_replicate() for placement in other.placements)
+    return other.dtype == leaf.dtype and (is_whole or (cut is not None and cut[0] is group))
 
 
 class Deal:
     """One collective there and one back, whatever the number of leaves."""
 
-    def __init__(self, leaves: Present) -> None:
-        self._leaves = leaves
-        cuts: dict[int, Any] = {index: shards.plain_cut(leaf) for index, leaf in leaves.items()}
-        self._axes = {index: axis for index, (_, axis) in cuts.items()}
-        self._group = next(iter(cuts.values()))[0]
+    def __init__(self, given: Arguments) -> None:
+        self._first = next(iter(given.values()))
+        self._tensors = {(i, place): x for i, own in given.items() for place, x in enumerate(own)}
+        cuts = {k: shards.plain_cut(x) for k, x in self._tensors.items() if shards.is_dtensor(x)}
+        self._axes = {key: cut[1] for key, cut in cuts.items() if cut}
+        self._group = next(filter(None, cuts.values()))[0]
         self._rank = dist.get_rank(self._group)
         self._ranks = range(dist.get_world_size(self._group))
         # The largest first, each to the rank that has the fewest entries so far.
         self._hands: list[list[int]] = [[] for _ in self._ranks]
         loads = [0 for _ in self._ranks]
-        for index in sorted(leaves, key=lambda index: -leaves[index].numel()):
+        for index in sorted(given, key=lambda index: -given[index][0].numel()):
             rank = loads.index(min(loads))
             self._hands[rank].append(index)
-            loads[rank] += leaves[index].numel()
+            loads[rank] += given[index][0].numel()
 
-    def collected(self) -> Present:
+    def empty_stacks(self) -> list[Tensor]:
+        return [shards.local(x).new_empty((0, *x.shape)) for x in self._first]
+
+    def collected(self) -> Arguments:
         """This rank's leaves, whole."""
-        own = self._hands[self._rank]
-        sent = [[shards.local(self._leaves[index]) for index in hand] for hand in self._hands]
-        shapes = [[self._shape(index, rank) for index in own] for rank in self._ranks]
-        pieces = zip(own, *self._exchanged(sent, shapes), strict=True)
-        return {index: torch.cat(parts, self._axes[index]) for index, *parts in pieces}
+        count = len(self._first)
+        keys = [[key for key in own if key in self._axes] for own in self._keys(count)]
+        own = keys[self._rank]
+        found = {key: shards.local(tensor) for key, tensor in self._tensors.items()}
+        sent = [[found[key] for key in hand] for hand in keys]
+        shapes = [[self._shape(key, rank) for key in own] for rank in self._ranks]
+        for key, *parts in zip(own, *self._exchanged(sent, shapes), strict=True):
+            found[key] = torch.cat(parts, self._axes[key])
+        return {i: [found[i, place] for place in range(count)] for i in self._hands[self._rank]}
 
-    def returned(self, wholes: Present) -> Present:
-        """All the leaves, sharded as they were, from new values for those that were `collected`."""
-        pieces = [self._cut(index, wholes[index]) for index in self._hands[self._rank]]
+    def returned(self, wholes: Arguments, count: int) -> Arguments:
+        """New values for the first `count` tensors of all the leaves, from those of this rank's."""
+        keys = self._keys(count)
+        pieces = [self._cut(key, wholes[key[0]][key[1]]) for key in keys[self._rank]]
         sent = [[parts[rank] for parts in pieces] for rank in self._ranks]
-        shapes = [[self._shape(index, self._rank) for index in hand] for hand in self._hands]
-        indices = itertools.chain(*self._hands)
-        pairs = zip(indices, itertools.chain(*self._exchanged(sent, shapes)), strict=True)
-        return {index: shards.with_local(self._leaves[index], shard) for index, shard in pairs}
+        shapes = [[self._shape(key, self._rank) for key in hand] for hand in keys]
+        received = itertools.chain(*self._exchanged(sent, shapes))
+        results: Arguments = {}
+        for key, shard in zip(itertools.chain(*keys), received, strict=True):
+            # The others may become a state, which should not keep the whole buffer alive.
+            own = shard.clone() if key[1] else shard
+            results.setdefault(key[0], []).append(shards.with_local(self._tensors[key], own))
+        return results
 
-    def _lengths(self, index: int) -> list[int]:
+    def _keys(self, count: int) -> list[list[_Key]]:
+        """For each rank, those of the first few tensors of its leaves."""
+        return [list(itertools.product(hand, range(count))) for hand in self._hands]
+
+    def _lengths(self, key: _Key) -> list[int]:
         """The length of each rank's shard, as DTensor cuts a leaf."""
-        length = self._leaves[index].shape[self._axes[index]]
+        length = self._tensors[key].shape[self._axes[key]]
         most = math.ceil(length / len(self._ranks))
         return [min(max(length - rank * most, 0), most) for rank in self._ranks]
 
-    def _shape(self, index: int, rank: int) -> list[int]:
-        shape = list(self._leaves[index].shape)
-        shape[self._axes[index]] = self._lengths(index)[rank]
+    def _shape(self, key: _Key, rank: int) -> list[int]:
+        shape = list(self._tensors[key].shape)
+        if key in self._axes:
+            shape[self._axes[key]] = self._lengths(key)[rank]
         return shape
 
-    def _cut(self, index: int, whole: Tensor) -> tuple[Tensor, ...]:
-        return whole.split(self._lengths(index), self._axes[index])
+    def _cut(self, key: _Key, whole: Tensor) -> tuple[Tensor, ...]:
+        if key not in self._axes:
+            return (whole,) * len(self._ranks)
+        return whole.split(self._lengths(key), self._axes[key])
 
     def _exchanged(self, sent: list[list[Tensor]], shapes: list[list[Any]]) -> list[list[Tensor]]:
         """Sends each rank some tensors, and returns those of the given shapes from each."""
-        empty = shards.local(next(iter(self._leaves.values()))).new_empty(0)
+        empty = shards.local(self._first[0]).new_empty(0)
         outgoing = torch.cat([empty, *(x.reshape(-1) for own in sent for x in own)])
         sizes = [list(map(math.prod, own)) for own in shapes]
         totals = list(map(sum, sizes))

@@ -77,6 +77,7 @@ class Leaves(Operations):
 
     _is_reshaped = False  # whether some may have other shapes than the gradients
     _is_a_condition = False
+    _known_wide: Present | None = None  # `_present`, if it is known to need no widening
 
     def __init__(
         self, tree: Tree, call: Call, present: Present | None = None, count: int = 0
@@ -237,7 +238,7 @@ class Leaves(Operations):
         return vector
 
     def map_whole(
-        self, function: Callable[..., Any], *others: Leaves, stacked: bool = False
+        self, function: Callable[..., Any], *others: Leaves | Tensor, stacked: bool = False
     ) -> Any:
         """New `Leaves` from a function of a whole leaf, and of that leaf in each of the `others`.
 
@@ -245,23 +246,27 @@ class Leaves(Operations):
         returns a tensor, or a tuple of them for a tuple of `Leaves`. They may have any shape, but
         in the end the updates must have the gradients', and a moment the shape that `init` gave it.
 
-        With `stacked` it gets leaves of one shape together, along a new axis 0, and no `others`. It
-        must treat each alone and keep the shape. That is quicker for many small leaves, and one
-        that FSDP2 has sharded is gathered on a single rank, so that the ranks share the work.
+        With `stacked` it gets leaves of one shape together, along a new axis 0. It must treat each
+        alone, and its results must have the shapes of its first arguments. The last of the `others`
+        may then be vectors with a value for each leaf. That is quicker for many small leaves, and
+        one that FSDP2 has sharded is gathered on a single rank, so that the ranks share the work. A
+        rank that gets none passes empty stacks.
         """
         self._group_for("leaf")  # which refuses flat shards
-        if stacked and others:
-            raise ValueError("map_whole takes others or stacked=True, but got both.")
-        if not all(isinstance(other, Leaves) for other in others):
+        sources = [self, *(other for other in others if isinstance(other, Leaves))]
+        vectors: Any = others[len(sources) - 1 :]
+        if not all(stacked and getattr(x, "shape", None) == (self._count,) for x in vectors):
             raise TypeError("the others given to map_whole must be Leaves; close over the rest.")
-        given = [leaves._wide() for leaves in (self, *others)]
+        given = [leaves._wide() for leaves in sources]
         if stacked:
-            results, are_several = [batches.map_stacked(function, given[0])], False
+            batched = batches.Stacked(function)
+            results = batched.map(given + [dict(enumerate(x.unbind())) for x in vectors])
+            are_several = batched.are_several
         else:
             results, are_several = arithmetic.map_whole(function, given)
         mapped = [self._like(result) for result in results or [{}]]
         for leaves in mapped:
-            leaves._is_reshaped = any(x._is_reshaped for x in (self, *others)) or any(
+            leaves._is_reshaped = self._is_reshaped or any(
                 x.shape != given[0][index].shape for index, x in leaves._present.items()
             )
         return tuple(mapped) if are_several else mapped[0]
@@ -556,8 +561,10 @@ class Leaves(Operations):
 
     def _wide(self) -> Present:
         # Widening comes first, so that the pending factor does not round to half precision.
-        self._convert(arithmetic.widened(self._present, self._grouped()))
+        if self._known_wide is not self._present:
+            self._convert(arithmetic.widened(self._present, self._grouped()))
         self._settle(narrow=False)
+        self._known_wide = self._present
         return self._present
 
     def _entrywise(self, operation: str, *given: Any) -> Leaves:
@@ -579,6 +586,7 @@ class Leaves(Operations):
         result = self._like(present)
         result._is_reshaped = broadcasts
         result._is_a_condition = operation in CONDITIONS
+        result._known_wide = None if broadcasts else present
         return result
 
     def _operand(self, given: Any) -> Operand:
