@@ -70,6 +70,11 @@ def take_all(leaves: list[Any], backend: str, writing: bool) -> tuple[PerLeaf, b
     return None if kind is first else kind.take_all(leaves, writing)
 
 
+def are_known_writable(leaves: list[Any]) -> bool:
+    """Whether some leaves can all be written in place, if a backend can tell that in one call."""
+    return native.are_writable([leaf for leaf in leaves if leaf is not None])
+
+
 def reads_on_host(backend: str) -> bool:
     """Whether, under a `backend=` argument, values on the CPU may become Python numbers."""
     return backend == "auto" or first_choice(backend).reads_on_host

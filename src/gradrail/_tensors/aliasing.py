@@ -11,6 +11,7 @@ import torch
 from torch import Tensor
 from torch.compiler import is_compiling
 
+from gradrail._backends import choice
 from gradrail._base.checks import leaf_fault
 from gradrail._base.devices import LAZY_DEVICES
 from gradrail._base.torch_internals import (
@@ -43,6 +44,8 @@ def is_unwritable(tensor: Tensor) -> bool:
 
 def overlapping_any(tensors: list[Any], others: list[Any]) -> list[int]:
     """The indices of the tensors that may share memory with the others, or among themselves."""
+    if choice.are_known_writable([*tensors, *others]):
+        return []
     both = enumerate([*tensors, *others])
     found = _overlapping({i: shards.local(x) for i, x in both if not leaf_fault(x)})
     return [index for index in found if index < len(tensors)]

@@ -88,10 +88,11 @@ class Target:
         in_batches: dict[Any, tuple[list[Tensor], list[Tensor]]] = {}
         # A multi-tensor kernel would race on parameters that share memory.
         shared = set(aliasing.overlapping_any(self._flat, []) if inplace else ())
+        are_writable = inplace and choice.are_known_writable(self._flat)
         with torch.set_grad_enabled(torch.is_grad_enabled() and not inplace):
             for index, update in updates.items():
                 param = results[index]
-                if not inplace or aliasing.is_unwritable(param):
+                if not (are_writable or (inplace and not aliasing.is_unwritable(param))):
                     results[index] = _sum(param, update)
                 elif index not in shared and {param.dtype, update.dtype}.issubset(COMMON_DTYPES):
                     traits = type(param), type(update), param.device, param.dtype, update.dtype

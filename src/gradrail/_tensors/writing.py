@@ -95,6 +95,8 @@ def overwrite(olds: Present, news: Present) -> Present:
 
 def form_of(leaf: Any) -> tuple[Any, ...]:
     """All that two leaves must share for one to stand for the other."""
+    if type(leaf) is Tensor and leaf.layout == torch.strided:
+        return leaf.shape, leaf.dtype, torch.strided, None, False
     compressed = leaf.layout not in (torch.strided, torch.sparse_coo)
     placements = leaf.placements if shards.is_dtensor(leaf) else None
     return leaf.shape, leaf.dtype, leaf.layout, placements, compressed and count_stored(leaf)

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import functools
+from typing import Any
 
 import torch
 from torch import Tensor
@@ -133,6 +134,12 @@ class Native(PerLeaf):
         # So that autograd notices if it had saved one of them.
         increment_versions(self.tensors)
         return self.tensors
+
+
+def are_writable(tensors: list[Any]) -> bool:
+    """Whether all are known to be dense CPU tensors that share no memory and may be written to."""
+    group = None if MISSING or not is_eager() else _scan(tensors, writing=True)
+    return group is not None and not group._flags & _UNWRITABLE
 
 
 def _scan(tensors: list[Tensor], writing: bool = False) -> Native | None:
