@@ -108,8 +108,8 @@ def test_it_fuses_inside_accumulate_and_partition(taken):
         parts = gradrail.partition({True: gradrail.muon(), False: adamw(0.1)}, is_matrix)
         return gradrail.accumulate(chain(guard(), clip(1.0), parts), 2)
 
-    # Each group fuses AdamW, and Muon's decay and rate.
-    check(taken, make, tree(0), steps(bad=False), fused=8)
+    # Each group fuses AdamW, Muon's momentum, and its decay and rate.
+    check(taken, make, tree(0), steps(bad=False), fused=12)
 
 
 @pytest.mark.parametrize("method", ["step", "update"])
@@ -227,7 +227,7 @@ ONES = [torch.ones(2, 2)]
         (ONES, chain(guard(), clip(1.0), adam(SCHEDULE)), "^fused: skip_nonfinite, .*; 2 passes$"),
         (ONES, chain(gradrail.clip_by_value(1.0), sgd(1.0)), "^fused: clip_by_value.*; 1 pass$"),
         (ONES * 2, gradrail.partition({0: adam(), 1: lion()}, [0, 1]), "^fused.*; 1 pass$"),
-        (ONES, gradrail.muon(), r"^partly.*but not scale_by_muon \(it uses map_whole"),
+        (ONES, gradrail.muon(), r"^partly.*but not the end of scale_by_muon \(it uses map_whole"),
         (ONES, chain(custom(lambda g, s: (g, {})), adam()), r"^partly.*custom \(.*fuse=True"),
         ([ONES[0].half()], gradrail.accumulate(adam(), 1), "^fused: accumulate, "),
         (ONES, torchopt.adam(), "^not fused.*not one of gradrail's"),

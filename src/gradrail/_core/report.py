@@ -60,7 +60,7 @@ def _fusion(leaves: Leaves, top: Stage) -> str:
     refusal = _leaves_refusal(leaves, target) or _derivative_wanted(top)
     if refusal:
         return f"not fused: {refusal}"
-    stages = [stage for stage in top.walk() if not isinstance(stage, Series)]
+    stages = [stage for stage in dict.fromkeys(top.walk()) if not isinstance(stage, Series)]
     try:
         barriers, passes = _surveyed(leaves, runner, target or NATIVE)
     except UnfitError as error:

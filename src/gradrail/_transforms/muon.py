@@ -14,7 +14,9 @@ from gradrail._base import checks
 from gradrail._base.checks import LARGEST
 from gradrail._base.numbers import Number
 from gradrail._core.hyperparameters import Schedulable
+from gradrail._core.mapped import ThenMapped
 from gradrail._core.rule import Rule, Values
+from gradrail._core.stage import Stage
 from gradrail._core.transformation import factory
 from gradrail._tensors.leaves import Leaves
 
@@ -37,7 +39,7 @@ def scale_by_muon(
     ns_dtype: torch.dtype | None = None,
     batch_dims: int = 0,
     backend: str = "auto",
-) -> Rule:
+) -> Stage:
     """Each leaf's momentum, with its singular values moved near 1 (Jordan et al. 2024).
 
     A leaf is the matrix whose rows are its slices along axis 0. Under FSDP2 the ranks share the
@@ -97,10 +99,9 @@ def scale_by_muon(
 
     def apply(grads: Leaves, state: Values, momentum: Number) -> tuple[Leaves, Values]:
         mu = state["mu"].lerp(grads, 1 - momentum)
-        mixed = grads.lerp(mu, momentum) if nesterov else mu
-        return mixed.map_whole(direction, stacked=True), {"mu": mu}
+        return grads.lerp(mu, momentum) if nesterov else mu, {"mu": mu}
 
-    return Rule(
+    rule = Rule(
         init,
         apply,
         hyperparameters={"momentum": momentum},
@@ -110,6 +111,7 @@ def scale_by_muon(
         fuse=True,
         python_numbers=True,
     )
+    return ThenMapped(rule, direction)
 
 
 def _without_autocast(device: str) -> contextlib.AbstractContextManager[object]:
@@ -135,7 +137,7 @@ def _normalized(matrices: Tensor, least: float) -> Tensor:
     # The norm is taken relative to the largest entry, so that it cannot overflow.
     peak = matrices.detach().abs().amax((1, 2), keepdim=True).clamp(min=least)
     x = matrices / peak
-    return x / x.square().sum((1, 2), keepdim=True).maximum((least / peak).square()).sqrt()
+    return x * x.square().sum((1, 2), keepdim=True).maximum((least / peak).square()).rsqrt()
 
 
 def _orthogonalized(x: Tensor, polynomials: Sequence[Polynomial]) -> Tensor:
