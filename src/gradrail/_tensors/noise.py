@@ -42,7 +42,8 @@ def like(distribution: str, leaf: Tensor, seed: Any, step: Any, index: int) -> T
     """Random entries in the form of a wide leaf. Every rank of a sharded one makes them all."""
     given = [x.long() if isinstance(x, Tensor) else x for x in (seed, step, index)]
     numbers = [move(x, leaf.device) for x in given]
-    model = torch.empty(0, dtype=leaf.dtype.to_real(), device=leaf.device)
+    is_double = leaf.dtype in (torch.float64, torch.complex128)
+    model = torch.empty(0, dtype=torch.float64 if is_double else torch.float32, device=leaf.device)
     shape = (*leaf.shape, 2) if leaf.is_complex() else leaf.shape
     entries = _uniform(math.prod(shape), numbers, model)
     if distribution == "normal":  # Box and Muller's transform
