@@ -11,12 +11,13 @@ from gradrail._core.transformation import factory, private_factory
 from gradrail._tensors.leaves import Leaves
 
 
-def _average_square(average: Leaves, grads: Leaves, decay: Number) -> Leaves:
+def average_square(average: Leaves, grads: Leaves, decay: Number) -> Leaves:
     # The weight goes on before the second factor, where the square alone might overflow.
     return average * decay + grads * (1 - decay) * grads
 
 
-def _counted(state: Values, grads: Leaves) -> Values:
+def counted(state: Values, grads: Leaves) -> Values:
+    """Each leaf's number of steps, after this one."""
     return {"_counts": state["_counts"] + grads.present()}
 
 
@@ -25,7 +26,7 @@ def count_steps() -> Rule:
     """Keeps each leaf's number of steps, for an optimizer whose formula has no use for it."""
     return Rule(
         lambda params: {"_counts": params.full(0)},
-        lambda grads, state: (grads, _counted(state, grads)),
+        lambda grads, state: (grads, counted(state, grads)),
         fuse=True,
         python_numbers=True,
     )
@@ -63,7 +64,7 @@ def trace(
     ) -> tuple[Leaves, Values]:
         damped = grads * where(state["_counts"] > 0, 1 - dampening, 1.0) if is_damped else grads
         total = state["trace"] * decay + damped
-        changed = {"trace": total} | (_counted(state, grads) if is_damped else {})
+        changed = {"trace": total} | (counted(state, grads) if is_damped else {})
         return grads + total * decay if nesterov else total, changed
 
     hyperparameters = {"decay": decay, "nesterov": float(checks.flag("nesterov", nesterov))}
@@ -122,7 +123,7 @@ def scale_by_adam(
         grads: Leaves, state: Values, b1: Number, b2: Number, eps: Number, eps_root: Number
     ) -> tuple[Leaves, Values]:
         mu = state["mu"].lerp(grads, 1 - b1)
-        nu = _average_square(state["nu"], grads, b2)
+        nu = average_square(state["nu"], grads, b2)
         moments = {"mu": mu, "nu": nu}
         if amsgrad:
             nu = moments["nu_max"] = state["nu_max"].maximum(nu)
@@ -132,7 +133,7 @@ def scale_by_adam(
         square = nu if is_zero(eps_root) else nu + eps_root * second
         size = square.sqrt() + eps * second**0.5
         direction = mu / size * (second**0.5 / first)
-        return direction, moments | _counted(state, grads)
+        return direction, moments | counted(state, grads)
 
     return Rule(
         init,
@@ -170,7 +171,7 @@ def scale_by_rms(
     names = ("mu", "nu") if checks.flag("centered", centered) else ("nu",)
 
     def apply(grads: Leaves, state: Values, decay: Number, eps: Number) -> tuple[Leaves, Values]:
-        square = _average_square(state["nu"], grads, decay)
+        square = average_square(state["nu"], grads, decay)
         moments = {"nu": square}
         if centered:
             mu = moments["mu"] = state["mu"].lerp(grads, 1 - decay)
@@ -209,6 +210,38 @@ def scale_by_lion(b1: Schedulable = 0.9, b2: Schedulable = 0.99, *, backend: str
         hyperparameters={"b1": b1, "b2": b2},
         ranges={"b1": (0, 1), "b2": (0, 1)},
         options={"betas": ["b1", "b2"]},
+        backend=backend,
+        fuse=True,
+        python_numbers=True,
+    )
+
+
+@factory
+def ema(decay: Schedulable, debias: bool = True, *, backend: str = "auto") -> Rule:
+    """The moving average of the updates. For that of the weights, see `average_params`.
+
+    Args:
+        decay: The weight of the average so far.
+        debias: Correct for its start at 0, by each leaf's own count of steps.
+        backend: `"auto"`, `"native"`, `"triton"`, `"foreach"` or `"per_leaf"`.
+
+    Examples:
+        >>> tx, grads = gradrail.ema(0.75, debias=False), torch.tensor([4.0])
+        >>> tx.update(grads, tx.init(grads))[0]
+        tensor([1.])
+    """
+    debias = checks.flag("debias", debias)
+
+    def apply(grads: Leaves, state: Values, decay: Number) -> tuple[Leaves, Values]:
+        mean = state["mean"].lerp(grads, 1 - decay)
+        updates = mean / (1 - decay ** widen(state["_counts"] + 1)) if debias else mean
+        return updates, {"mean": mean} | counted(state, grads)
+
+    return Rule(
+        lambda params: {"mean": params.zeros(), "_counts": params.full(0)},
+        apply,
+        hyperparameters={"decay": decay},
+        ranges={"decay": (0, BELOW_ONE if debias else 1)},
         backend=backend,
         fuse=True,
         python_numbers=True,
