@@ -1,4 +1,4 @@
-"""The optimizers. Their arguments, defaults and numbers are those of torch.optim."""
+"""SGD, Adam, RMSprop, Lion and Muon, with the arguments and numbers of torch.optim."""
 
 from __future__ import annotations
 
@@ -6,16 +6,16 @@ from collections.abc import Sequence
 
 import torch
 
-from gradrail._base import checks
 from gradrail._base.checks import BELOW_ONE, LARGEST
 from gradrail._base.numbers import is_zero
 from gradrail._base.trees import Tree
 from gradrail._core.hyperparameters import Hyperparameter, Schedulable
 from gradrail._core.labels import Mask
 from gradrail._core.transformation import GradientTransformation, chain, factory
+from gradrail._optimizers.parts import checked, checked_betas, decayed, sign
 from gradrail._transforms.moments import scale_by_adam, scale_by_lion, scale_by_rms, trace
 from gradrail._transforms.muon import QUINTIC, Polynomial, scale_by_muon
-from gradrail._transforms.scaling import add_decayed_weights, negate, scale_by_learning_rate
+from gradrail._transforms.scaling import add_decayed_weights, scale_by_learning_rate
 
 
 @factory
@@ -46,7 +46,7 @@ def sgd(
         [tensor([0.8000])]
     """
     return chain(
-        *_sign(maximize, backend),
+        *sign(maximize, backend),
         add_decayed_weights(weight_decay, backend=backend),
         *_momentum(momentum, nesterov, dampening, backend),
         scale_by_learning_rate(lr, backend=backend),
@@ -84,13 +84,13 @@ def adam(
         >>> tx.step(params, [torch.tensor([5.0, 0.0])], tx.init(params))[0]
         [tensor([0.9000, 1.0000])]
     """
-    parts = [
-        add_decayed_weights(weight_decay, backend=backend),
-        scale_by_adam(*_betas(betas, BELOW_ONE), eps, eps_root, amsgrad=amsgrad, backend=backend),
-    ]
-    if checks.flag("decoupled_weight_decay", decoupled_weight_decay):
-        parts.reverse()
-    return chain(*_sign(maximize, backend), *parts, scale_by_learning_rate(lr, backend=backend))
+    b1, b2 = checked_betas(betas, BELOW_ONE)
+    direction = scale_by_adam(b1, b2, eps, eps_root, amsgrad=amsgrad, backend=backend)
+    return chain(
+        *sign(maximize, backend),
+        *decayed(direction, weight_decay, decoupled_weight_decay, backend),
+        scale_by_learning_rate(lr, backend=backend),
+    )
 
 
 @factory
@@ -126,8 +126,10 @@ def adamw(
         {'bias': tensor([1.]), 'weight': tensor([0.9500])}
     """
     return chain(
-        *_sign(maximize, backend),
-        scale_by_adam(*_betas(betas, BELOW_ONE), eps, eps_root, amsgrad=amsgrad, backend=backend),
+        *sign(maximize, backend),
+        scale_by_adam(
+            *checked_betas(betas, BELOW_ONE), eps, eps_root, amsgrad=amsgrad, backend=backend
+        ),
         add_decayed_weights(weight_decay, mask, backend=backend),
         scale_by_learning_rate(lr, backend=backend),
     )
@@ -163,9 +165,9 @@ def rmsprop(
         [tensor([0.9000])]
     """
     return chain(
-        *_sign(maximize, backend),
+        *sign(maximize, backend),
         add_decayed_weights(weight_decay, backend=backend),
-        scale_by_rms(_checked("alpha", alpha, 1), eps, centered=centered, backend=backend),
+        scale_by_rms(checked("alpha", alpha, 1), eps, centered=centered, backend=backend),
         *_momentum(momentum, False, 0.0, backend),
         scale_by_learning_rate(lr, backend=backend),
     )
@@ -195,7 +197,7 @@ def lion(
         [tensor([0.9000, 1.1000])]
     """
     return chain(
-        scale_by_lion(*_betas(betas, 1), backend=backend),
+        scale_by_lion(*checked_betas(betas, 1), backend=backend),
         add_decayed_weights(weight_decay, mask, backend=backend),
         scale_by_learning_rate(lr, backend=backend),
     )
@@ -260,26 +262,11 @@ def muon(
     )
 
 
-def _checked(name: str, value: Schedulable, high: float) -> Schedulable:
-    """So that an error gives the name that the caller used, and not the part's."""
-    return Hyperparameter(name, value, 0, high).given
-
-
-def _betas(betas: Sequence[Schedulable], high: float) -> tuple[Schedulable, Schedulable]:
-    if not hasattr(betas, "__len__") or getattr(betas, "ndim", 1) != 1 or len(betas) != 2:
-        raise ValueError(f"betas must be a pair, such as (0.9, 0.999), but is {betas!r}.")
-    return _checked("betas[0]", betas[0], high), _checked("betas[1]", betas[1], high)
-
-
-def _sign(maximize: bool, backend: str) -> list[GradientTransformation]:
-    return [negate(backend=backend)] if checks.flag("maximize", maximize) else []
-
-
 def _momentum(
     momentum: Schedulable, nesterov: bool, dampening: Schedulable, backend: str
 ) -> list[GradientTransformation]:
     """No buffer for the number 0. A tensor has one even at 0, for the sake of its derivative."""
-    momentum = _checked("momentum", momentum, LARGEST)
+    momentum = checked("momentum", momentum, LARGEST)
     dampening = Hyperparameter("dampening", dampening, -LARGEST, LARGEST).given
     if nesterov and (is_zero(momentum) or not is_zero(dampening)):
         raise ValueError("nesterov=True needs a momentum above 0, and no dampening.")
