@@ -4,14 +4,14 @@ from __future__ import annotations
 
 import functools
 from collections.abc import Callable, Hashable, Mapping
-from typing import Any
+from typing import Any, cast
 
 from gradrail._base import trees
 from gradrail._base.numbers import Flag
 from gradrail._base.trees import State, Tree
 from gradrail._core.labels import Labels, Mask, as_bool
 from gradrail._core.stage import Run, Stage, trace_each
-from gradrail._core.transformation import Pair, factory, stage_of
+from gradrail._core.transformation import GradientTransformation, Pair, chain, factory, stage_of
 from gradrail._program.entries import members
 from gradrail._program.program import MOST_PARTS, UnfitError
 from gradrail._tensors.leaves import Leaves
@@ -83,8 +83,19 @@ def partition(
     return Partition(stages, Labels(labels, "labels", key_of))
 
 
+def kept_apart(
+    inner: Pair, labels: list[str], label_of: Callable[[trees.Path, Any], str]
+) -> GradientTransformation:
+    """`inner` on the leaves of each label in turn. It is no mistake if a label has none."""
+    tx = partition(dict.fromkeys(labels, chain(inner)), label_of)
+    cast(Partition, stage_of(tx, "tx")).may_have_empty_parts = True
+    return tx
+
+
 class Partition(Stage):
     """Routes each leaf to the stage under its key, or to none."""
+
+    may_have_empty_parts = False
 
     def __init__(self, stages: dict[str, Stage], keys: Labels[str | None]) -> None:
         self._stages, self._keys, self.inners = stages, keys, tuple(stages.values())
@@ -94,6 +105,7 @@ class Partition(Stage):
         wanted: dict[str | None, str] = {
             key: "selects no leaf" if self.name == "masked" else f"gives no leaf the label {key}"
             for key in self._stages
+            if not self.may_have_empty_parts
         }
         parts = self._split(params, self._keys.warn_of_unused(params, wanted))
         return {self.name: {}, "inner": {k: x.init(parts[k]) for k, x in self._stages.items()}}
