@@ -85,11 +85,11 @@ class Scaled(Schedule):
 
 @dataclasses.dataclass(frozen=True)
 class Delayed(Schedule):
-    schedule: Schedule
+    schedule: Schedulable
     steps: int
 
     def __call__(self, step: Number) -> Number:
-        return self.schedule(maximum(step - self.steps, 0))
+        return value_at(self.schedule, maximum(step - self.steps, 0))
 
 
 @dataclasses.dataclass(frozen=True)
