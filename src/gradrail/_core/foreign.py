@@ -31,7 +31,7 @@ class Foreign(Stage):
         state, notes = self._init(params._as_tree()), params._call.notes
         if self.may_be_positional and any(isinstance(x, Tensor) for x in trees.flatten(state)):
             notes.positional.append(self)
-        (notes.rated if self.is_torchopt_optimizer else notes.handled).update(params._present)
+        notes.scaled(params._present, self.is_torchopt_optimizer)
         return state
 
     def is_optimizer(self, params: Leaves) -> bool:

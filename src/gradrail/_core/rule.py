@@ -172,10 +172,12 @@ class Rule(Stage):
         # Without a moment, nothing else records which leaf each value belongs to.
         if by_leaf and not own:
             notes.positional.append(self)
-        if "lr" in self.hyperparameters:
-            notes.rated.update(params._present)
-        elif "step_size" in self.hyperparameters or not (self.is_built_in() or self.inners):
+        if self.hyperparameters.keys() & {"lr", "step_size"}:
+            notes.scaled(params._present, "lr" in self.hyperparameters)
+        elif not (self.is_built_in() or self.inners):
             notes.handled.update(params._present)
+        if self.comes_last:
+            notes.finished |= dict.fromkeys(params._present, self.name)
         return state
 
     def _is_known_by(self, state: State) -> bool:

@@ -82,6 +82,11 @@ class Attachment:
     def __init__(self, tx: Pair, model: nn.Module | None, by_name: bool) -> None:
         self._tx, self._model, self._by_name = _Portable(tx), model, by_name
         self._holder = Holder(stage_of(tx, "tx"))
+        for stage in [x for x in self._holder.runner.stage.walk() if x.comes_last]:
+            raise ValueError(
+                f"{stage.name} must follow the optimizer, but attach runs before it; put both in "
+                f"one chain, for gradrail.Optimizer."
+            )
         self._optimizers: list[Optimizer] = []
         self._hooks: list[Hooks] = []
         self._copied: ByParameter = {}

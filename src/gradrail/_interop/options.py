@@ -175,10 +175,12 @@ def _with_a_rate(stage: Stage) -> tuple[Stage, _Option]:
     if rates and not (others or in_a_row):
         return stage, _driving(rates)
     # Only a factor at the very end is sure to reach every leaf, and to reach it once.
-    last = stage.flatten()[-1] if stage.flatten() else stage
+    last = [stage, *(x for x in stage.flatten() if not x.comes_last)][-1]
     if not (last in rules and last.name in RATES):
-        stage = Chain([stage, stage_of(scale(1.0), "scale")])
-        last = stage.flatten()[-1]
+        last = stage_of(scale(1.0), "scale")
+        members = Chain([stage]).members
+        ending = [x for x in members if x.comes_last]
+        stage = Chain([*(x for x in members if not x.comes_last), last, *ending])
     assert isinstance(last, Rule)
     return stage, _Option([(last, RATES[last.name])], 1.0, multiplies=True)
 

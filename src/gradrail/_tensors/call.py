@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+from collections.abc import Collection
 from typing import Any, NamedTuple, TypeAlias
 
 from torch import Tensor
@@ -35,12 +36,23 @@ class Notes:
         positional: The stages whose state holds a list or a vector with an entry for each leaf.
         rated: The leaves that meet a learning rate.
         handled: Those that are frozen, or meet something else that may turn them round.
+        finished: For the leaves that have met a stage which must come last, its name.
     """
 
     def __init__(self) -> None:
         self.positional: list[Any] = []
         self.rated: set[int] = set()
         self.handled: set[int] = set()
+        self.finished: dict[int, str] = {}
+
+    def scaled(self, leaves: Collection[int], is_a_rate: bool) -> None:
+        """Notes that some leaves meet a rate, or something else that may scale them."""
+        for name in [self.finished[index] for index in leaves if index in self.finished]:
+            raise ValueError(
+                f"{name} must see the updates that the parameters get, but they are scaled after "
+                f"it; put it at the very end of the outermost chain."
+            )
+        (self.rated if is_a_rate else self.handled).update(leaves)
 
 
 class Call:
