@@ -65,6 +65,12 @@ def wrapping(fuse, inner):
     return custom(apply, lambda params: {"count": 0}, inner=inner, fuse=fuse)
 
 
+def further(choose, rate, h, decay):
+    options = {"betas": (h(0.5), h(0.9)), "eps": h(1e-3), "weight_decay": h(decay)}
+    names = ["lamb", "nadam", "prodigy", "radam", "schedule_free_adamw"]
+    return getattr(gradrail, choose(names))(rate, **options)
+
+
 def stage(choose, depth, h):
     """One of the built-in transformations or a user's rule, fused or not.
 
@@ -91,6 +97,7 @@ def stage(choose, depth, h):
         lambda: gradrail.adamw(rate(), (h(0.9), h(0.999)), h(1e-3), h(decay), mask=mask),
         lambda: gradrail.rmsprop(rate(), h(0.99), h(1e-3), momentum=h(choose([0.0, 0.5]))),
         lambda: gradrail.lion(rate(), (h(0.9), h(0.99)), h(decay)),
+        lambda: further(choose, rate(), h, decay),
         lambda: gradrail.freeze(lambda path, leaf: leaf.dim() == 3),
         lambda: two_moments(fuse, h(0.1)),
         lambda: trust_ratio(fuse, choose(["tree", "leaf"])),

@@ -9,7 +9,7 @@ import torch
 import torchopt
 
 import gradrail
-from tests.support import assert_close, poisoned, random_like, run
+from tests.support import assert_close, copy, poisoned, random_like, run
 
 jax.config.update("jax_enable_x64", True)
 
@@ -29,7 +29,7 @@ def run_optax(tx, params, steps):
     """Runs optax with the output axis last, as it expects."""
 
     def to_jax(tree):
-        return optree.tree_map(lambda x: jax.numpy.asarray(x.movedim(0, -1).numpy()), tree)
+        return optree.tree_map(lambda x: x.movedim(0, -1).numpy(), tree)
 
     def to_torch(tree):
         return optree.tree_map(lambda x: torch.tensor(np.asarray(x)).movedim(-1, 0), tree)
@@ -75,10 +75,11 @@ PAIRS = {
 
 
 @pytest.mark.parametrize("name", PAIRS)
-def test_a_rule_matches_its_namesake(route, inplace, params, steps, name):
+def test_a_rule_matches_its_namesake(route, params, steps, name):
     ours, theirs = PAIRS[name](backend=route)
     expected = run_optax(theirs, params, steps)
-    assert_close(run(ours, params, steps, inplace)[0], expected, rtol=1e-10, atol=1e-14)
+    for inplace in (True, False):
+        assert_close(run(ours, params, steps, inplace)[0], expected, rtol=1e-10, atol=1e-14)
 
 
 def test_the_guard_matches_apply_if_finite(route, inplace, params, steps):
@@ -115,6 +116,12 @@ def decays(path, leaf):
         (gradrail.scale_by_rms(), optax.scale_by_rms(eps_in_sqrt=False)),
         (gradrail.scale_by_lion(), optax.scale_by_lion()),
         (gradrail.add_decayed_weights(0.3), optax.add_decayed_weights(0.3)),
+        (gradrail.ema(0.9), optax.ema(0.9)),
+        (gradrail.ema(0.5, debias=False), optax.ema(0.5, debias=False)),
+        (gradrail.identity(), optax.identity()),
+        (gradrail.set_to_zero(), optax.set_to_zero()),
+        (gradrail.scale_by_trust_ratio(), optax.scale_by_trust_ratio()),
+        (gradrail.scale_by_trust_ratio(2.0, 0.5, 0.1), optax.scale_by_trust_ratio(2.0, 0.5, 0.1)),
         (gradrail.scale(-2.5), optax.scale(-2.5)),
         (
             gradrail.scale_by_learning_rate(gradrail.linear_schedule(1.0, 0.0, 128)),
@@ -127,10 +134,92 @@ def decays(path, leaf):
     ],
     ids=lambda tx: repr(tx).split("(")[0],
 )
-def test_the_parts_and_lion_equal_optaxs_over_200_steps(ours, theirs, params, inplace):
+def test_the_parts_and_lion_equal_optaxs_over_200_steps(ours, theirs, params):
     steps = [random_like(params, 10.0 ** (step % 5 - 2)) for step in range(200)]
     expected = run_optax(theirs, params, steps)
-    assert_close(run(ours, params, steps, inplace)[0], expected, rtol=1e-9, atol=1e-12)
+    for inplace in (True, False):
+        assert_close(run(ours, params, steps, inplace)[0], expected, rtol=1e-9, atol=1e-12)
+
+
+RISING = gradrail.linear_schedule(0.25, 1.0, 64), optax.linear_schedule(0.25, 1.0, 64)
+NUMBERS = {"betas": (0.5, 0.75), "eps": 0.01, "weight_decay": 0.1}
+OPTIMIZERS = [
+    ("lamb", {"lr": 0.01}),
+    ("lamb", {"lr": 0.3, "eps_root": 0.1, "mask": MASK, **NUMBERS}),
+    ("lars", {"lr": 1.0}),
+    ("lars", {"lr": RISING, "trust_coefficient": 0.1, "eps": 0.1, "nesterov": True}),
+    ("lars", {"lr": 0.1, "weight_decay": 0.1, "weight_decay_mask": MASK, "trust_ratio_mask": MASK}),
+    ("ademamix", {"lr": 0.01}),
+    ("ademamix", {**NUMBERS, "lr": 0.01, "betas": (0.5, 0.75, RISING), "alpha": RISING}),
+    ("ademamix", {"lr": 0.01, "eps_root": 0.1, "weight_decay": 0.1, "mask": MASK}),
+    ("adopt", {"lr": 0.01}),
+    ("adopt", {"lr": 0.1, "betas": (0.5, 0.75), "eps": 0.5, "nesterov": True}),
+    ("adopt", {"lr": 0.01, "use_clipping": False}),
+    ("adopt", {"lr": 0.01, "clip_value_fn": lambda count: count / 32}),
+    ("prodigy", {}),
+    ("prodigy", {"lr": RISING, "beta3": 0.5, "estim_lr0": 0.01, "estim_lr_coef": 0.5, **NUMBERS}),
+    ("prodigy", {"lr": 0.5, "safeguard_warmup": True, "weight_decay_mask": MASK, **NUMBERS}),
+    ("schedule_free_adamw", {}),
+    ("schedule_free_adamw", {"lr": 0.125, "warmup_steps": 8, "weight_lr_power": 1.0, **NUMBERS}),
+    ("schedule_free_adamw", {"lr": RISING, "weight_lr_power": 0.5}),
+]
+
+
+def both(name, options):
+    """Our optimizer and optax's, each with its own schedules and names for the arguments."""
+    ours, theirs = (
+        optree.tree_map(
+            lambda x, i=i: x[i] if x is RISING else x, options, is_leaf=lambda x: x is RISING
+        )
+        for i in range(2)
+    )
+    if "lr" in theirs:
+        theirs["learning_rate"] = theirs.pop("lr")
+    if name != "prodigy":
+        theirs |= dict(zip(["b1", "b2", "b3"], theirs.pop("betas", ()), strict=False))
+    peer = getattr(optax if name in ("lamb", "lars") else optax.contrib, name)
+    return getattr(gradrail, name)(**ours), peer(**theirs)
+
+
+@pytest.mark.parametrize(("name", "options"), OPTIMIZERS)
+def test_an_optimizer_follows_optaxs_down_a_noisy_bowl(name, options, params):
+    ours, theirs = both(name, options)
+    params["gain"].zero_()
+    noises = [random_like(params) for _ in range(80)]
+    weights = optree.tree_map(lambda x: jax.numpy.array(x.numpy()), params)
+
+    @jax.jit
+    def step(weights, state, noise):
+        updates, state = theirs.update(optax.tree.add(weights, noise), state, weights)
+        return optax.apply_updates(weights, updates), state
+
+    other = theirs.init(weights)
+    for noise in noises:
+        weights, other = step(weights, other, optree.tree_map(torch.Tensor.numpy, noise))
+    expected = [weights]
+    if name == "schedule_free_adamw":
+        expected.append(optax.contrib.schedule_free_eval_params(other, weights))
+    expected = optree.tree_map(lambda x: torch.tensor(np.asarray(x)), expected)
+    for inplace in (True, False):
+        found, state = copy(params), ours.init(params)
+        for noise in noises:
+            grads = {key: x + noise[key] for key, x in found.items()}
+            found, state = ours.step(found, grads, state, inplace=inplace)
+        found = [found, *(gradrail.eval_params(state, found) for _ in expected[1:])]
+        assert_close(found, expected, rtol=1e-8, atol=1e-10)
+    if name == "prodigy":
+        assert gradrail.metrics(state)["prodigy/estim_lr"] == pytest.approx(float(other.estim_lr))
+
+
+def test_the_noise_has_optaxs_spread_at_each_step():
+    zeros = {"w": torch.zeros(200, 200, dtype=torch.float64)}
+    ours = run(gradrail.add_noise(4.0, 0.55, 1), zeros, [zeros] * 5)[0]
+    theirs = run_optax(optax.add_noise(4.0, 0.55, 1), zeros, [zeros] * 5)
+    spreads = [[step["w"].std() for step in own] for own in (ours, theirs)]
+    assert_close(*spreads, rtol=0.02, atol=0)
+    other = run(gradrail.add_noise(4.0, 0.55, 2), zeros, [zeros])[0]
+    samples = torch.stack([step["w"].flatten() for step in ours + other])
+    assert (samples.corrcoef() - torch.eye(6)).abs().max() < 0.02
 
 
 NAMESAKES = [

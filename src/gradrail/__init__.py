@@ -9,7 +9,20 @@ from gradrail._core.transformation import GradientTransformation, chain, factory
 from gradrail._interop.attach import attach
 from gradrail._interop.dropins import clip_grad_norm_, clip_grad_value_
 from gradrail._interop.optimizer import Optimizer
+from gradrail._optimizers.adadelta import adadelta
+from gradrail._optimizers.adafactor import adafactor
+from gradrail._optimizers.adagrad import adagrad
+from gradrail._optimizers.adamax import adamax
+from gradrail._optimizers.ademamix import ademamix
+from gradrail._optimizers.adopt import adopt
 from gradrail._optimizers.aliases import adam, adamw, lion, muon, rmsprop, sgd
+from gradrail._optimizers.averaging import average_params, eval_params
+from gradrail._optimizers.lamb import lamb
+from gradrail._optimizers.lars import lars
+from gradrail._optimizers.nadam import nadam
+from gradrail._optimizers.prodigy import prodigy
+from gradrail._optimizers.radam import radam
+from gradrail._optimizers.schedule_free import schedule_free_adamw
 from gradrail._optimizers.schedules import (
     constant_schedule,
     cosine_decay_schedule,
@@ -27,17 +40,20 @@ from gradrail._tensors.inspection import global_norm, nonfinite_leaves
 from gradrail._tensors.leaves import Leaves
 from gradrail._transforms.accumulate import accumulate
 from gradrail._transforms.adaptive import clip_by_leaf_ema, clip_by_quantile, clip_by_zscore
+from gradrail._transforms.cautious import cautious
 from gradrail._transforms.entrywise import clip_by_value, zero_nonfinite
 from gradrail._transforms.freeze import freeze
 from gradrail._transforms.global_norm import clip_by_global_norm, clip_grad_norm
 from gradrail._transforms.guards import skip_nonfinite, skip_outliers
 from gradrail._transforms.leafwise import clip_by_leaf_norm, clip_by_leaf_rms, clip_by_param_norm
-from gradrail._transforms.moments import scale_by_adam, scale_by_lion, scale_by_rms, trace
+from gradrail._transforms.moments import ema, scale_by_adam, scale_by_lion, scale_by_rms, trace
 from gradrail._transforms.monitor import culprits, monitor
 from gradrail._transforms.muon import scale_by_muon
 from gradrail._transforms.partition import masked, partition
 from gradrail._transforms.per_example import clip_per_example
+from gradrail._transforms.plain import add_noise, identity, set_to_zero
 from gradrail._transforms.scaling import add_decayed_weights, scale, scale_by_learning_rate
+from gradrail._transforms.trust_ratio import scale_by_trust_ratio
 
 __version__ = "0.1.0"
 
@@ -47,12 +63,21 @@ __all__ = [
     "Optimizer",
     "Rule",
     "accumulate",
+    "adadelta",
+    "adafactor",
+    "adagrad",
     "adam",
+    "adamax",
     "adamw",
     "add_decayed_weights",
+    "add_noise",
+    "ademamix",
+    "adopt",
     "apply_updates",
     "attach",
+    "average_params",
     "backend_report",
+    "cautious",
     "chain",
     "clip_by_global_norm",
     "clip_by_leaf_ema",
@@ -69,11 +94,16 @@ __all__ = [
     "constant_schedule",
     "cosine_decay_schedule",
     "culprits",
+    "ema",
+    "eval_params",
     "exponential_decay",
     "factory",
     "freeze",
     "global_norm",
+    "identity",
     "join_schedules",
+    "lamb",
+    "lars",
     "linear_schedule",
     "lion",
     "load_state_dict",
@@ -81,11 +111,14 @@ __all__ = [
     "metrics",
     "monitor",
     "muon",
+    "nadam",
     "nonfinite_leaves",
     "optim",
     "partition",
     "piecewise_constant_schedule",
     "polynomial_schedule",
+    "prodigy",
+    "radam",
     "rmsprop",
     "scale",
     "scale_by_adam",
@@ -93,6 +126,9 @@ __all__ = [
     "scale_by_lion",
     "scale_by_muon",
     "scale_by_rms",
+    "scale_by_trust_ratio",
+    "schedule_free_adamw",
+    "set_to_zero",
     "sgd",
     "skip_nonfinite",
     "skip_outliers",

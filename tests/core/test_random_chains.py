@@ -52,6 +52,11 @@ ROUTES = {
 }
 
 
+def without_ties(entries):
+    """Whether a second clip to the same limit clips is a matter of rounding."""
+    return {key: x for key, x in entries.items() if "clipped" not in key}
+
+
 def a_run(seed):
     """A chain, and the parameters and gradients for it."""
     choose = random.Random(seed).choice
@@ -78,8 +83,7 @@ def check_on_a_device(seed, context, send=lambda tree: tree):
         found = optree.tree_map(torch.Tensor.cpu, ROUTES[name](tx, *send(copy(problem))))
     # A schedule that divides by its step computes in float32, and may round in two ways.
     for pair in zip(found, expected, strict=False):
-        # Whether a second clip to the same limit clips is a matter of rounding too.
-        ours, theirs = ({k: x for k, x in own.items() if "clipped" not in k} for own in pair)
+        ours, theirs = map(without_ties, pair)
         assert_close(ours, theirs, rtol=2e-6, atol=1e-7, msg=lambda x: f"{name} of {tx}: {x}")
 
 
@@ -96,7 +100,8 @@ def test_every_route_equals_the_rules(seed):
     with rule_by_rule():
         expected = by_step(tx, *copy(problem), inplace=False)
     for name, route in ROUTES.items():
-        for ours, theirs in zip(route(tx, *copy(problem)), expected, strict=False):
+        for pair in zip(route(tx, *copy(problem)), expected, strict=False):
+            ours, theirs = map(without_ties, pair) if repr(tx).count("clip_by") > 1 else pair
             assert_close(ours, theirs, msg=lambda text: f"{name} of {tx}: {text}")  # noqa: B023
 
 

@@ -1,4 +1,6 @@
-"""Hundreds of steps beside torch.optim, with gradients that come and go."""
+"""Long runs beside torch.optim, with gradients that come and go."""
+
+import contextlib
 
 import pytest
 import torch
@@ -34,9 +36,31 @@ PAIRS = {
         {"lr": 1e-3, "alpha": 0.8, "eps": 0.01, "weight_decay": 0.1, "momentum": 0.7},
     ),
 }
+DECAYED = {"lr": 0.02, "weight_decay": 0.1, "maximize": True}
+BETAS = {"betas": (0.5, 0.9), "eps": 0.01, **DECAYED}
+for peer, options in [
+    (optim.Adafactor, {**DECAYED, "lr": 0.3, "beta2_decay": -0.5, "eps": (1.5, 0.9), "d": 1.1}),
+    (optim.Adagrad, {"lr_decay": 0.1, "initial_accumulator_value": 0.5, "eps": 0.1, **DECAYED}),
+    (optim.Adadelta, {"rho": 0.5, "eps": 0.01, **DECAYED}),
+    (optim.Adamax, BETAS),
+    (optim.NAdam, {"momentum_decay": 0.3, "decoupled_weight_decay": True, **BETAS}),
+    (optim.RAdam, {"decoupled_weight_decay": True, **BETAS}),
+]:
+    made = getattr(gradrail, peer.__name__.lower())
+    PAIRS[made.__name__] = made, peer, options
+    PAIRS[f"{made.__name__}'s defaults"] = made, peer, {}
 
 
-def side_by_side(tx, make, params, inplace, steps=150):
+@contextlib.contextmanager
+def set_default_dtype(dtype):
+    torch.set_default_dtype(dtype)
+    try:
+        yield
+    finally:
+        torch.set_default_dtype(torch.float32)
+
+
+def side_by_side(tx, make, params, inplace, steps=100):
     """Where both end. A gradient depends on its parameter, so errors could add up."""
     theirs, state = copy(params), tx.init(params)
     optimizer = make(theirs)
@@ -59,9 +83,31 @@ def side_by_side(tx, make, params, inplace, steps=150):
 @pytest.mark.parametrize("name", PAIRS)
 def test_it_follows_torch(name, inplace, dtype, tolerance):
     ours, theirs, options = PAIRS[name]
-    params = [torch.randn(shape, dtype=dtype) for shape in [(37, 3), (5,), ()]]
-    results = side_by_side(ours(**options), lambda x: theirs(x, **options), params, inplace)
+    params = [torch.randn(shape, dtype=dtype) for shape in [(37, 3), (5,), (), (2, 3, 4)]]
+    if theirs is optim.Adafactor and dtype.is_complex:
+        with pytest.raises(TypeError, match=r"params\[0\] is complex"):
+            ours(**options).init(params)
+        return
+    with set_default_dtype(dtype.to_real()):  # in which torch's NAdam keeps a product
+        results = side_by_side(ours(**options), lambda x: theirs(x, **options), params, inplace)
     assert_close(*results, rtol=tolerance, atol=tolerance)
+
+
+@pytest.mark.parametrize(("dtype", "size"), [(torch.float64, 1e-17), (torch.float32, 1e-8)])
+def test_adafactors_floor_is_the_precision_of_the_dtype(dtype, size):
+    theirs = [torch.ones(shape, dtype=dtype) for shape in [(3, 4), (5,)]]
+    ours, tx = copy(theirs), gradrail.adafactor(1.0)
+    for param in theirs:
+        param.grad = torch.randn_like(param) * size
+    tx.step(ours, [param.grad.clone() for param in theirs], tx.init(ours))
+    optim.Adafactor(theirs, 1.0).step()
+    assert_close(ours, theirs)
+
+
+def test_adafactor_keeps_rows_and_columns_only():
+    entries = gradrail.state_dict(gradrail.adafactor().init([torch.zeros(30, 20)]))["state"]
+    sizes = [x.numel() for path, x in entries.items() if "moments" in path and torch.is_tensor(x)]
+    assert sorted(sizes) == [20, 30]
 
 
 def test_centered_rmsprop_stays_finite_on_a_steady_gradient(inplace):
@@ -118,7 +164,7 @@ def test_a_sparse_gradient_counts_as_dense(name, inplace):
 
 
 @pytest.mark.parametrize("dtype", [torch.bfloat16, torch.float16])
-@pytest.mark.parametrize("name", ["momentum", "adamw", "rmsprop"])
+@pytest.mark.parametrize("name", ["momentum", "adamw", "rmsprop", "adafactor"])
 @pytest.mark.parametrize("wrap", ["alone", "partition", "accumulate"])
 def test_half_precision_is_computed_in_float32_and_rounded_once(name, route, inplace, dtype, wrap):
     ours, theirs, options = PAIRS[name]

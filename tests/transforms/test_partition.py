@@ -134,3 +134,10 @@ def test_partitions_nest(inplace):
     leaves = [tensor([5.0]) for _ in range(3)]
     tx = gradrail.masked(inner, [True, True, False])
     assert once(tx, leaves, inplace, params=random_like(leaves))[0] == [-5, 1, 5]
+
+
+@pytest.mark.filterwarnings("error")
+def test_leaves_that_are_set_to_zero_need_no_optimizer():
+    tx = gradrail.partition({0: gradrail.sgd(1.0), 1: gradrail.set_to_zero()}, [0, 1])
+    params = [torch.ones(1), torch.ones(1)]
+    assert tx.step(params, [torch.ones(1), torch.ones(1) * torch.nan], tx.init(params))[0] == [0, 1]

@@ -40,6 +40,8 @@ CHAINS = {
     "lion": (guarded(gradrail.lion()), MIXED),
     "sgd": (gradrail.accumulate(guarded(gradrail.sgd(0.1, 0.9)), 2), SINGLE),
     "rmsprop": (guarded(gradrail.rmsprop(momentum=0.9)), SINGLE),
+    "lamb": (guarded(gradrail.lamb(), gradrail.average_params()), SINGLE),
+    "prodigy": (guarded(gradrail.prodigy()), SINGLE),
     "guard and clip": (guarded(), MIXED),
     "3-norm": (gradrail.clip_by_global_norm(1.0, 3.0), SINGLE),
     "by value": (
