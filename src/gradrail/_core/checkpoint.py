@@ -14,7 +14,15 @@ from torch import Tensor
 from gradrail._base.numbers import move, wide_dtype
 from gradrail._base.trees import State
 from gradrail._core import kinds, pairing, salvage
-from gradrail._core.entries import Entries, by_leaf, entries_of, is_within, keys_in, map_entries
+from gradrail._core.entries import (
+    Entries,
+    by_leaf,
+    entries_of,
+    is_optional,
+    is_within,
+    keys_in,
+    map_entries,
+)
 from gradrail._core.metrics import fields_by_leaf, owner_of
 from gradrail._core.torchopt_quirks import forgets, holds_momentum
 from gradrail._tensors import shards
@@ -36,7 +44,7 @@ def state_dict(state: State) -> dict[str, Any]:
 
 
 def snapshot(state: State, records: Mapping[str, str]) -> dict[str, Any]:
-    entries = entries_of(state)
+    entries = {path: x for path, x in entries_of(state).items() if not is_unused(path, x)}
     for path, entry in entries.items():
         if isinstance(entry, Tensor):
             entries[path] = entry.detach().clone()
@@ -47,6 +55,14 @@ def snapshot(state: State, records: Mapping[str, str]) -> dict[str, Any]:
             )
     keys = {f"/{path}": record for path, record in records.items()}
     return {"version": VERSION, "state": entries, **({"keys": keys} if keys else {})}
+
+
+def is_unused(path: str, entry: Any) -> bool:
+    """Whether a checkpoint leaves an entry out, because it is optional and still 0.
+
+    `torch.distributed.checkpoint` fills that of a fresh state, and needs each of its keys.
+    """
+    return is_optional(path) and (entry.is_meta or not entry.any())
 
 
 def load_state_dict(fresh_state: State, saved: Mapping[str, Any], *, strict: bool = True) -> State:
@@ -96,8 +112,10 @@ def restore(
         stored, lost = salvage.matched(stored, wanted, partial(_fits, casts=casts))
         warn_of_losses(faults + lost)
     elif not faults:
-        faults += [f"{path!r} is missing" for path in wanted if path not in stored]
-        faults += [f"{path!r} is extra" for path in stored if path not in wanted]
+        missing = [path for path in wanted if path not in stored and not is_optional(path)]
+        faults += [f"{path!r} is missing" for path in missing]
+        extra = [path for path in stored if path not in wanted and not is_optional(path)]
+        faults += [f"{path!r} is extra" for path in extra]
         for path in wanted.keys() & stored.keys():
             if not _fits(path, stored[path], wanted[path], casts):
                 faults.append(f"{path!r} is {describe(stored[path])}, not {describe(wanted[path])}")

@@ -16,6 +16,8 @@ from gradrail._core.metrics import owner_of
 Entries: TypeAlias = Mapping[str, Any]
 
 EMPTY = "<empty>"
+# The metrics that some checkpoints of format 1 have, and others do not.
+_OPTIONAL = ("scale_by_learning_rate/lr",)
 
 
 def map_entries(
@@ -61,6 +63,11 @@ def below(path: str, name: str) -> str:
 
 def is_within(path: str, outer: str) -> bool:
     return not outer or path == outer or path.startswith(outer + "/")
+
+
+def is_optional(path: Any) -> bool:
+    """Whether a checkpoint may lack an entry, or have one too many, since no step reads it."""
+    return str(path).endswith(_OPTIONAL)
 
 
 def entries_of(state: State) -> dict[str, Any]:

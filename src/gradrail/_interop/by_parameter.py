@@ -13,7 +13,7 @@ from torch import Tensor
 from gradrail._base.torch_internals import is_immutable
 from gradrail._base.trees import State
 from gradrail._core import checkpoint, salvage
-from gradrail._core.entries import EMPTY, by_leaf, entries_of, map_entries
+from gradrail._core.entries import EMPTY, by_leaf, entries_of, is_optional, map_entries
 from gradrail._core.metrics import fields_by_leaf
 from gradrail._core.torchopt_quirks import forgets
 from gradrail._interop.layout import (
@@ -161,7 +161,8 @@ def _gaps(stored: Collection[Place], wanted: Collection[Place], layout: Layout) 
     missing = [
         (i, key) for i, key in absent if (i, layout.family(key)) in known and not forgets(key)
     ]
-    return dict.fromkeys(extra, "is extra") | dict.fromkeys(missing, "is missing")
+    faults = dict.fromkeys(extra, "is extra") | dict.fromkeys(missing, "is missing")
+    return {place: fault for place, fault in faults.items() if not is_optional(place[1])}
 
 
 def _salvaged(

@@ -14,6 +14,7 @@ from torch import Tensor
 
 from gradrail._base.trees import State
 from gradrail._core import checkpoint
+from gradrail._core.entries import is_optional
 from gradrail._core.kinds import OPTIMIZERS_VERSION
 
 ByParameter: TypeAlias = Mapping[Any, dict[str, Any]]
@@ -87,7 +88,9 @@ class Layout:
         """
         own = {param: entries for param, entries in found.items() if param is not None}
         for host in [param for param in params if param.requires_grad][:1] or params[:1]:
-            own[host] = found[None] | own.get(host, {})
+            # A flattened distributed checkpoint must have every key that is shown.
+            shared = {key: x for key, x in found[None].items() if not is_optional(key)}
+            own[host] = shared | own.get(host, {})
         return own
 
 
@@ -120,7 +123,7 @@ class GroupsLayout(Layout):
         self._group_of = {index: group for group, own in enumerate(members) for index in own}
 
     def places(self, index: int | None, path: str) -> list[Place]:
-        if not path.startswith(self._parts):
+        if is_optional(path) or not path.startswith(self._parts):
             return super().places(index, path.removeprefix(self._head))
         label, _, rest = path.removeprefix(self._parts).partition("/")
         if index is None:

@@ -9,13 +9,15 @@ from gradrail._base.checks import known_now
 from gradrail._core import checkpoint, kinds
 from gradrail._interop import by_parameter, meanings
 from gradrail._interop.groups import Groups, listed
-from gradrail._interop.layout import GROUP_VERSION, ByParameter
+from gradrail._interop.layout import GROUP_VERSION, SHARED, ByParameter
 from gradrail._interop.lineup import Lineup
 from gradrail._interop.names import comparable
 from gradrail._interop.unheeded import TORCHS_OPTIONS
 
 # torch would cast each moment to its parameter's dtype, unless it is under another key.
 LOADED = "loaded"
+# The key of a checkpoint for what stands with no parameter. torch's classes ignore it.
+APART = "gradrail"
 
 _NAMES = "param_names"
 
@@ -46,6 +48,12 @@ def by_position(saved: dict[str, Any], olds: Groups, groups: Groups) -> dict[Any
     return {param: saved["state"][key] for key, param in pairs if key in saved["state"]}
 
 
+def apart(saved: dict[str, Any]) -> dict[Any, dict[str, Any]]:
+    """The saved entries that stand with no parameter, under None."""
+    paths = checkpoint.stored_entries(saved[APART]) if APART in saved else {}
+    return {None: {SHARED + path: entry for path, entry in paths.items()}} if paths else {}
+
+
 def prepared(lineup: Lineup, groups: Groups, saved: dict[str, Any], strict: bool) -> dict[str, Any]:
     """A checkpoint as torch's `load_state_dict` is to see it, which pairs all by position."""
     if not kinds.is_of_an_optimizer(saved):
@@ -55,7 +63,7 @@ def prepared(lineup: Lineup, groups: Groups, saved: dict[str, Any], strict: bool
     if len(saved["param_groups"]) != len(groups):
         return saved  # which torch refuses
     olds = _by_parameter_names(_by_group_names(saved["param_groups"], groups), groups)
-    entries = by_position(saved, olds, groups)
+    entries = by_position(saved, olds, groups) | apart(saved)
     # Without names of its own, a group keeps those of the one that it replaces.
     olds = [{key: x for key, x in own.items() if key != _NAMES} for own in olds]
     olds = _reconciled(lineup, olds, groups, entries, strict)

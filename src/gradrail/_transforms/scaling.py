@@ -2,11 +2,13 @@
 
 from __future__ import annotations
 
+from torch import Tensor
+
 from gradrail._base.checks import LARGEST
 from gradrail._base.numbers import Number, is_zero
 from gradrail._base.torch_internals import is_computed
 from gradrail._base.trees import State, Tree
-from gradrail._core.hyperparameters import Schedulable
+from gradrail._core.hyperparameters import Schedulable, is_tree
 from gradrail._core.labels import Mask
 from gradrail._core.moments import check_alike
 from gradrail._core.rule import Rule, Values, argument_for, treats_as_constants
@@ -52,6 +54,9 @@ def negate(*, backend: str = "auto") -> Rule:
 def scale_by_learning_rate(lr: Schedulable | Tree, *, backend: str = "auto") -> Rule:
     """Multiplies by `-lr`, so that adding the updates descends.
 
+    Its metric is `lr`, the rate of the last step. A tree of rates has none, and it is 0 where a
+    schedule returns a tree.
+
     Args:
         lr: A number, a 0-d tensor, a schedule, or a prefix tree of those, which a schedule may
             also return. For one leaf it may be a tensor of that leaf's shape. It may be negative
@@ -63,9 +68,16 @@ def scale_by_learning_rate(lr: Schedulable | Tree, *, backend: str = "auto") -> 
         >>> tx.update(grads, tx.init(grads))[0]
         {'body': [tensor(-0.1000)], 'head': tensor(-1.)}
     """
+    fields = {} if is_tree(lr) else {"lr": 0.0}
+
+    def apply(grads: Leaves, state: Values, lr: Number) -> tuple[Leaves, Values]:
+        single = lr if isinstance(lr, (float, Tensor)) else 0.0
+        # A state that was pickled by an earlier release has no place for it either.
+        return grads * -lr, {"lr": single} if "lr" in state else {}
+
     return Rule(
-        lambda params: {},
-        lambda grads, state, lr: (grads * -lr, {}),
+        lambda params: fields,
+        apply,
         hyperparameters={"lr": lr},
         ranges={"lr": (0, LARGEST)},
         per_leaf={"lr": None},
