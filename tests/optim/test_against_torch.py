@@ -9,6 +9,7 @@ from torch.optim import lr_scheduler as schedulers
 import gradrail
 from tests.accelerator import NoWaiting
 from tests.optim.twins import (
+    TORCHS,
     advance,
     assert_twins,
     every_class,
@@ -27,7 +28,7 @@ def wide(value):
     return torch.tensor(value, dtype=torch.float64)
 
 
-@pytest.mark.parametrize("name", gradrail.optim.__all__)
+@pytest.mark.parametrize("name", TORCHS)
 def test_the_arguments_are_torchs_and_each_is_typed_and_documented(name):
     kinds = [getattr(module, name) for module in (gradrail.optim, torch.optim)]
     ours, theirs = (inspect.signature(kind).parameters.values() for kind in kinds)
@@ -80,6 +81,8 @@ GROUPS = {
         {"momentum": 0},
     ],
     "Muon": [{"momentum": 0.5}, {"lr": 0.3}, {"ns_steps": 1, "nesterov": False}, {"eps": 9.0}],
+    "Adafactor": [{"lr": 0.1, "d": 1.5}, {"beta2_decay": -0.1}, {"eps": (0.9, 2.0)}, {}],
+    "NAdam": [{"momentum_decay": 0.5}, {"betas": (0.5, 0.6)}, {"maximize": True}, {"lr": 0.3}],
 }
 
 
@@ -190,7 +193,9 @@ def test_every_scheduler_drives_it(name, options, scheduler):
         params = parameters()
         rate = wide(0.05)
         optimizer = kind([{"params": params[:2]}, {"params": params[2:], "lr": rate}], **options)
-        driver = getattr(schedulers, scheduler)(*SCHEDULERS[scheduler](optimizer))
+        is_plain = name == "Adafactor" and "Cycl" in scheduler
+        more = {"cycle_momentum": False} if is_plain else {}
+        driver = getattr(schedulers, scheduler)(*SCHEDULERS[scheduler](optimizer), **more)
         for step in range(8):
             advance(optimizer, [step])
             driver.step(*[1.0] * (scheduler == "ReduceLROnPlateau"))
@@ -277,6 +282,8 @@ BAD = [
     ("AdamW", {"params": [torch.ones(2, requires_grad=True) * 2]}),
     ("RMSprop", {"alpha": -0.1}),
     ("Muon", {"adjust_lr_fn": "other"}),
+    ("Adafactor", {"d": 0.5}),
+    ("Adadelta", {"rho": 2.0}),
 ]
 
 

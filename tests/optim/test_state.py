@@ -11,7 +11,8 @@ from tests.support import assert_same, copy
 
 
 def moments(entries):
-    return [key for key, entry in entries.items() if key != "step"]
+    """The keys of the entries with a row for each of the first parameter's."""
+    return [key for key, entry in entries.items() if entry.shape[:1] == (5,)]
 
 
 def zeroed(optimizer, param, kept):
@@ -71,7 +72,7 @@ def grown_as_a_new_parameter(optimizer, param, kept):
     """As Gaussian splatting does."""
     entries = optimizer.state.get(param)
     for key in moments(entries):
-        entries[key] = torch.cat([entries[key], torch.zeros_like(param[:2])])
+        entries[key] = torch.cat([entries[key], torch.zeros_like(entries[key][:2])])
     del optimizer.state[param]
     new = torch.nn.Parameter(torch.cat([param, param[:2]]))
     optimizer.param_groups[0]["params"][0] = new

@@ -25,6 +25,13 @@ CONFIGURATIONS = [
     ("Muon", {}),
     ("Muon", {"lr": 0.1, "nesterov": False, "ns_steps": 2, "adjust_lr_fn": "match_rms_adamw"}),
     ("Muon", {"lr": 0.1, "momentum": 0.5, "ns_coefficients": (1.5, -0.5, 0.0), "eps": 9.0}),
+    ("Adafactor", {}),
+    ("Adafactor", {"lr": 0.5, "beta2_decay": -1.0, "eps": (0.9, 2.0), "d": 1.1, "maximize": True}),
+    ("Adagrad", {"lr_decay": 0.5, "initial_accumulator_value": 0.5, "weight_decay": 0.1}),
+    ("Adadelta", {"rho": 0.5, "eps": 0.1, "weight_decay": 0.1, "maximize": True}),
+    ("Adamax", {"betas": (0.5, 0.6), "eps": 0.1, "weight_decay": 0.1, "foreach": True}),
+    ("NAdam", {"momentum_decay": 0.5, "weight_decay": 0.1, "maximize": True}),
+    ("RAdam", {"lr": 0.1, "weight_decay": 0.1, "decoupled_weight_decay": True}),
 ]
 WITH_STATE = [
     ("SGD", {"lr": 0.1, "momentum": 0.9, "dampening": 0.5}),
@@ -32,7 +39,10 @@ WITH_STATE = [
     ("AdamW", {"lr": 0.1}),
     ("RMSprop", {"momentum": 0.5, "centered": True}),
     ("Muon", {"lr": 0.1}),
+    ("Adafactor", {"lr": 0.5, "weight_decay": 0.1}),
+    ("NAdam", {"lr": 0.1}),
 ]
+TORCHS = [name for name in gradrail.optim.__all__ if hasattr(torch.optim, name)]
 
 every_configuration = pytest.mark.parametrize(("name", "options"), CONFIGURATIONS)
 every_class = pytest.mark.parametrize(("name", "options"), WITH_STATE)
@@ -72,4 +82,6 @@ def assert_twins(program, name, tolerance=1e-9):
         # torch's Muon would iterate in bf16.
         patch.setattr(torch.Tensor, "bfloat16", torch.Tensor.clone)
         ours, theirs = (program(getattr(module, name)) for module in (gradrail.optim, torch.optim))
-    assert_close(ours, theirs, rtol=tolerance, atol=tolerance)
+    # NAdam keeps a product in float32, which torch's loading casts to the parameter's dtype.
+    tolerance = max(tolerance, 1e-6 * (name == "NAdam"))
+    assert_close(ours, theirs, rtol=tolerance, atol=tolerance, check_dtype=name != "NAdam")

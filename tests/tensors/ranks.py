@@ -501,6 +501,56 @@ def each_rank_orthogonalizes_its_share_of_the_matrices_in_two_collectives():
 
 
 @check
+def sharded_adafactor_has_the_whole_leaves_rows_and_columns_in_two_exchanges():
+    # Fewer leaves than ranks, so that one is dealt none.
+    wholes = [torch.randn(shape).double() for shape in [(7, 9), (9, 6), (2, 5, 3)]]
+    sharded = [distribute_tensor(x, MESHES["line"], [Shard(i)]) for i, x in enumerate(wholes)]
+    ours = gradrail.optim.Adafactor(sharded, 0.1)
+    theirs = torch.optim.Adafactor([x.clone() for x in wholes], 0.1)
+    for optimizer in (theirs, ours):
+        for step in range(3):
+            for param in optimizer.param_groups[0]["params"]:
+                param.grad = (param * 3 + step).sin()
+            with Operations() as seen:
+                optimizer.step()
+    assert seen.names.count("alltoall_base_") == 2, seen.names
+    found, expected = ([x.param_groups[0]["params"], [*x.state.values()]] for x in (ours, theirs))
+    assert_close(whole(found), expected)
+
+
+@check
+def sharded_weights_to_evaluate_are_the_whole_ones():
+    def evaluated(params, tx):
+        optimizer = gradrail.Optimizer(params, tx)
+        for step in range(3):
+            for param in params:
+                param.grad = (param * 3 + step).sin()
+            optimizer.step()
+        with optimizer.evaluating():
+            return copy(whole(params))
+
+    for tx in (gradrail.schedule_free_adamw(0.1), gradrail.lamb().chain(gradrail.average_params())):
+        wholes = gradients()
+        assert_close(evaluated(spread(copy(wholes), layouts()["grid"]), tx), evaluated(wholes, tx))
+
+
+@check
+def prodigy_finds_one_rate_for_all_stages():
+    wholes = list(torch.randn(WORLD, 5).double().unbind())
+    own = [wholes[dist.get_rank()].clone()]
+    found = []
+    for params, group in [(wholes, None), (own, dist.group.WORLD)]:
+        optimizer = gradrail.optim.Prodigy(params, estim_lr0=0.01, process_group=group)
+        for _ in range(6):
+            for param in params:
+                param.grad = param.clone()
+            optimizer.step()
+        found.append(optimizer.metrics()["prodigy/estim_lr"])
+    assert_close([own[0], found[1]], [wholes[dist.get_rank()], found[0]])
+    assert found[0] > 0.02
+
+
+@check
 def our_optimizer_resumes_through_distributed_checkpoint():
     for number, options in enumerate([{}, {"flatten_optimizer_state_dict": True}]):
         options, folder = StateDictOptions(**options), f"{sys.argv[1]}/checkpoint-{number}"

@@ -91,9 +91,9 @@ class Lineup:
         unheeded.require_obeyed(self.own(group) or self.options, group)
 
     def staged(
-        self, owns: list[Any], members: list[list[int]], names: list[str] | None
+        self, owns: list[Any], members: list[list[int]], names: list[str] | None, axes: list[int]
     ) -> tuple[Stage, Layout]:
-        """The stage for groups with these optimizers and these leaves."""
+        """The stage for groups with these optimizers and these leaves, which have so many axes."""
         version = meanings.record_of(self.options.meanings)
         if not any(owns):
             return self.options.stage, Layout(version)
@@ -125,6 +125,7 @@ class Arrangement:
         owns: What each group sets in its own optimizer.
         members: The indices of each group's parameters.
         staged: The stage and its layout.
+        last_read: What `overrides` last returned.
     """
 
     def __init__(
@@ -138,7 +139,7 @@ class Arrangement:
         self.lineup = lineup
         self.owns = list(map(lineup.own, groups))
         self.members = members_of(groups, params)
-        self._form = lineup, self.owns, self.members, names
+        self._form = lineup, self.owns, self.members, names, [param.ndim for param in params]
         is_known = previous is not None and previous._form == self._form
         self.staged: tuple[Stage, Layout] = (
             previous.staged if previous and is_known else lineup.staged(*self._form[1:])
@@ -156,7 +157,7 @@ class Arrangement:
         self._repeated = {stage for stage, count in uses.items() if count > 1}
         self._rates: list[Any] | None = None
         self._rest: list[list[Any]] | None = None
-        self._overrides: Overrides = {}
+        self.last_read: Overrides = {}
 
     def fits(self, groups: Groups) -> bool:
         """Whether the groups still have the same optimizers, given the same list of parameters."""
@@ -174,17 +175,17 @@ class Arrangement:
                 return None
             for group in groups:
                 self.lineup.check(group)
-            self._overrides = self._read(groups)
+            self.last_read = self._read(groups)
             # A tensor can change in place and would still seem the same, and so could a list.
             has_tensors = any(isinstance(x, Tensor) for x in trees.flatten(rest))
             copies = [[list(x) if type(x) is list else x for x in own] for own in rest]
             self._rest = None if has_tensors else copies
         elif self._rates is None or rates != self._rates:
-            self._overrides = self._read(groups)
+            self.last_read = self._read(groups)
         else:
-            return self._overrides
+            return self.last_read
         self._rates = None if any(isinstance(x, Tensor) for x in rates) else rates
-        return self._overrides
+        return self.last_read
 
     def accept(self, groups: Groups) -> None:
         """As in `Options`."""

@@ -2,7 +2,9 @@
 
 from __future__ import annotations
 
+import contextlib
 import functools
+import re
 from collections.abc import Callable, Iterable, Mapping
 from typing import Any, TypeVar, cast
 
@@ -17,17 +19,21 @@ from gradrail._base.torch_internals import (
     is_for_distributed_checkpoint,
     is_step_watched,
 )
+from gradrail._core import checkpoint
+from gradrail._core.entries import is_optional
 from gradrail._core.metrics import metrics
 from gradrail._core.transformation import Pair
 from gradrail._interop import amp, loading, saving
 from gradrail._interop.by_parameter import Filling
 from gradrail._interop.groups import Groups
+from gradrail._interop.layout import SHARED
 from gradrail._interop.lineup import Lineup
 from gradrail._interop.loading import Loaded
 from gradrail._interop.stepper import Stepper
 from gradrail._tensors.flat_shards import FlatShards
 
 _Step = TypeVar("_Step", bound=Callable[..., Any])
+_RATE = re.compile(r"scale_by_learning_rate(_\d+)?/lr$")
 
 
 def _with_hooks(step: _Step) -> _Step:
@@ -88,6 +94,10 @@ class Optimizer(torch.optim.Optimizer):
             closure: Computes the gradients.
             extras: The further arguments that `tx` takes, such as the `weight=` of `accumulate`.
         """
+        if self._stepper.is_evaluating:
+            raise RuntimeError(
+                "a step within optimizer.evaluating() would be undone; leave it first."
+            )
         loss = None
         if closure is not None:
             with torch.enable_grad():
@@ -110,12 +120,36 @@ class Optimizer(torch.optim.Optimizer):
         return self._stepper.stepped()
 
     def metrics(self, *, labels: bool = False) -> dict[str, Tensor]:
-        """The metrics of the last step, as `gradrail.metrics` gives them."""
-        return metrics(self._stepper.state, labels=labels)
+        """The metrics of the last step, as `gradrail.metrics` gives them.
+
+        There is no rate among them while groups that share one rule differ in theirs.
+        """
+        found = metrics(self._stepper.state, labels=labels)
+        if self._stepper.rates_differ():
+            return {key: x for key, x in found.items() if not _RATE.search(key)}
+        return found
 
     def culprits(self) -> list[tuple[str, float]]:
         """The parameters behind `monitor`'s peak, as `gradrail.culprits` gives them."""
         return self._stepper.culprits()
+
+    def evaluating(self) -> contextlib.AbstractContextManager[None]:
+        """Within this context the parameters hold the weights that `gradrail.eval_params` gives.
+
+        Afterwards they have their own bits again, of which it keeps a copy. A step within it is an
+        error.
+
+        Examples:
+            >>> weight = torch.zeros(1, requires_grad=True)
+            >>> tx = gradrail.chain(gradrail.sgd(1.0), gradrail.average_params(0.75))
+            >>> optimizer = gradrail.Optimizer([weight], tx)
+            >>> weight.grad = torch.tensor([4.0])
+            >>> optimizer.step()
+            >>> with optimizer.evaluating():
+            ...     weight.item()
+            -1.0
+        """
+        return self._stepper.evaluating(self.param_groups)
 
     def add_param_group(self, param_group: dict[str, Any]) -> None:
         """Adds parameters, whose moments start at zero. The others keep theirs."""
@@ -154,6 +188,10 @@ class Optimizer(torch.optim.Optimizer):
     def _packed(self, saved: dict[str, Any]) -> dict[str, Any]:
         stepper = self._stepper
         saved = saving.packed(saved)
+        shared = self._apart(stepper.split()[None])
+        if shared:
+            paths = {key.removeprefix(SHARED): entry for key, entry in shared.items()}
+            saved[loading.APART] = {"version": checkpoint.VERSION, "state": paths}
         if is_for_distributed_checkpoint():
             # The same dict may be what a load fills, and must then ask for no key that was not
             # saved. So it has no copies before a step, nor after it was once given out without.
@@ -161,6 +199,11 @@ class Optimizer(torch.optim.Optimizer):
             if not stepper.has_one_host:
                 saving.copy_shared_entries(saved)
         return saved
+
+    def _apart(self, shared: dict[str, Any]) -> dict[str, Any]:
+        """Those of the shared entries that a checkpoint holds beside the parameters' states."""
+        optional = {key: entry for key, entry in shared.items() if is_optional(key)}
+        return {key: x for key, x in optional.items() if not checkpoint.is_unused(key, x)}
 
     def load_state_dict(self, state_dict: dict[str, Any], strict: bool = True) -> None:
         """Restores what `state_dict` returned, by name if the parameters had and have names.

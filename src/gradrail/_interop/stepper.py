@@ -4,9 +4,11 @@ from __future__ import annotations
 
 import contextlib
 import operator
+from collections.abc import Iterator
 from typing import Any
 
 import torch
+from torch import Tensor
 
 from gradrail._base import trees
 from gradrail._base.interrupts import uninterrupted
@@ -17,6 +19,8 @@ from gradrail._interop.dropins import gradients_of
 from gradrail._interop.follower import Follower
 from gradrail._interop.groups import Groups, as_tree
 from gradrail._interop.holder import has_no_rate
+from gradrail._optimizers.averaging import eval_params
+from gradrail._tensors.arithmetic import ByLeaf
 from gradrail._tensors.call import Overrides
 from gradrail._tensors.leaves import Leaves
 from gradrail._tracing.inputs import Given
@@ -26,6 +30,27 @@ _GRAD = operator.attrgetter("grad")
 
 class Stepper(Follower):
     """Takes the steps."""
+
+    is_evaluating = False
+
+    @contextlib.contextmanager
+    def evaluating(self, groups: Groups) -> Iterator[None]:
+        if self.is_evaluating:
+            yield
+            return
+        self.refresh(groups)
+        with torch.no_grad():
+            averages = trees.flatten(eval_params(self.state, self.tree))
+            pairs = zip(self.active, averages, strict=True)
+            # Parameters that share memory get one average, which must be swapped in only once.
+            others = {other: param for param, other in pairs if other is not param}
+        try:
+            self.is_evaluating = True
+            _swap(list(others.items()))
+            yield
+        finally:
+            _swap(list(reversed(others.items())))
+            self.is_evaluating = False
 
     def step(self, groups: Groups, extras: dict[str, Any]) -> None:
         if self._has_changed_unseen(groups):
@@ -50,6 +75,11 @@ class Stepper(Follower):
             self._step_by_rules(extras, overrides, given.known)
         if self.live.is_out or self.state is not self._shown_state:
             self._after_a_step()
+
+    def rates_differ(self) -> bool:
+        """Whether the groups have given some rule a rate for each leaf."""
+        rates = [own["lr"][0] for own in self._arrangement.last_read.values() if "lr" in own]
+        return any(isinstance(rate, ByLeaf) for rate in rates)
 
     def _is_primed(self, groups: Groups) -> bool:
         """Whether this step is only meant to make the first state, which needs none."""
@@ -108,3 +138,12 @@ class Stepper(Follower):
         meanings.require_same(own, self._foreign_version, defaults, options.meanings)
         self._arrangement.accept(groups)
         self._foreign_version = None
+
+
+def _swap(pairs: list[tuple[Tensor, Tensor]]) -> None:
+    """Exchanges the entries of each pair."""
+    with torch.no_grad(), uninterrupted():
+        for other, param in pairs:
+            own = param.clone()
+            param.copy_(other)
+            other.copy_(own)

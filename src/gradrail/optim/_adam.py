@@ -70,20 +70,7 @@ class Adam(TorchClass):
         before: GradientTransformation | None = None,
         process_group: Any = None,
     ) -> None:
-        options = {
-            "lr": lr,
-            "betas": betas,
-            "eps": eps,
-            "weight_decay": weight_decay,
-            "amsgrad": amsgrad,
-            "foreach": foreach,
-            "maximize": maximize,
-            "capturable": capturable,
-            "differentiable": differentiable,
-            "fused": fused,
-            "decoupled_weight_decay": decoupled_weight_decay,
-        }
-        super().__init__(params, options, max_grad_norm, skip_nonfinite, before, process_group)
+        super().__init__(locals())
 
 
 class AdamW(Adam):

@@ -2,54 +2,46 @@
 
 from __future__ import annotations
 
-from collections.abc import Iterable
 from typing import Any, ClassVar
 
 import torch
 from torch import Tensor
 
 from gradrail._base.devices import CPU
-from gradrail._core import checkpoint, kinds
-from gradrail._core.transformation import Pair
+from gradrail._core import kinds
 from gradrail._interop import loading
 from gradrail._interop.groups import listed
-from gradrail._interop.layout import SHARED
 from gradrail._interop.lineup import Lineup
 from gradrail._interop.optimizer import Optimizer
 from gradrail.optim._lineup import Form, Group, TorchLineup
 
 _KEYWORDS = "max_grad_norm", "skip_nonfinite", "before", "process_group"
-# The key of a checkpoint for what torch's have no place for. torch's classes ignore it.
-_OURS = "gradrail"
 
 
 class TorchClass(Optimizer):
     """An `Optimizer` with the options, the state and the checkpoints of one of torch's classes.
 
     Attributes:
-        _peer: That class.
+        _peer: That class, or None for an optimizer that torch lacks.
         _options: The keys of a group that `_form` reads, beside `lr`.
         _marks: The keys that its groups have had in every version of torch.
+        _aliens: The keys by which the groups of a class that has those too are told from its own.
     """
 
-    _peer: ClassVar[type[torch.optim.Optimizer]]
+    _peer: ClassVar[type[torch.optim.Optimizer] | None] = None
     _options: ClassVar[tuple[str, ...]]
     _marks: ClassVar[tuple[str, ...]]
+    _aliens: ClassVar[tuple[str, ...]] = ()
 
-    def __init__(
-        self,
-        params: Iterable[Any],
-        options: dict[str, Any],
-        max_grad_norm: float | None,
-        skip_nonfinite: bool,
-        before: Pair | None,
-        process_group: Any,
-    ) -> None:
+    def __init__(self, arguments: dict[str, Any]) -> None:
+        """Takes the `locals()` of a subclass's constructor."""
+        options = {key: x for key, x in arguments.items() if key not in ("self", "__class__")}
+        params = options.pop("params")
+        lineup = self._lineup_from(options)
         # torch's own constructor knows what it refuses, and the keys that its checkpoints have.
         peer: Any = self._peer
-        defaults = peer([torch.zeros(1, 1, device=CPU)], **options).defaults
-        values = max_grad_norm, skip_nonfinite, before, process_group
-        self._begin(params, self._lineup_from(dict(zip(_KEYWORDS, values, strict=True))), defaults)
+        defaults = peer([torch.zeros(1, 1, device=CPU)], **options).defaults if peer else options
+        self._begin(params, lineup, defaults)
 
     @staticmethod
     def _form(group: Group) -> Form:
@@ -68,8 +60,10 @@ class TorchClass(Optimizer):
                 step = saved["state"].get(key, {}).get("step")
                 if isinstance(step, Tensor) and not step.is_meta:
                     saved["state"][key]["step"] = step.to(CPU)
-        shared = {key.removeprefix(SHARED): x for key, x in self._stepper.split()[None].items()}
-        return saved | ({_OURS: {"version": checkpoint.VERSION, "state": shared}} if shared else {})
+        return saved
+
+    def _apart(self, shared: dict[str, Any]) -> dict[str, Any]:
+        return shared
 
     def _prepared(self, saved: dict[str, Any], strict: bool) -> dict[str, Any]:
         """As in torch, the parameters go by position, and the options are the checkpoint's."""
@@ -82,10 +76,7 @@ class TorchClass(Optimizer):
         entries = loading.by_position(saved, olds, groups)
         keys = set(listed(olds))
         entries |= {key: x for key, x in saved["state"].items() if key not in keys}
-        if _OURS in saved:
-            entries[None] = {
-                SHARED + k: x for k, x in checkpoint.stored_entries(saved[_OURS]).items()
-            }
+        entries |= loading.apart(saved)
         state = {loading.LOADED: loading.Loaded(entries, strict)}
         return {**saved, "param_groups": olds, "state": state}
 
@@ -104,3 +95,5 @@ class TorchClass(Optimizer):
             lacking = [key for key in self._marks if key not in group]
             if lacking:
                 loading.refuse_kind(saved, name, f"its groups have no {lacking[0]!r}")
+            for key in [key for key in self._aliens if key in group]:
+                loading.refuse_kind(saved, name, f"its groups have {key!r}")

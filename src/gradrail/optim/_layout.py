@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 from collections.abc import Hashable, Mapping
-from typing import Any
+from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor
@@ -18,6 +18,25 @@ BEFORE = "before/"
 COUNTS = "_counts"
 # The key of a parameter's number of steps, where torch keeps none. It is seldom shown.
 _HIDDEN_COUNT = "gradrail/step"
+# torch keeps these in its default dtype.
+_SCALARS = COUNTS, "_products"
+
+
+class Lodging(NamedTuple):
+    """Where one parameter's entries are in the state, and what torch calls them.
+
+    Attributes:
+        home: What the paths of its optimizer's state start with.
+        label: That of its part, if the optimizer is itself a partition.
+        keys: torch's keys by the names of the rules' fields.
+    """
+
+    home: str
+    label: str
+    keys: Mapping[str, str]
+
+    def has(self, path: str) -> bool:
+        return path.startswith(self.home) and self.label in ("", *path.split("/"))
 
 
 class TorchLayout(Layout):
@@ -26,21 +45,18 @@ class TorchLayout(Layout):
     Args:
         prefixes: For each stage, what its paths start with, and what its keys do. That is None for
             the stages of the optimizer.
-        homes: For each parameter, what the paths of its optimizer's state start with.
-        keys: For each parameter, torch's keys by the names of the rules' fields.
+        lodgings: One for each parameter.
     """
 
     is_torchs = True
 
-    def __init__(
-        self, prefixes: dict[str, str | None], homes: list[str], keys: list[Mapping[str, str]]
-    ) -> None:
+    def __init__(self, prefixes: dict[str, str | None], lodgings: list[Lodging]) -> None:
         super().__init__()
         # A guard's path is also the start of those of the stages after it.
         self._prefixes = sorted(prefixes.items(), key=lambda pair: -len(pair[0]))
-        self._homes = homes
-        self._keys = keys
-        self._all_keys = {key for own in keys for key in own.values()}
+        self._lodgings = lodgings
+        self._keys = [lodging.keys for lodging in lodgings]
+        self._all_keys = {key for own in self._keys for key in own.values()}
 
     def _renamed(self, path: str) -> str | None:
         old, new = next(pair for pair in self._prefixes if f"{path}/".startswith(pair[0]))
@@ -51,8 +67,13 @@ class TorchLayout(Layout):
         if renamed is not None:
             return super().places(index, renamed)
         name = path.rpartition("/")[2]
+        if index is None:
+            sharing = [
+                i for i, own in enumerate(self._lodgings) if name in own.keys and own.has(path)
+            ]
+            return [(member, self._keys[member][name]) for member in sharing]
         # Each part of a partition has a vector of counts with a place for every leaf.
-        if index is None or not path.startswith(self._homes[index]):
+        if not self._lodgings[index].has(path):
             return []
         return [(index, self._keys[index].get(name, _HIDDEN_COUNT))]
 
@@ -76,8 +97,8 @@ class TorchLayout(Layout):
         dtype = torch.promote_types(torch.get_default_dtype(), torch.float32)
 
         def cast(path: str, entry: Any) -> Any:
-            is_a_count = path.endswith("/" + COUNTS) and self._renamed(path) is None
-            return entry.to(dtype) if is_a_count else entry
+            is_torchs = path.rpartition("/")[2] in _SCALARS and self._renamed(path) is None
+            return entry.to(dtype) if is_torchs else entry
 
         return map_entries(cast, fresh)
 

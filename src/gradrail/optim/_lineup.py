@@ -26,7 +26,7 @@ from gradrail._interop.options import Options
 from gradrail._transforms.global_norm import clip_by_global_norm
 from gradrail._transforms.guards import skip_nonfinite
 from gradrail._transforms.moments import count_steps
-from gradrail.optim._layout import BEFORE, COUNTS, TorchLayout
+from gradrail.optim._layout import BEFORE, COUNTS, Lodging, TorchLayout
 
 Group: TypeAlias = dict[str, Any]
 
@@ -42,12 +42,16 @@ class Form(NamedTuple):
         numbers: The options that it takes as hyperparameters, whose values may change.
         switches: Its other arguments, which decide what the rules are.
         keys: By the name of each field that the rules keep for a parameter, torch's key for it.
+            One that the leaves share stands with each of them.
+        part_for: If the optimizer is a partition by the leaves' number of axes, it gives the label
+            and the `keys` for such a number.
     """
 
     factory: Callable[..., GradientTransformation]
     numbers: tuple[str, ...]
     switches: Mapping[str, Any]
     keys: Mapping[str, str]
+    part_for: Callable[[int], tuple[str, Mapping[str, str]]] | None = None
 
 
 def is_on(amount: Any) -> bool:
@@ -59,7 +63,8 @@ class TorchLineup(Lineup):
     """The guard, the clip, `before`, and then each group's optimizer.
 
     Args:
-        form_of: Says what a group's options come to, and raises if it cannot be served.
+        form_of: Says what a group's options come to, and raises if it cannot be served. It finds
+            the constructor's `process_group` among them.
         options: The keys of the groups that `form_of` reads.
     """
 
@@ -89,7 +94,7 @@ class TorchLineup(Lineup):
         return self
 
     def own(self, group: Group) -> Options:
-        form = self._form_of(group)
+        form = self._form_of({**group, "process_group": self.keywords["process_group"]})
         for options, known in self._forms.items():
             if known == form:
                 return options
@@ -120,7 +125,7 @@ class TorchLineup(Lineup):
                 raise _not_shared(key)
 
     def staged(
-        self, owns: list[Any], members: list[list[int]], names: list[str] | None
+        self, owns: list[Any], members: list[list[int]], names: list[str] | None, axes: list[int]
     ) -> tuple[Stage, Layout]:
         parts: dict[Options, list[int]] = {own: [] for own in owns}
         for own, indices in zip(owns, members, strict=True):
@@ -134,9 +139,14 @@ class TorchLineup(Lineup):
             stage = Followed(self.head, routed(optimizers, list(parts.values()), names))
             homes = {own: f"{prefixes(stage)[-1]}inner/{i}/" for i, own in enumerate(parts)}
         part_of = {index: own for own, indices in parts.items() for index in indices}
-        by_leaf = [part_of[index] for index in range(len(part_of))]
-        keys = [self._forms[own].keys for own in by_leaf]
-        return stage, TorchLayout(self._prefixes(stage), [homes[own] for own in by_leaf], keys)
+        forms = [self._forms[part_of[index]] for index in range(len(part_of))]
+        lodgings = [
+            Lodging(homes[part_of[index]], *form.part_for(axes[index]))
+            if form.part_for
+            else Lodging(homes[part_of[index]], "", form.keys)
+            for index, form in enumerate(forms)
+        ]
+        return stage, TorchLayout(self._prefixes(stage), lodgings)
 
     def _prefixes(self, stage: Stage) -> dict[str, str | None]:
         count_of_before = len(self.head.flatten()) - self._count_of_own
@@ -155,7 +165,7 @@ def _checked_limit(limit: Any) -> Any:
 
 def _plain(value: Any) -> Any:
     if isinstance(value, Tensor):
-        return (_ANY_NUMBER,) * 2 if value.numel() == 2 else _ANY_NUMBER
+        return (_ANY_NUMBER,) * value.numel() if value.numel() > 1 else _ANY_NUMBER
     if callable(value):
         raise TypeError("a group's options must be numbers or tensors; use an LR scheduler.")
     is_a_row = isinstance(value, Sequence) and not isinstance(value, str)

@@ -70,17 +70,7 @@ class Muon(TorchClass):
         before: GradientTransformation | None = None,
         process_group: Any = None,
     ) -> None:
-        options = {
-            "lr": lr,
-            "weight_decay": weight_decay,
-            "momentum": momentum,
-            "nesterov": nesterov,
-            "ns_coefficients": ns_coefficients,
-            "eps": eps,
-            "ns_steps": ns_steps,
-            "adjust_lr_fn": adjust_lr_fn,
-        }
-        super().__init__(params, options, max_grad_norm, skip_nonfinite, before, process_group)
+        super().__init__(locals())
 
     def add_param_group(self, param_group: Group) -> None:
         """Adds matrices, or with `"use_muon": False` any parameters."""

@@ -58,19 +58,7 @@ class RMSprop(TorchClass):
         before: GradientTransformation | None = None,
         process_group: Any = None,
     ) -> None:
-        options = {
-            "lr": lr,
-            "alpha": alpha,
-            "eps": eps,
-            "weight_decay": weight_decay,
-            "momentum": momentum,
-            "centered": centered,
-            "capturable": capturable,
-            "foreach": foreach,
-            "maximize": maximize,
-            "differentiable": differentiable,
-        }
-        super().__init__(params, options, max_grad_norm, skip_nonfinite, before, process_group)
+        super().__init__(locals())
 
     @staticmethod
     def _form(group: Group) -> Form:

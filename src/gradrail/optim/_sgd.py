@@ -56,18 +56,7 @@ class SGD(TorchClass):
         before: GradientTransformation | None = None,
         process_group: Any = None,
     ) -> None:
-        options = {
-            "lr": lr,
-            "momentum": momentum,
-            "dampening": dampening,
-            "weight_decay": weight_decay,
-            "nesterov": nesterov,
-            "maximize": maximize,
-            "foreach": foreach,
-            "differentiable": differentiable,
-            "fused": fused,
-        }
-        super().__init__(params, options, max_grad_norm, skip_nonfinite, before, process_group)
+        super().__init__(locals())
 
     @staticmethod
     def _form(group: Group) -> Form:

@@ -1,0 +1,59 @@
+"""AdEMAMix."""
+
+from __future__ import annotations
+
+from typing import Any
+
+from torch import Tensor
+from torch.optim.optimizer import ParamsT
+
+from gradrail._core.transformation import GradientTransformation
+from gradrail._optimizers.ademamix import ademamix
+from gradrail.optim._base import TorchClass
+from gradrail.optim._lineup import Form, Group
+
+_KEYS = {"_counts": "step", "mu": "exp_avg", "nu": "exp_avg_sq", "slow": "exp_avg_slow"}
+
+
+class AdEMAMix(TorchClass):
+    """`gradrail.ademamix` as a class.
+
+    Args:
+        params: Parameters, named parameters or groups. A group may set any of the options before
+            the last four.
+        lr: The learning rate.
+        betas: The decays of the quick mean, of the mean square and of the slow mean.
+        alpha: The weight of the slow mean.
+        eps: Is added to the root of the mean square.
+        eps_root: Is added under that root.
+        weight_decay: Each step shrinks the parameters by `lr` times this.
+        max_grad_norm: Clip the gradients of all the groups together to this norm.
+        skip_nonfinite: Skip a step with a NaN or an inf in any gradient.
+        before: Any transformation of the gradients, to run after those two.
+        process_group: Ranks that hold other parameters, which count in the norm and the skip.
+    """
+
+    _options = ("betas", "alpha", "eps", "weight_decay", "eps_root")
+    _marks = ("betas", "alpha")
+
+    def __init__(
+        self,
+        params: ParamsT,
+        lr: float | Tensor = 1e-3,
+        betas: tuple[float, float, float] = (0.9, 0.999, 0.9999),
+        alpha: float = 5.0,
+        eps: float = 1e-8,
+        eps_root: float = 0.0,
+        weight_decay: float = 0.0,
+        *,
+        max_grad_norm: float | None = None,
+        skip_nonfinite: bool = False,
+        before: GradientTransformation | None = None,
+        process_group: Any = None,
+    ) -> None:
+        super().__init__(locals())
+
+    @staticmethod
+    def _form(group: Group) -> Form:
+        switches = {key: group[key] for key in ("eps_root",)}
+        return Form(ademamix, ("lr", "betas", "alpha", "eps", "weight_decay"), switches, _KEYS)

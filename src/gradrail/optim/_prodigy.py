@@ -1,0 +1,76 @@
+"""Prodigy."""
+
+from __future__ import annotations
+
+from typing import Any
+
+from torch import Tensor
+from torch.optim.optimizer import ParamsT
+
+from gradrail._core.transformation import GradientTransformation
+from gradrail._optimizers.prodigy import prodigy
+from gradrail.optim._base import TorchClass
+from gradrail.optim._lineup import Form, Group
+
+_KEYS = {
+    "_counts": "step",
+    "mu": "exp_avg",
+    "nu": "exp_avg_sq",
+    "sum": "grad_sum",
+    "start": "params0",
+    "_estimate": "estim_lr",
+    "_progress": "numerator",
+}
+_SWITCHES = "beta3", "estim_lr0", "estim_lr_coef", "safeguard_warmup"
+
+
+class Prodigy(TorchClass):
+    """`gradrail.prodigy` as a class.
+
+    Groups share one estimate, unless they differ in `beta3`, `estim_lr0`, `estim_lr_coef` or
+    `safeguard_warmup`.
+
+    Args:
+        params: Parameters, named parameters or groups. A group may set any of the options before
+            the last four.
+        lr: Multiplies the rate that it finds. Let it peak at 1.
+        betas: The decays of the mean and of the mean square.
+        beta3: The decay of the sums behind the estimate. By default it is the root of `betas[1]`.
+        eps: Is added to the root of the mean square.
+        estim_lr0: The first estimate.
+        estim_lr_coef: Multiplies each later one.
+        weight_decay: Each step shrinks the parameters by the whole rate times this.
+        safeguard_warmup: Keep a small `lr`, as in a warm-up, from inflating the estimate.
+        max_grad_norm: Clip the gradients of all the groups together to this norm.
+        skip_nonfinite: Skip a step with a NaN or an inf in any gradient.
+        before: Any transformation of the gradients, to run after those two.
+        process_group: Ranks that hold other parameters, which count in the norm, the skip and the
+            estimate.
+    """
+
+    _options = ("betas", "eps", "weight_decay", *_SWITCHES)
+    _marks = ("estim_lr0",)
+
+    def __init__(
+        self,
+        params: ParamsT,
+        lr: float | Tensor = 1.0,
+        betas: tuple[float, float] = (0.9, 0.999),
+        beta3: float | None = None,
+        eps: float = 1e-8,
+        estim_lr0: float = 1e-6,
+        estim_lr_coef: float = 1.0,
+        weight_decay: float = 0.0,
+        safeguard_warmup: bool = False,
+        *,
+        max_grad_norm: float | None = None,
+        skip_nonfinite: bool = False,
+        before: GradientTransformation | None = None,
+        process_group: Any = None,
+    ) -> None:
+        super().__init__(locals())
+
+    @staticmethod
+    def _form(group: Group) -> Form:
+        switches = {key: group[key] for key in (*_SWITCHES, "process_group")}
+        return Form(prodigy, ("lr", "betas", "eps", "weight_decay"), switches, _KEYS)
