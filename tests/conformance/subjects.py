@@ -11,6 +11,8 @@ import optree
 import torch
 
 import gradrail
+from gradrail._core.stage import FACTORIES as REGISTERED
+from gradrail._core.transformation import stage_of
 from tests.support import NAN, ROOT, blocks
 
 
@@ -32,12 +34,21 @@ for _, code in blocks(ROOT / "docs/write-your-own.md"):
     exec(code, vars(own_rules))
 
 FACTORIES = factories_in(gradrail) | factories_in(own_rules)
+# Its eigendecomposition takes no NaN, and has no derivative where eigenvalues repeat.
+del FACTORIES["shampoo"]
 # Our optimizers and their parts. In place they may be fused, which rounds differently.
 MUONS = ["muon", "scale_by_muon"]
-SQUARING = ["adam", "adamw", "rmsprop", "scale_by_adam", "scale_by_rms"]
+# These reach a backend only through operations that Adam and the clippers use too.
+FURTHER_SQUARING = ["adadelta", "adafactor", "adagrad", "ademamix", "adopt", "lamb", "nadam"]
+FURTHER_SQUARING += ["prodigy", "radam", "schedule_free_adamw"]
+FURTHER = [*FURTHER_SQUARING, "adamax", "add_noise", "average_params", "cautious", "ema"]
+FURTHER += ["identity", "lars", "scale_by_trust_ratio", "set_to_zero"]
+SQUARING = ["adam", "adamw", "rmsprop", "scale_by_adam", "scale_by_rms", *FURTHER_SQUARING]
 PARTS = [*MUONS, *SQUARING, "lion", "scale_by_lion", "sgd", "trace"]
 PARTS += ["add_decayed_weights", "scale", "scale_by_learning_rate"]
+PARTS += [name for name in FURTHER if name not in PARTS]
 OPTIMIZERS = ["normalized_momentum", *PARTS]
+WATCHERS = ["average_params", "identity", "monitor"]
 WITH_BACKEND = [name for name in FACTORIES if name != "clip_grad_norm"]
 
 
@@ -49,6 +60,14 @@ def has_two_axes(path, leaf):
     return leaf.dim() >= 2
 
 
+_OWN_ARGUMENTS = {
+    "cautious": lambda backend: {"inner": gradrail.sgd(0.5, 0.9, backend=backend)},
+    "lars": lambda backend: {"trust_coefficient": 0.1},
+    "prodigy": lambda backend: {"estim_lr0": 0.1},
+    "radam": lambda backend: {"betas": (0.9, 0.9)},
+}
+
+
 def build(name, backend="auto", **overrides):
     """A transformation that is active within the few steps of `steps`."""
     guard = gradrail.skip_nonfinite(backend=backend)
@@ -58,7 +77,9 @@ def build(name, backend="auto", **overrides):
     arguments = {
         "backend": backend,
         "bound": 0.5,
+        "eta": 0.1,
         "every": 2,
+        "gamma": 0.5,
         "growth": 1.1,
         "inner": clip,
         "labels": is_matrix,
@@ -74,6 +95,7 @@ def build(name, backend="auto", **overrides):
         "window": 4,
         **({"decay": 0.9, "lr": 0.5, "momentum": 0.9} if name in PARTS else {}),
         **({"step_size": -0.5, "weight_decay": 0.1} if name in PARTS else {}),
+        **_OWN_ARGUMENTS.get(name, lambda backend: {})(backend),
         **overrides,
     }
     factory = FACTORIES[name]
@@ -103,3 +125,9 @@ def steps(dtype=torch.float32, seed=0, bad=True):
 
 def converted(convert, value):
     return optree.tree_map(convert, value)
+
+
+def untested():
+    """The built-in factories that neither are public nor make a part of one that is."""
+    reached = {stage.name for name in FACTORIES for stage in stage_of(build(name), "tx").walk()}
+    return {name for name, made in REGISTERED.items() if is_built_in(made)} - {*FACTORIES, *reached}
