@@ -11,7 +11,17 @@ import torchopt
 from torch.nn.utils import clip_grad_norm_, clip_grad_value_
 
 import gradrail
-from benchmarks import chains, contenders, counts, inner_loops, kernels, long_loops, muon, steps
+from benchmarks import (
+    chains,
+    contenders,
+    counts,
+    inner_loops,
+    kernels,
+    long_loops,
+    muon,
+    optimizers,
+    steps,
+)
 from benchmarks.contenders import LIMITS, Gradients, guarded_clip
 from benchmarks.measure import Contender, peak_extra_bytes, race
 from benchmarks.workloads import WORKLOADS
@@ -101,6 +111,21 @@ def classes(workloads: list[str]) -> Iterator[Row]:
             times = race(steps.beside_the_class(grads, limit, setting))
             ratio = at_least(times["Optimizer"] / times["AdamW"], 0.9)
             row[setting] = f"{duration(times['AdamW'])}, {ratio}"
+        yield row
+
+
+def further(workloads: list[str]) -> Iterator[Row]:
+    """Each further optimizer's float32 step, and how many times as long its fastest peer takes."""
+    chosen = [workload for workload in optimizers.SPEEDUPS if workload in workloads]
+    for name in [*optimizers.IN_TORCH, *optimizers.ELSEWHERE] if chosen else ():
+        row = {"optimizer": name}
+        for workload in chosen:
+            times = race(optimizers.contenders(name, WORKLOADS[workload]), rounds=7)
+            ours = times.pop("ours")
+            fastest = min(times, key=times.__getitem__)
+            is_level = fastest == "fused" and workload in LARGE
+            target = 1 if is_level else optimizers.SPEEDUPS[workload]
+            row[workload] = f"{duration(ours)}, {at_least(times[fastest] / ours, target)}"
         yield row
 
 
@@ -534,6 +559,7 @@ def gpu_counts(workloads: list[str]) -> Iterator[Row]:
 TABLES = [
     step,
     classes,
+    further,
     orthogonalizing,
     any_chain,
     sharded,
