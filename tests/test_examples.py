@@ -66,6 +66,15 @@ def test_every_rule_can_be_compared(plot):
     assert len(numbers(r"\((\d+)%\)", printed)) == 13 * 3
 
 
+def test_optimizers_can_be_compared(plot):
+    names = ["muon", "schedule_free_adamw", "adafactor", "sgd", "cautious adamw"]
+    options = ["--steps", "4", "--plot", plot, "--optimizers", *names]
+    printed = python("examples/compare_optimizers.py", *options)
+    sizes = dict(re.findall(r"\| ([\w ]+) \| ([\d.]+) \|", printed))
+    assert (sizes["sgd"], sizes["cautious adamw"], sizes["adafactor"]) == ("4.0", "8.0", "0.2")
+    assert max(numbers(r"([\d.]+) \|\n", printed)) < 4.85  # by chance it would be that
+
+
 def test_distilgpt2_follows_torchs_loss_with_the_norm_in_its_logs(tmp_path):
     printed = python("examples/finetune_distilgpt2.py", "--steps", "3", "--out", tmp_path)
     ours, theirs = (numbers(rf"([\d.]+) under {name}", printed) for name in ("gradrail", "torch"))
