@@ -5,8 +5,6 @@ import re
 import pytest
 
 import gradrail
-from gradrail._core.stage import FACTORIES
-from tests.conformance.subjects import is_built_in
 from tests.support import ROOT, blocks, python
 
 PAGES = [ROOT / "README.md", *sorted((ROOT / "docs").glob("*.md"))]
@@ -39,6 +37,8 @@ def test_no_table_is_empty(page):
 
 
 def test_the_reference_lists_every_public_name():
-    listed = re.findall(r"^::: gradrail\.(\w+)$", (ROOT / "docs/api.md").read_text(), re.M)
+    text = (ROOT / "docs/api.md").read_text()
+    listed = re.findall(r"^::: gradrail\.(\w+)$", text, re.M)
     assert sorted(listed) == sorted(gradrail.__all__)
-    assert {name for name, made in FACTORIES.items() if is_built_in(made)} <= set(listed)
+    classes = re.findall(r"gradrail\.optim\n.*\n.*members: \[([^]]*)", text)[0]
+    assert sorted(re.findall(r"\w+", classes)) == sorted(gradrail.optim.__all__)
