@@ -1,5 +1,6 @@
 """The average of the weights, and the weights to evaluate."""
 
+import contextlib
 import re
 from collections import OrderedDict
 
@@ -82,6 +83,18 @@ def test_after_evaluating_the_run_goes_on_bit_for_bit(dtype):
         optimizer.step()
     advance(optimizer, range(4, 8))
     assert_same(params, unbroken)
+
+
+def test_evaluating_may_begin_in_inference_mode_and_end_outside_it():
+    params = parameters()
+    optimizer = gradrail.Optimizer(params, chain(sgd(1.0), average_params(1.0)))
+    advance(optimizer, range(3))
+    trained = copy(params)
+    with contextlib.ExitStack() as stack:
+        with torch.inference_mode():
+            stack.enter_context(optimizer.evaluating())
+        assert_same(params, parameters())
+    assert_same(params, trained)
 
 
 @pytest.mark.parametrize("make", [gradrail.schedule_free_adamw, gradrail.prodigy])

@@ -38,8 +38,9 @@ class Stepper(Follower):
         if self.is_evaluating:
             yield
             return
-        self.refresh(groups)
-        with torch.no_grad():
+        # A validation loop may enter in inference mode, whose tensors could not be written later.
+        with torch.inference_mode(False), torch.no_grad():
+            self.refresh(groups)
             averages = trees.flatten(eval_params(self.state, self.tree))
             pairs = zip(self.active, averages, strict=True)
             # Parameters that share memory get one average, which must be swapped in only once.
