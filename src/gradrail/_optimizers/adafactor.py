@@ -112,12 +112,12 @@ def step_by_adafactor(
             updates = updates + params * (-lr * weight_decay)
         return updates, moments | counted(state, grads)
 
+    ranges = dict.fromkeys(numbers, (0.0, LARGEST)) | {"beta2_decay": (-LARGEST, 0), "d": (1, INF)}
     return Rule(
         init,
         apply,
         hyperparameters=numbers,
-        ranges=dict.fromkeys(numbers, (0.0, LARGEST))
-        | {"beta2_decay": (-LARGEST, 0), "d": (1, INF)},
+        ranges=ranges,
         options={name: name for name in ("beta2_decay", "d", "weight_decay")},
         needs=["params"],
         backend=backend,

@@ -89,9 +89,8 @@ def _with_averages(found: Tree, params: Tree, moment: Tree, fields: Values) -> T
     arranged = trees.in_order(params, order)
     trees.require_alike(arranged, "params", moment, "what init saw")
     flat = trees.flatten(trees.in_order(found, order))
-    for index, (param, kept) in enumerate(
-        zip(*map(trees.flatten, (arranged, moment)), strict=True)
-    ):
+    pairs = zip(trees.flatten(arranged), trees.flatten(moment), strict=True)
+    for index, (param, kept) in enumerate(pairs):
         if kept is None or param is None:
             continue
         if param.shape != kept.shape:

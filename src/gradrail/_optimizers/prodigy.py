@@ -87,9 +87,8 @@ def prodigy(
         start = params.where(state["_counts"] == 0, state["start"])
         weighted = grads * (rate * old / first) * lr
         gain = (weighted * (start - params)).sum()
-        total = state["sum"] * beta3 + (
-            grads * (old * old / first) if safeguard_warmup else weighted
-        )
+        term = grads * (old * old / first) if safeguard_warmup else weighted
+        total = state["sum"] * beta3 + term
         progress = state["_progress"] * _slowest(beta3) + gain
         size = total.abs().sum()
         found = where(size > 0, estim_lr_coef * progress / where(size > 0, size, 1.0), 0.0)
