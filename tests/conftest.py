@@ -110,3 +110,4 @@ def pytest_collection_finish():
     # The workers have a core each, and their idle threads would spin on each other's.
     if "PYTEST_XDIST_WORKER" in os.environ:
         torch.set_num_threads(1)
+        os.environ["OMP_NUM_THREADS"] = "1"  # for the programs that they start
