@@ -8,33 +8,16 @@ from typing import Any
 import torch
 from torch import Tensor
 
+from gradrail._base.hashing import LOW_32, key_of, mixed
 from gradrail._base.numbers import move
 from gradrail._tensors import shards
-
-_LOW_32 = 0xFFFFFFFF
-# Chris Wellons's hash prospector found this mix. Its factors keep each product within int64.
-_FACTORS = 0x21F0AAAD, 0x735A2D97
-
-
-def _mixed(bits: Any) -> Any:
-    bits = bits & _LOW_32
-    bits = (bits ^ (bits >> 16)) * _FACTORS[0] & _LOW_32
-    bits = (bits ^ (bits >> 15)) * _FACTORS[1] & _LOW_32
-    return bits ^ (bits >> 15)
-
-
-def _key(numbers: list[Any]) -> Any:
-    key = 0
-    for number in numbers:
-        key = _mixed(_mixed(key + 1) ^ (number & _LOW_32)) ^ ((number >> 32) & _LOW_32)
-    return _mixed(key)
 
 
 def _uniform(count: int, numbers: list[Any], like: Tensor) -> Tensor:
     """Strictly between 0 and 1, in steps that float32 holds exactly."""
     entries = torch.arange(count, device=like.device)
-    first = _mixed((entries & _LOW_32) ^ _key([*numbers, 0]))
-    bits = _mixed(first + (entries >> 32) + _key([*numbers, 1]))
+    first = mixed((entries & LOW_32) ^ key_of([*numbers, 0]))
+    bits = mixed(first + (entries >> 32) + key_of([*numbers, 1]))
     return ((bits >> 9).to(like.dtype) + 0.5) * 2.0**-23
 
 
