@@ -79,6 +79,7 @@ def test_every_operation_of_the_kernel_has_a_rule_and_a_test():
     values, tiles = (set(names.split()) for names in native._kernels.operations()[:2])
     flags = "lt le eq ne logical_and logical_or logical_not isfinite isnan any all outside"
     others = "require call pass gather load store norm max dot"
+    others += " change dither encoded decoded"  # low_precision refuses derivatives
     plain = {name for name in values | tiles if "_" not in name} - {*flags.split(), *others.split()}
     assert plain <= RULES.keys() <= {*OF_BOTH, *OF_VALUES, *CLIPS}
 

@@ -9,10 +9,11 @@ from typing import Any
 import torch
 from torch import Tensor
 
+from gradrail._backends import narrowing
 from gradrail._backends.norm import as_rows
 from gradrail._backends.per_leaf import applied
 from gradrail._base.devices import CPU
-from gradrail._program.entries import Entry, LeafSet, Single, members, reachable
+from gradrail._program.entries import BLOCK, Entry, LeafSet, Single, members, reachable
 from gradrail._program.program import Program, Reduction, Store
 from gradrail._program.tape import Call
 
@@ -61,6 +62,8 @@ class Evaluation:
         tensors = {}
         for index in [index for index in members(store.leaves) if index in self._shapes]:
             wide = self._rows(store.entry, index).reshape(self._shapes[index])
+            if store.slot in self._program.by_block:
+                wide = wide.flatten()[::BLOCK]
             tensors[index] = wide.to(self._program.dtypes[store.slot][index], copy=True)
         return tensors
 
@@ -84,17 +87,24 @@ class Evaluation:
     def _computed(self, entry: Entry, operands: list[Any], index: int) -> Tensor | None:
         """None for an entry that only other leaves have."""
         operation = entry.operation
+        shape = self._shapes[index]
         if operation == "either":
             chosen = (x for x, own in zip(operands, entry.detail, strict=True) if own >> index & 1)
             return next(chosen, _doubles(0.0))
         if operation == "load":
             tensor = self._slots[entry.detail][index]
+            if tensor is not None and entry.detail in self._program.by_block:
+                tensor = narrowing.spread(tensor, shape.numel()).view(shape)
             return None if tensor is None else as_rows(tensor, "unit")
         if any(operand is None for operand in operands):
             return None
         if operation == "narrow":
             return operands[0].to(self._program.rounded_to[index])
-        return computed(operation, operands)
+        if operation not in narrowing.POSITIONAL:
+            return computed(operation, operands)
+        rows = as_rows(self._slots[0][index], "unit")
+        operand = operands[0] if operation == "dither" else operands[0].expand(rows.shape).flatten()
+        return narrowing.at(operation, operand, index, 0, shape.numel()).view(rows.shape)
 
     def _single(self, single: Single, index: int) -> Tensor | None:
         value = self.values[single.value]
@@ -177,4 +187,6 @@ _OWN: dict[str, Any] = {
     "kept": lambda a, flag: torch.where(flag != 0, a, 0.0),
     "scale": lambda a, s, t: a * s * t,
     "hold": lambda a, low, high: torch.where(a > high, high, torch.where(a < low, low, a)),
+    "change": lambda a, b: torch.where(a == b, 0.0, a - b),
+    **narrowing.ENTRYWISE,
 }

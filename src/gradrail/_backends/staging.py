@@ -15,13 +15,20 @@ from gradrail._program.program import Program
 _HALVES = {torch.complex64: torch.float32, torch.complex128: torch.float64}
 
 
-def dtype_in_kernel(tensor: Any, device: torch.device) -> torch.dtype | None:
-    """The dtype in which a device's kernel would see a tensor, or None if it cannot."""
+def dtype_in_kernel(
+    tensor: Any, device: torch.device, is_narrow: bool = False
+) -> torch.dtype | None:
+    """The dtype in which a device's kernel would see a tensor, or None if it cannot.
+
+    Args:
+        is_narrow: Whether it is in one of a program's `narrow` slots.
+    """
     if type(tensor) not in PLAIN_TYPES or tensor.device != device:
         return None
     if tensor.is_nested or tensor.is_mkldnn:
         return None
-    return tensor.dtype if tensor.dtype in COMMON_DTYPES else _HALVES.get(tensor.dtype)
+    is_known = tensor.dtype in COMMON_DTYPES or (is_narrow and tensor.dtype == torch.uint8)
+    return tensor.dtype if is_known else _HALVES.get(tensor.dtype)
 
 
 class Staging:
@@ -45,14 +52,16 @@ class Staging:
         self.lists = [own and list(own) for own in lists]
         self._program = program
         self._written = written
-        self._needs_rows = has_tasks or program.rows is not None
+        self._needs_rows = has_tasks or program.rows is not None or program.counts_entries
         self._copies: list[tuple[Tensor, Tensor]] = []
         with torch.no_grad():
             self.is_possible = all(self._stage(index) for index in odd)
 
     def _stage(self, index: int) -> bool:
         tensors = {
-            s: own[index] for s, own in enumerate(self.lists) if own and own[index] is not None
+            slot: own[index]
+            for slot, own in enumerate(self.lists)
+            if own and own[index] is not None and slot not in self._program.by_block
         }
         if not all(self._may_copy(slot, tensor, tensors[0]) for slot, tensor in tensors.items()):
             return False
@@ -73,7 +82,8 @@ class Staging:
         return True
 
     def _may_copy(self, slot: int, tensor: Any, gradient: Any) -> bool:
-        if dtype_in_kernel(tensor, self._program.device) is None or is_batched_by_autograd(tensor):
+        dtype = dtype_in_kernel(tensor, self._program.device, slot in self._program.narrow)
+        if dtype is None or is_batched_by_autograd(tensor):
             return False
         if tensor.shape != gradient.shape:
             return False

@@ -5,11 +5,21 @@ from __future__ import annotations
 from collections.abc import Iterable
 from typing import Any, NamedTuple, TypeAlias
 
+import torch
+
 # A set of leaves, with the bit of each one's index.
 LeafSet: TypeAlias = int
 
 # The entrywise operations whose result is a truth value.
 CONDITIONS = "lt", "le", "gt", "ge", "eq", "ne", "logical_and", "logical_or", "isfinite"
+# The dtypes that entries can be rounded to at random, as the operations' names have them.
+HALVES = {torch.bfloat16: "bf16", torch.float16: "f16"}
+# How many entries share a scale.
+BLOCK = 128
+
+
+def blocks_in(entries: int) -> int:
+    return -(-entries // BLOCK)
 
 
 def leaf_set(indices: Iterable[int]) -> LeafSet:
@@ -53,6 +63,14 @@ class Entry:
     - `narrow`: the operand, rounded to the gradient's dtype.
     - `scale`: the operand times both halves of a factor.
     - `hold`: the operand between two bounds that its dtype holds exactly.
+    - `dither`: 16 random bits, which are a function of a key, the leaf and the entry.
+    - `rounded_bf16`: a value of that dtype, which lies above the first operand if a dither says so.
+    - `high_bf16`, `low_bf16`: the bytes of what the operand has beyond the nearest such value.
+    - `extended_bf16`: the inverse of those three. All four also exist for `f16`.
+    - `change`: the first operand less the second, which is 0 even between equal infinities.
+    - `block_scale`: the scale for the operand's block.
+    - `encoded`: the byte for an entry, given its scale and a dither.
+    - `decoded`: the entry for a byte and a scale.
 
     Attributes:
         needs: The values on the tape that it depends on.

@@ -87,6 +87,10 @@ class Program:
         splits_complex: Whether it is right on complex entries that are given as pairs of reals.
         ignores_zeros: Whether it is right on a sparse leaf that is given as a dense one.
         repeats_exactly: Whether an entry must have the same bits in every pass that computes it.
+        counts_entries: Whether the entries of a leaf must lie in memory in their order.
+        narrow: The slots that keep their dtypes in new tensors, and may hold bytes.
+        by_block: Those of them that have a value for each block. A load gives it to each entry of
+            the block, and a store takes it from the first.
         opposites: For some flags, the flag that is known to hold exactly when they do not.
     """
 
@@ -110,6 +114,9 @@ class Program:
         self.splits_complex = True
         self.ignores_zeros = True
         self.repeats_exactly = False
+        self.counts_entries = False
+        self.narrow: set[int] = set()
+        self.by_block: set[int] = set()
         self.opposites: dict[int, int] = {}
 
     def continued(self) -> Program:

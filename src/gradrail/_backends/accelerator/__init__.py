@@ -20,7 +20,7 @@ from gradrail._base.devices import is_accelerator
 from gradrail._base.numbers import INF, Flag, Number, as_tensor, move
 from gradrail._base.torch_internals import foreach, is_eager, multiply_by_float32_
 
-INTEGERS = {2: torch.int16, 4: torch.int32, 8: torch.int64}
+INTEGERS = {1: torch.uint8, 2: torch.int16, 4: torch.int32, 8: torch.int64}
 # To measure rows in float64, torch makes a copy in it. This many entries stay in a GPU's cache.
 _BLOCK = 1 << 22
 

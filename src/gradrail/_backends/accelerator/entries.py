@@ -12,6 +12,7 @@ from typing import Any, NamedTuple
 import torch
 from torch import Tensor
 
+from gradrail._backends import narrowing
 from gradrail._backends.accelerator import INTEGERS, as_float32
 from gradrail._backends.accelerator.parts import Part
 from gradrail._backends.accelerator.values import Values
@@ -20,7 +21,7 @@ from gradrail._backends.reference import computed
 from gradrail._base.numbers import Number
 from gradrail._base.torch_internals import foreach
 from gradrail._program.classes import Sink
-from gradrail._program.entries import Entry, Single, reachable
+from gradrail._program.entries import BLOCK, Entry, Single, reachable
 from gradrail._program.program import UPDATES
 
 _MULTI_TENSOR = "add", "sub", "mul", "div", "abs", "sign", "sqrt"
@@ -67,6 +68,9 @@ class Entries:
         operation, operands = entry.operation, entry.operands
         if operation == "load":
             tensors = self._part.slots[entry.detail]
+            if entry.detail in self._part.program.by_block:
+                spread = torch.cat(list(map(narrowing.spread, tensors, self._sizes)))
+                return self._split(spread.to(self._part.working))
             is_wide = tensors[0].dtype == self._part.working
             return Batch(tensors if is_wide else copies(tensors, self._part.working), not is_wide)
         if operation == "scale":
@@ -74,6 +78,8 @@ class Entries:
             for half in [x for x in operands[1:] if not self._is_one(x)]:
                 batch = self._with("mul", batch, half, is_a_factor=True)
             return batch
+        if operation in narrowing.POSITIONAL:
+            return self._piece_by_piece(entry)
         if operation not in _MULTI_TENSOR or not isinstance(operands[0], Entry):
             return self._on_one_vector(entry)
         if len(operands) == 1:
@@ -106,6 +112,15 @@ class Entries:
             result = computed(entry.operation, operands)
         is_new = result.dim() and all(result is not operand for operand in operands)
         return self._split(result if is_new else result.expand(sum(self._sizes)).clone())
+
+    def _piece_by_piece(self, entry: Entry) -> Batch:
+        part, (operand,) = self._part, entry.operands
+        if isinstance(operand, Single):
+            operands = [self._as_a_vector(operand)] * len(self._sizes)
+        else:
+            operands = self.take(operand).tensors
+        pieces = zip(operands, part.indices, part.starts, self._sizes, strict=True)
+        return Batch([narrowing.at(entry.operation, *piece) for piece in pieces], True)
 
     def _as_a_vector(self, operand: Entry | Single) -> Tensor:
         if isinstance(operand, Single) and operand.per == "tree":
@@ -204,6 +219,8 @@ class Entries:
         if store.entry.operation == "zero":
             return None
         batch, dtype = self.take(store.entry), self._part.slots[store.target][0].dtype
+        if store.target in self._part.program.by_block:
+            return Batch([x[::BLOCK].to(dtype, copy=True) for x in batch.tensors], True)
         if batch.is_spare and dtype == self._part.working:
             return batch
         return Batch(copies(batch.tensors, dtype), True)

@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import itertools
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 from typing import Any, NamedTuple
 
 import torch
@@ -16,11 +16,14 @@ from gradrail._backends.staging import dtype_in_kernel
 from gradrail._base import trees
 from gradrail._base.trees import Tree
 from gradrail._program.classes import Class
-from gradrail._program.program import PARAMS, UPDATES
+from gradrail._program.entries import BLOCK, blocks_in
+from gradrail._program.program import PARAMS, UPDATES, Program
 
 # The most entries of a temporary, and of one among the many that half precision needs.
 MOST_ENTRIES = 8 * DEVICE_PIECE
 MOST_WIDENED = DEVICE_PIECE
+# Random bits and codes need several times as many.
+MOST_NARROWED = DEVICE_PIECE // 8
 
 
 class Part(NamedTuple):
@@ -28,16 +31,20 @@ class Part(NamedTuple):
 
     Attributes:
         indices: The leaf that each tensor of a slot belongs to.
+        starts: Where in its leaf each piece starts, once it is cut.
     """
 
     indices: list[int]
     slots: dict[int, list[Tensor]]
     working: torch.dtype
+    program: Program
+    starts: Sequence[int] = ()
 
     def cut(self, may_cut_leaves: bool) -> Iterator[Part]:
         """Parts whose tensors are vectors, with their entries in the order of memory."""
         is_wide = all(own[0].dtype == self.working for own in self.slots.values() if own)
         most = MOST_ENTRIES if is_wide else MOST_WIDENED
+        most = MOST_NARROWED if self.program.counts_entries else most
         pieces: list[tuple[int, int, int]] = []
         filled = 0
         for position, size in enumerate(map(Tensor.numel, self.slots[UPDATES])):
@@ -54,11 +61,16 @@ class Part(NamedTuple):
             yield self._of(pieces)
 
     def _of(self, pieces: list[tuple[int, int, int]]) -> Part:
+        blocks = [(position, start // BLOCK, blocks_in(size)) for position, start, size in pieces]
         slots = {
-            slot: [_stretch(own[position], start, length) for position, start, length in pieces]
+            slot: [
+                _stretch(own[position], start, length)
+                for position, start, length in (blocks if slot in self.program.by_block else pieces)
+            ]
             for slot, own in self.slots.items()
         }
-        return Part([self.indices[piece[0]] for piece in pieces], slots, self.working)
+        indices = [self.indices[piece[0]] for piece in pieces]
+        return self._replace(indices=indices, slots=slots, starts=[piece[1] for piece in pieces])
 
 
 def _stretch(dense: Tensor, start: int, length: int) -> Tensor:
@@ -84,18 +96,18 @@ def gather(kernel: DeviceKernel, given: list[Tree]) -> Any:
         if any(lists[slot] is None for slot in used):
             return False
         slots = {slot: [lists[slot][index] for index in indices] for slot in used}
-        if not _are_usual(slots, own, program.device):
-            if not _have_the_dtypes(slots, own, program.device):
+        if not _are_usual(slots, own, program):
+            if not _have_the_dtypes(slots, own, program):
                 return False
-            odd += _odd_among(indices, slots, own, program.device)
+            odd += _odd_among(indices, slots, own, program)
             continue
-        if _have_history(slots, kernel.params_are_constant):
+        if _have_history(slots, kernel.params_are_constant) or not _scales_fit(slots, program):
             return None
         filled = list(map(Tensor.numel, slots[UPDATES]))
         for index, size in zip(indices, filled, strict=True):
             sizes[index] = size
         slots = {slot: list(itertools.compress(x, filled)) for slot, x in slots.items()}
-        parts.append(Part(list(itertools.compress(indices, filled)), slots, own.working))
+        parts.append(Part(list(itertools.compress(indices, filled)), slots, own.working, program))
     if odd:
         return sorted(odd)
     every = [tensor for part in parts for own in part.slots.values() for tensor in own]
@@ -105,28 +117,43 @@ def gather(kernel: DeviceKernel, given: list[Tree]) -> Any:
     return None if is_misplaced else (tuple(sizes), parts)
 
 
-def _are_usual(slots: dict[int, list[Any]], own: Class, device: torch.device) -> bool:
-    grads, *partners = slots.values()
+def _are_usual(slots: dict[int, list[Any]], own: Class, program: Program) -> bool:
+    grads, *partners = (x for slot, x in slots.items() if slot not in program.by_block)
+    device = program.device
     return (
         all(bulk.are_plain(x, own.dtypes[slot] or own.working, device) for slot, x in slots.items())
-        and bulk.are_dense(grads)
+        and (
+            all(map(Tensor.is_contiguous, grads))
+            if program.counts_entries
+            else bulk.are_dense(grads)
+        )
         and bulk.lie_alike(grads, partners)
     )
 
 
-def _have_the_dtypes(slots: dict[int, list[Any]], own: Class, device: torch.device) -> bool:
+def _scales_fit(slots: dict[int, list[Tensor]], program: Program) -> bool:
     return all(
-        dtype_in_kernel(x, device) == own.dtypes[k] for k, each in slots.items() for x in each
+        scales.is_contiguous() and scales.numel() == blocks_in(gradient.numel())
+        for slot in program.by_block & slots.keys()
+        for scales, gradient in zip(slots[slot], slots[UPDATES], strict=True)
+    )
+
+
+def _have_the_dtypes(slots: dict[int, list[Any]], own: Class, program: Program) -> bool:
+    return all(
+        dtype_in_kernel(x, program.device, k in program.narrow) == own.dtypes[k]
+        for k, each in slots.items()
+        for x in each
     )
 
 
 def _odd_among(
-    indices: list[int], slots: dict[int, list[Any]], own: Class, device: torch.device
+    indices: list[int], slots: dict[int, list[Any]], own: Class, program: Program
 ) -> list[int]:
     return [
         index
         for position, index in enumerate(indices)
-        if not _are_usual({slot: [x[position]] for slot, x in slots.items()}, own, device)
+        if not _are_usual({slot: [x[position]] for slot, x in slots.items()}, own, program)
     ]
 
 

@@ -10,9 +10,10 @@ import torch
 from gradrail._backends import native
 from gradrail._base.checks import COMMON_DTYPES
 from gradrail._program.classes import Class, class_numbers
-from gradrail._program.program import PARAMS, Program, UnfitError
+from gradrail._program.program import PARAMS, UPDATES, Program, UnfitError
 
-_IS_WRITTEN, _MAY_REQUIRE_GRAD = 1, 2
+_IS_WRITTEN, _MAY_REQUIRE_GRAD, _MUST_BE_IN_ORDER = 1, 2, 4
+_FORMATS = (*COMMON_DTYPES, torch.uint8, "scales")
 _HEADER_WORDS = 20
 
 
@@ -39,7 +40,12 @@ class Words:
         written = program.written()
         roles = [_IS_WRITTEN * (slot in written) for slot in range(len(program.dtypes))]
         roles[PARAMS] |= _MAY_REQUIRE_GRAD * are_constant
-        formats = [COMMON_DTYPES.index(x) if x else -1 for own in classes for x in own.dtypes]
+        roles[UPDATES] |= _MUST_BE_IN_ORDER * program.counts_entries
+        formats = [
+            _FORMATS.index("scales" if slot in program.by_block else dtype) if dtype else -1
+            for own in classes
+            for slot, dtype in enumerate(own.dtypes)
+        ]
         rows = program.rows and [-1 if count is None else count for count in program.rows]
         places = map(self.put, [class_numbers(classes, program.count), formats, roles])
         return [*places, self.put(rows) if rows else -1]

@@ -95,11 +95,15 @@ class Code(Work):
                 masks[entry] |= op.sinks
         found = []
         for entry in reversed(entries):
-            if entry.operation == "load" and self.dtype(entry.detail) == self.working:
+            if entry.operation == "load" and self._is_a_register(entry.detail):
                 self.homes[entry] = entry.detail
             elif masks[entry]:
                 found += self._with_fills(self._chosen(entry)._replace(sinks=masks[entry]), masks)
         return self._with_stores(found[::-1], last)
+
+    def _is_a_register(self, slot: int) -> bool:
+        """Whether instructions can work on a slot's own memory."""
+        return self.dtype(slot) == self.working and slot not in self._program.by_block
 
     def _for_a_sink(self, number: int, sink: Sink) -> Instruction:
         if sink.operation == "outside":
@@ -140,8 +144,8 @@ class Code(Work):
             return Instruction("narrow", entry, (operands[0], COMMON_DTYPES.index(entry.detail)))
         if operation in ("scale", "hold"):
             return Instruction(operation, entry, operands[:1], operands[1:])
-        if operation == "fill":
-            return Instruction("fill", entry, (), operands)
+        if operation in ("fill", "dither"):
+            return Instruction(operation, entry, (), operands)
         is_masked = operation == "where" and operands[2] is self.graph.zero
         if is_masked and tuple(map(type, operands[:2])) == (Single, Entry):
             return Instruction("a_if_s", entry, operands[1:2], operands[:1])
@@ -191,7 +195,7 @@ class Code(Work):
                 op.operation == "store"
                 and entry in places
                 and entry not in self.homes
-                and self.dtype(slot) == self.working
+                and self._is_a_register(slot)
                 and len(self._conditions(found[places[entry]].sinks)) == 1
                 and not any(self._reads(x, slot) for x in [*found[places[entry] + 1 :], *last])
             )

@@ -8,12 +8,12 @@ from typing import Any
 
 import torch
 
-from gradrail._backends.triton import folds
+from gradrail._backends.triton import folds, narrowing
 from gradrail._backends.triton.memory import Memory
 from gradrail._backends.triton.plan import RECORD, TILE
 from gradrail._backends.triton.source import NAMES, Source, Term, pointer
 from gradrail._program.classes import Class, Sink, Work
-from gradrail._program.entries import Entry, Single, reachable
+from gradrail._program.entries import BLOCK, Entry, Single, reachable
 from gradrail._program.passes import Pass
 
 WARPS = 4
@@ -88,9 +88,8 @@ class _Printer:
         addresses = {}
         for slot in sorted(slots | {store.target for store in self._stores}):
             place = f"table + {memory.addresses + slot} + leaf * {len(memory.program.dtypes)}"
-            addresses[slot] = source.let(
-                f"tl.load({place}) + start * {self.work.dtype(slot).itemsize}"
-            )
+            offset = f"{self._position(slot, 'start')} * {self.work.dtype(slot).itemsize}"
+            addresses[slot] = source.let(f"tl.load({place}) + {offset}")
         # The compiler uses vector instructions only where it can prove that they fit.
         is_aligned = f"({' | '.join(addresses.values()) or 'start'}) % {_VECTOR_BYTES} == 0"
         with source.block(f"if ({is_aligned}) & (length % {_VECTOR_ENTRIES} == 0)"):
@@ -98,6 +97,10 @@ class _Printer:
             self._tiles(addresses, f"tl.multiple_of({{}}, {_VECTOR_BYTES})", whole)
         with source.block("else"):
             self._tiles(addresses, "{}", "length.to(tl.int32)")
+
+    def _position(self, slot: int, entry: str) -> str:
+        """Where a slot has the value for an entry."""
+        return f"{entry} // {BLOCK}" if slot in self._memory.program.by_block else entry
 
     def _single(self, single: Single) -> Term:
         at = "leaf" if single.per == "leaf" else "0"
@@ -110,10 +113,12 @@ class _Printer:
 
     def _tiles(self, addresses: dict[int, str], hint: str, length: str) -> None:
         source, memory = self._source, self._memory
-        pointers = {
-            slot: source.let(hint.format(pointer(address, self.work.dtype(slot))))
-            for slot, address in addresses.items()
-        }
+        pointers = {}
+        for slot, address in addresses.items():
+            cast = pointer(address, self.work.dtype(slot))
+            pointers[slot] = source.let(
+                cast if slot in memory.program.by_block else hint.format(cast)
+            )
         length = source.let(length)
         reductions = {sink: call.function for call, sink in self._reductions if sink}
         lanes = {sink: memory.fold(source, x, [TILE]) for sink, x in reductions.items()}
@@ -140,12 +145,22 @@ class _Printer:
         if entry.operation == "load":
             # What only a skipped store needs is not read.
             mask = self._masked(mask, [x for x in self.work.sinks if entry in reachable([x.entry])])
-            stored = f"tl.load({pointers[entry.detail]} + {at}, {mask}, 0)"
+            place = f"{pointers[entry.detail]} + {self._position(entry.detail, at)}"
+            stored = f"tl.load({place}, {mask}, 0)"
             return Term(source.widened(stored, self.work.dtype(entry.detail), working))
         if entry.operation == "narrow":
             stored = source.narrowed(operands[0].number(working), entry.detail, working)
             return Term(source.widened(stored, entry.detail, working))
-        return source.apply(entry.operation, operands, working)
+        if entry.operation == "dither":
+            found = narrowing.dither(source, operands[0].name, at)
+        elif entry.operation in narrowing.ON_VECTORS:
+            vectors = [
+                f"tl.where({mask}, {x.number(working)}.to(tl.float32), 0.0)" for x in operands
+            ]
+            found = narrowing.ON_VECTORS[entry.operation](source, *map(source.let, vectors))
+        else:
+            return source.apply(entry.operation, operands, working)
+        return Term(source.let(f"({found}).to({NAMES[working]})"))
 
     def _term(self, sink: Sink, terms: dict[Any, Term], is_a_plain_sum: bool) -> str:
         """What each entry brings to a reduction."""
@@ -170,7 +185,10 @@ class _Printer:
             number = terms[store.entry].number(working)
             stored = source.narrowed(number, self.work.dtype(store.target), working)
             own = self._masked(mask, [store])
-            source.line(f"tl.store({pointers[store.target]} + {at}, {stored}, {own})")
+            if store.target in self._memory.program.by_block:
+                own = f"{own} & ({at} % {BLOCK} == 0)"
+            place = f"{pointers[store.target]} + {self._position(store.target, at)}"
+            source.line(f"tl.store({place}, {stored}, {own})")
 
     def _masked(self, mask: str, sinks: list[Sink]) -> str:
         is_needed = self._any_holds(sinks)
@@ -179,4 +197,5 @@ class _Printer:
     def _may_overtake(self, store: Sink) -> bool:
         """Whether one thread could write entries that another has yet to read."""
         load = self.work.graph.entry("load", detail=store.target)
-        return load in self._entries and load not in reachable([store.entry])
+        is_shared = store.target in self._memory.program.by_block
+        return load in self._entries and (is_shared or load not in reachable([store.entry]))

@@ -30,6 +30,7 @@ _NUMBERS = {
     "mul": "{a} * {b}",
     "div": "{a} / {b}",
     "neg": "{a} * -1.0",
+    "change": "tl.where({a} == {b}, 0.0, {a} - {b})",
     "scale": "{a} * {b} * {c}",
     "hold": "tl.where({a} > {c}, {c}, tl.where({a} < {b}, {b}, {a}))",
     "maximum": "tl.where(({a} != {a}) | ({a} > {b}), {a}, {b})",

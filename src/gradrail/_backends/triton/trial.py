@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import math
 from typing import Any
 
 import torch
@@ -14,6 +15,7 @@ from gradrail._backends.triton.plan import PIECE
 from gradrail._backends.triton.runner import Runner
 from gradrail._base.devices import CPU
 from gradrail._base.torch_internals import assert_later
+from gradrail._program.entries import blocks_in
 from gradrail._program.passes import Pass
 from gradrail._program.program import UPDATES
 from gradrail._program.tape import Call
@@ -39,9 +41,16 @@ class _Trial:
         for own in kernel.classes:
             for index, shape in self._shapes(own.indices).items():
                 for slot, dtype in [(k, x) for k, x in enumerate(own.dtypes) if x]:
-                    entries = torch.randn(shape, generator=generator, dtype=dtype, device=CPU)
-                    # A second moment must be positive, and a small parameter shows a small step.
-                    self._slots[slot][index] = entries if slot == UPDATES else entries.abs() / 100  # type: ignore[call-overload]
+                    self._slots[slot][index] = self._random(slot, shape, dtype, generator)
+
+    def _random(self, slot: int, shape: tuple[int, ...], dtype: Any, generator: Any) -> Any:
+        if slot in self._program.by_block:
+            shape = (blocks_in(math.prod(shape)),)
+        if not dtype.is_floating_point:
+            return torch.randint(256, shape, generator=generator, dtype=dtype, device=CPU)
+        entries = torch.randn(shape, generator=generator, dtype=dtype, device=CPU)
+        # A second moment must be positive, and a small parameter shows a small step.
+        return entries if slot == UPDATES else entries.abs() / 100
 
     def _shapes(self, indices: list[int]) -> dict[int, tuple[int, int]]:
         """Leaves of one class with pieces that take vector instructions, and some that do not."""

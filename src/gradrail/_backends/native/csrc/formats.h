@@ -1,14 +1,22 @@
-/* The four floating-point formats, and branch-free conversions that compilers can vectorize. */
+/* The formats of entries, and branch-free conversions that compilers can vectorize. */
 #ifndef GRADRAIL_FORMATS_H
 #define GRADRAIL_FORMATS_H
 
 #include <stdint.h>
 #include <string.h>
 
-typedef enum { F32, F64, BF16, F16, FORMATS } Format;
+/* Only a program's state has those after FORMATS. SCALES is one float32 for each CODE_BLOCK entries. */
+typedef enum { F32, F64, BF16, F16, FORMATS, U8 = FORMATS, SCALES } Format;
+
+#define CODE_BLOCK 128
 
 static inline size_t format_size(Format format) {
-    return format == F64 ? 8 : format == F32 ? 4 : 2;
+    static const uint8_t sizes[] = {[F32] = 4, [F64] = 8, [BF16] = 2, [F16] = 2, [U8] = 1, [SCALES] = 4};
+    return sizes[format];
+}
+
+static inline size_t bytes_of(Format format, size_t entries) {
+    return (format == SCALES ? entries / CODE_BLOCK : entries) * format_size(format);
 }
 
 static inline float f32_of_bits(uint32_t bits) {

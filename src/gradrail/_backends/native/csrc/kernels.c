@@ -3,6 +3,8 @@
 
 #include <math.h>
 
+#include "narrowing.h"
+
 /* The compiler cannot see that an in-place loop is safe to vectorize. */
 #if defined(__clang__)
 #define INDEPENDENT _Pragma("clang loop vectorize(assume_safety)")
@@ -32,8 +34,8 @@ static inline void fetch_ahead(const void *block, size_t bytes, size_t streams) 
     (void)block, (void)bytes, (void)streams;
 }
 
-/* Entries in a tile, and how many tiles ahead of its work the interpreter prefetches. */
-#define TILE 128
+/* Entries in a tile, which is one block of codes, and how many tiles ahead the interpreter prefetches. */
+#define TILE CODE_BLOCK
 #define TILES_AHEAD 4
 
 static inline void fetch_tile(const char *tile, size_t bytes) {

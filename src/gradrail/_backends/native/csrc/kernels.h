@@ -14,6 +14,7 @@ typedef struct {
     const double *singles;
     Norm *accumulators;
     size_t slots, single_count, registers;
+    size_t leaf, start; /* the leaf's index in the tree, and that of the piece's first entry */
 } Tiles;
 
 typedef struct {

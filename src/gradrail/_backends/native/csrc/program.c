@@ -45,18 +45,26 @@ static Outcome describe_leaf(Run *run, Word index, Word class, Leaf *leaves) {
         if (!run->lists[slot] || (tensors[slot] = PyList_GetItem(run->lists[slot], index)) == Py_None) return STALE;
         fetch_tensors(run->lists[slot], index);
         if (!run->is_pure && !may_serve(tensors[slot], AT(program, Word, program->roles_at)[slot])) return DECLINED;
+        if (formats[slot] == SCALES) tensors[slot] = NULL;
     }
+    const int must_be_in_order = AT(program, Word, program->roles_at)[0] & MUST_BE_IN_ORDER;
+    const int odd_flags = (program->rows_at >= 0 ? SCATTERED_ROWS : 0) | (must_be_in_order ? PERMUTED : 0);
     int flags = 0;
-    if (!describe_alike(tensors, run->place, leaves, (size_t)program->slots, &flags) ||
-        (program->rows_at >= 0 && flags & SCATTERED_ROWS)) {
+    if (!describe_alike(tensors, run->place, leaves, (size_t)program->slots, &flags) || flags & odd_flags) {
         PyObject *number = PyLong_FromLongLong(index);
         int status = number && (run->odd || (run->odd = PyList_New(0))) ? PyList_Append(run->odd, number) : -1;
         Py_XDECREF(number);
         memset(leaves, 0, (size_t)program->slots * sizeof *leaves);
         return status < 0 ? FAILED : READY;
     }
-    for (Word slot = 0; slot < program->slots; slot++)
-        if (formats[slot] >= 0 && (Word)leaves[slot].format != formats[slot]) return STALE;
+    for (Word slot = 0; slot < program->slots; slot++) {
+        if (formats[slot] == SCALES) {
+            PyObject *scales = PyList_GetItem(run->lists[slot], index);
+            if (!describe_scales(scales, run->place, leaves->size, &leaves[slot])) return DECLINED;
+        } else if (formats[slot] >= 0 && (Word)leaves[slot].format != formats[slot]) {
+            return STALE;
+        }
+    }
     const Word rows = leaves->dims > 1 ? (Word)leaves->axis : 1;
     return program->rows_at < 0 || AT(program, Word, program->rows_at)[index] == rows ? READY : STALE;
 }

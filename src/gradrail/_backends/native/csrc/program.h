@@ -25,7 +25,7 @@ typedef struct {
 
 #define AT(program, Type, position) ((const Type *)((const Word *)(program) + (position)))
 
-typedef enum { IS_WRITTEN = 1, MAY_REQUIRE_GRAD = 2 } Role;
+typedef enum { IS_WRITTEN = 1, MAY_REQUIRE_GRAD = 2, MUST_BE_IN_ORDER = 4 } Role;
 
 /* The state. The keys are in a tuple beside the words: the containers', and then the fields'. */
 
@@ -78,8 +78,10 @@ typedef struct {
     X(load) X(store) X(copy) X(fill) X(narrow) X(add) X(sub) X(mul) X(div) X(pow) X(atan2)        \
     X(maximum) X(minimum) X(lt) X(le) X(eq) X(ne) X(logical_and) X(logical_or) X(where) X(abs)    \
     X(sign) X(sqrt) X(exp) X(log) X(tanh) X(isfinite) X(hold) X(scale) X(a_times_s) X(a_plus_s)   \
-    X(a_over_s) X(as_plus_bt) X(as_plus_btc) X(a_over_root) X(a_if_s) X(norm) X(sum) X(dot)       \
-    X(max) X(outside) X(piece_norm) X(piece_scale) X(piece_hold) X(piece_zero)
+    X(a_over_s) X(as_plus_bt) X(as_plus_btc) X(a_over_root) X(a_if_s) X(dither) X(rounded_bf16)   \
+    X(rounded_f16) X(high_bf16) X(high_f16) X(low_bf16) X(low_f16) X(extended_bf16)               \
+    X(extended_f16) X(change) X(block_scale) X(encoded) X(decoded) X(norm) X(sum) X(dot) X(max)   \
+    X(outside) X(piece_norm) X(piece_scale) X(piece_hold) X(piece_zero)
 
 #define AS_TILE_OPERATION(name) TILE_##name,
 typedef enum { TILE_OPERATIONS(AS_TILE_OPERATION) } TileOperation;

@@ -15,12 +15,21 @@ static int is_dense(const View *view, size_t size) {
     return 1;
 }
 
+static int is_permuted(const View *view) {
+    int64_t filled = 1;
+    for (int axis = view->dims - 1; view->strides && axis >= 0; filled *= view->shape[axis--])
+        if (view->shape[axis] != 1 && view->strides[axis] != filled) return 1;
+    return 0;
+}
+
 static int leaf_of_view(const View *view, Leaf *leaf, int *flags) {
     if (view->lanes != 1) return 0;
     if (view->code == DL_BFLOAT && view->bits == 16)
         leaf->format = BF16;
     else if (view->code == DL_FLOAT && view->bits >= 16 && view->bits <= 64)
         leaf->format = view->bits == 16 ? F16 : view->bits == 32 ? F32 : F64;
+    else if (view->code == DL_UINT && view->bits == 8)
+        leaf->format = U8;
     else
         return 0;
     leaf->dims = view->dims;
@@ -46,7 +55,7 @@ static int look_at(PyObject *tensor, Place place, View *view, PyObject **owner, 
 static int describe(PyObject *tensor, Leaf *leaf, int *flags) {
     View view;
     PyObject *owner = NULL;
-    int ok = look_at(tensor, ON_THE_CPU, &view, &owner, leaf, flags);
+    int ok = look_at(tensor, ON_THE_CPU, &view, &owner, leaf, flags) && leaf->format < FORMATS;
     Py_XDECREF(owner);
     return ok;
 }
@@ -62,7 +71,8 @@ static int lie_alike(const View *a, const View *b, size_t size) {
 int describe_alike(PyObject *const *tensors, Place place, Leaf *leaves, size_t count, int *flags) {
     View model, view;
     PyObject *model_owner = NULL;
-    int ok = look_at(tensors[0], place, &model, &model_owner, &leaves[0], flags);
+    int ok = look_at(tensors[0], place, &model, &model_owner, &leaves[0], flags) && leaves->format < FORMATS;
+    if (ok && leaves->size && is_permuted(&model)) *flags |= PERMUTED;
     for (size_t i = 1; ok && i < count; i++) {
         PyObject *owner = NULL;
         leaves[i] = (Leaf){.data = NULL};
@@ -73,6 +83,12 @@ int describe_alike(PyObject *const *tensors, Place place, Leaf *leaves, size_t c
     }
     Py_XDECREF(model_owner);
     return ok;
+}
+
+int describe_scales(PyObject *tensor, Place place, size_t entries, Leaf *leaf) {
+    int flags = 0;
+    return describe_alike(&tensor, place, leaf, 1, &flags) && !(flags & PERMUTED) && leaf->format == F32 &&
+           leaf->size == (entries + CODE_BLOCK - 1) / CODE_BLOCK;
 }
 
 Batch *scan(PyObject *list, Purpose purpose, int *flags) {

@@ -7,7 +7,7 @@
 #include "batch.h"
 
 /* What a scan found. The values match those in ../__init__.py. */
-enum { HAS_HISTORY = 1, UNWRITABLE = 2, SCATTERED_ROWS = 4 };
+enum { HAS_HISTORY = 1, UNWRITABLE = 2, SCATTERED_ROWS = 4, PERMUTED = 8 };
 
 /* How much a scan asks of each tensor. */
 typedef enum { TRUSTED, READING, WRITING } Purpose;
@@ -25,8 +25,11 @@ typedef struct {
 #define ON_THE_CPU ((Place){DL_CPU, 0, NO_TASK})
 
 /* Describes tensors whose entries pair up in memory, or gives 0. All but the first may be NULL,
- * which counts as empty. */
+ * which counts as empty, or hold bytes. */
 int describe_alike(PyObject *const *tensors, Place place, Leaf *leaves, size_t count, int *flags);
+
+/* Describes the scales for some entries, or gives 0. */
+int describe_scales(PyObject *tensor, Place place, size_t entries, Leaf *leaf);
 
 /* The entries of a dense float64 CPU tensor of the given size, or NULL with an exception. */
 double *doubles_of(PyObject *tensor, size_t size);

@@ -96,7 +96,7 @@ static void visit(void *data, const Piece *piece) {
     char *pointers[MOST_SLOTS];
     for (size_t k = 0; k < slots; k++) {
         char *whole = formats[k] >= 0 && active->touched >> k & 1 ? job->operands->data[piece->leaf * slots + k] : NULL;
-        pointers[k] = whole ? whole + start * format_size((Format)formats[k]) : NULL;
+        pointers[k] = whole ? whole + bytes_of((Format)formats[k], start) : NULL;
     }
     const Single *places = AT(program, Single, active->code->singles_at);
     const size_t row = job->first_rows ? piece->row - job->first_rows[piece->leaf] : 0;
@@ -105,7 +105,8 @@ static void visit(void *data, const Piece *piece) {
         singles[k] = job->arena[position_of(program, &places[k], job->operands->indices[piece->leaf], row)];
 
     const Tiles tiles = {active->first, active->end, pointers, formats, singles, accumulators,
-                         slots, (size_t)active->code->singles, active->registers};
+                         slots, (size_t)active->code->singles, active->registers,
+                         (size_t)job->operands->indices[piece->leaf], start};
     for (const Instruction *op = active->start; op < active->first; op++) run_on_piece(job, &tiles, op, piece);
     for (const Instruction *op = active->first; op < active->end; op++)
         if (op->operation == TILE_max) accumulators[op->result].total = -INFINITY;

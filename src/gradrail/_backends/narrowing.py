@@ -1,0 +1,131 @@
+"""The operations of a program that put entries into narrow formats, as torch operations.
+
+csrc/narrowing.h and triton/narrowing.py state the same for their targets, and
+docs/low-precision.md describes the formats. An integer travels as a float, which holds it exactly.
+"""
+
+from __future__ import annotations
+
+from collections.abc import Callable
+from functools import partial
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from gradrail._base.hashing import mixed
+from gradrail._program.entries import BLOCK, HALVES
+
+# A dither is below this, and so is the number of fine steps between two half-precision values.
+STEPS = 1 << 16
+# A block's scale lies between these, so that both it and its inverse are normal numbers.
+LEAST_SCALE, MOST_SCALE = 2.0**-126, 2.0**126
+# The code of a block's largest entry, if it has a negative one and if it has none.
+SIGNED_TOP, UNSIGNED_TOP = 127, 255
+# The bits of each format's largest finite value.
+LARGEST = {torch.bfloat16: 0x7F7F, torch.float16: 0x7BFF}
+# Of fp16: what its exponent's bias lacks, in the bits of a float32, and where its subnormals end.
+REBIAS, SMALLEST_NORMAL, FINEST_STEP = (127 - 15) << 23, 2.0**-14, 2.0**-40
+
+
+def dither(key: Tensor, leaf: int, start: int, count: int) -> Tensor:
+    """16 random bits for each of some entries of a leaf, from an even `start` on."""
+    pairs = torch.arange(start // 2, (start + count + 1) // 2, device=key.device)
+    bits = mixed(pairs ^ mixed(mixed(key.long() + 1) + leaf))
+    return torch.stack([bits % STEPS, bits >> 16], -1).flatten()[:count].float()
+
+
+# Half precision. A value's fine steps count from 0, with STEPS from one half to the next.
+
+
+def _fine(dtype: torch.dtype, x: Tensor) -> Tensor:
+    size = x.float().abs().nan_to_num(0.0)
+    steps = size.view(torch.int32)
+    if dtype == torch.float16:
+        normal = (size.clamp(SMALLEST_NORMAL, 2.0**16).view(torch.int32) - REBIAS) << 3
+        subnormal = (size.clamp(max=SMALLEST_NORMAL) / FINEST_STEP).int()
+        steps = torch.where(size < SMALLEST_NORMAL, subnormal, normal)
+    steps = steps.clamp(max=LARGEST[dtype] * STEPS + STEPS // 2 - 1)
+    return torch.where(x < 0, -steps, steps)
+
+
+def _value(dtype: torch.dtype, fine: Tensor) -> Tensor:
+    steps = fine.abs()
+    size = steps.view(torch.float32)
+    if dtype == torch.float16:
+        subnormal = steps.float() * FINEST_STEP
+        normal = ((steps >> 3) + REBIAS).view(torch.float32)
+        size = torch.where(subnormal < SMALLEST_NORMAL, subnormal, normal)
+    return torch.where(fine < 0, -size, size)
+
+
+def _rounded(dtype: torch.dtype, x: Tensor, dither: Tensor) -> Tensor:
+    top = LARGEST[dtype] * STEPS
+    fine = (_fine(dtype, x) + dither.int()).clamp(-top, top) & -STEPS
+    return torch.where(x.isfinite(), _value(dtype, fine), x)
+
+
+def _byte(dtype: torch.dtype, shift: int, x: Tensor) -> Tensor:
+    return torch.where(x.isfinite(), (_fine(dtype, x) >> shift) & 255, 0).to(x.dtype)
+
+
+def _extended(dtype: torch.dtype, half: Tensor, high: Tensor, low: Tensor) -> Tensor:
+    remainder = ((high.int() ^ 128) - 128) * 256 + low.int()
+    return torch.where(half.isfinite(), _value(dtype, _fine(dtype, half) + remainder), half)
+
+
+# Blocks of codes
+
+
+def block_scale(x: Tensor) -> Tensor:
+    """For a vector that starts at a block: the scale of each entry's block."""
+    blocks = torch.nn.functional.pad(x.float(), (0, -len(x) % BLOCK)).view(-1, BLOCK)
+    sizes = blocks.abs().amax(1).clamp(LEAST_SCALE, MOST_SCALE)
+    return spread(torch.where((blocks < 0).any(1), -sizes, sizes), len(x)).to(x.dtype)
+
+
+def spread(scales: Tensor, count: int) -> Tensor:
+    """A value for each block, as one for each of `count` entries."""
+    return scales.reshape(-1, 1).expand(-1, BLOCK).flatten()[:count]
+
+
+def _encoded(x: Tensor, scale: Tensor, dither: Tensor) -> Tensor:
+    share = (x.float().abs() * scale.float().abs().reciprocal()).clamp(max=1.0).nan_to_num(0.0)
+    chance = (dither.float() + 0.5) / STEPS
+
+    level = share * float(SIGNED_TOP**2)
+    low = level.sqrt().floor().clamp(max=SIGNED_TOP - 1)
+    signed = low + ((2 * low + 1) * chance < level - low * low)
+    signed = torch.where(low == 0, 0.0, torch.where(x < 0, 256 - signed, signed))
+
+    level = share * float(UNSIGNED_TOP**4)
+    low = level.sqrt().sqrt().floor().clamp(max=UNSIGNED_TOP - 1)
+    below, above = low.square().square(), (low + 1).square().square()
+    unsigned = (low + ((above - below) * chance < level - below)).maximum((x > 0).float())
+    return torch.where(scale < 0, signed, unsigned).to(x.dtype)
+
+
+def _decoded(code: Tensor, scale: Tensor) -> Tensor:
+    unsigned = code.float()
+    signed = torch.where(unsigned > SIGNED_TOP, unsigned - 256, unsigned)
+    shares = signed * signed.abs() * SIGNED_TOP**-2, unsigned.square().square() * UNSIGNED_TOP**-4
+    return (torch.where(scale < 0, *shares) * scale.float().abs()).to(scale.dtype)
+
+
+POSITIONAL = "dither", "block_scale"
+
+
+def at(operation: str, operand: Tensor, leaf: int, start: int, count: int) -> Tensor:
+    """One of the `POSITIONAL` operations, on a stretch of a leaf that starts at a block."""
+    if operation == "dither":
+        return dither(operand, leaf, start, count).to(operand.dtype)
+    return block_scale(operand)
+
+
+# Those that work entry by entry, by their names in a program.
+ENTRYWISE: dict[str, Callable[..., Any]] = {"encoded": _encoded, "decoded": _decoded}
+for _dtype, _name in HALVES.items():
+    ENTRYWISE[f"rounded_{_name}"] = partial(_rounded, _dtype)
+    ENTRYWISE[f"high_{_name}"] = partial(_byte, _dtype, 8)
+    ENTRYWISE[f"low_{_name}"] = partial(_byte, _dtype, 0)
+    ENTRYWISE[f"extended_{_name}"] = partial(_extended, _dtype)

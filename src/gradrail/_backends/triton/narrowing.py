@@ -1,0 +1,151 @@
+"""The text of the operations that ../narrowing.py states as torch operations."""
+
+from __future__ import annotations
+
+from collections.abc import Callable
+from functools import partial
+
+import torch
+
+from gradrail._backends.narrowing import (
+    FINEST_STEP,
+    LARGEST,
+    REBIAS,
+    SIGNED_TOP,
+    STEPS,
+    UNSIGNED_TOP,
+)
+from gradrail._backends.triton.source import Source
+from gradrail._base.hashing import FACTORS
+from gradrail._program.entries import BLOCK, HALVES
+
+# The bits of some float32 values. Those of sizes are ordered as the sizes are, with NaN last.
+_ONE, _INFINITY, _LEAST_SCALE, _MOST_SCALE = 127 << 23, 255 << 23, 1 << 23, 253 << 23
+_SMALLEST_NORMAL, _BEYOND_F16 = (127 - 14) << 23, (127 + 16) << 23
+
+
+def _size_bits(x: str) -> str:
+    return f"({x}.to(tl.int32, bitcast=True) & 0x7FFFFFFF)"
+
+
+def _from_bits(bits: str) -> str:
+    return f"({bits}).to(tl.float32, bitcast=True)"
+
+
+def _mixed(source: Source, bits: str) -> str:
+    bits = source.let(bits)
+    for shift, factor in zip((16, 15), FACTORS, strict=True):
+        bits = source.let(f"({bits} ^ ({bits} >> {shift})) * {factor}")
+    return source.let(f"{bits} ^ ({bits} >> 15)")
+
+
+def dither(source: Source, key: str, at: str) -> str:
+    """For the entries that are `at` some positions in a piece."""
+    own = _mixed(source, f"({key}.to(tl.int32) + 1).to(tl.uint32)")
+    own = _mixed(source, f"{own} + leaf.to(tl.uint32)")
+    bits = _mixed(source, f"((start >> 1).to(tl.uint32) + ({at} >> 1).to(tl.uint32)) ^ {own}")
+    return f"tl.where({at} % 2 == 0, {bits} & 0xFFFF, {bits} >> 16)"
+
+
+# Half precision
+
+
+def _fine(source: Source, dtype: torch.dtype, x: str) -> str:
+    steps = source.let(_size_bits(x))
+    if dtype == torch.float16:
+        held = f"tl.minimum(tl.maximum({steps}, {_SMALLEST_NORMAL}), {_BEYOND_F16})"
+        small = _from_bits(f"tl.minimum({steps}, {_SMALLEST_NORMAL})")
+        subnormal = f"({small} * {1 / FINEST_STEP}).to(tl.int32)"
+        normal = f"({held} - {REBIAS}) << 3"
+        steps = source.let(f"tl.where({steps} < {_SMALLEST_NORMAL}, {subnormal}, {normal})")
+    steps = source.let(f"tl.minimum({steps}, {LARGEST[dtype] * STEPS + STEPS // 2 - 1})")
+    return source.let(f"tl.where({x} < 0, -{steps}, {steps})")
+
+
+def _value(source: Source, dtype: torch.dtype, fine: str, x: str) -> str:
+    """That of some fine steps, unless `x` is NaN or inf."""
+    steps = source.let(f"tl.abs({fine})")
+    size = _from_bits(steps)
+    if dtype == torch.float16:
+        normal = _from_bits(f"({steps} >> 3) + {REBIAS}")
+        size = f"tl.where({steps} < {1 << 26}, {steps}.to(tl.float32) * {FINEST_STEP}, {normal})"
+    size = source.let(size)
+    return f"tl.where({_size_bits(x)} < {_INFINITY}, tl.where({fine} < 0, -{size}, {size}), {x})"
+
+
+def _rounded(dtype: torch.dtype, source: Source, x: str, dither: str) -> str:
+    top = LARGEST[dtype] * STEPS
+    moved = f"{_fine(source, dtype, x)} + {dither}.to(tl.int32)"
+    fine = source.let(f"tl.maximum(tl.minimum({moved}, {top}), {-top}) & {-STEPS}")
+    return _value(source, dtype, fine, x)
+
+
+def _byte(dtype: torch.dtype, shift: int, source: Source, x: str) -> str:
+    byte = f"({_fine(source, dtype, x)} >> {shift}) & 255"
+    return f"tl.where({_size_bits(x)} < {_INFINITY}, {byte}, 0)"
+
+
+def _extended(dtype: torch.dtype, source: Source, half: str, high: str, low: str) -> str:
+    remainder = f"(({high}.to(tl.int32) ^ 128) - 128) * 256 + {low}.to(tl.int32)"
+    return _value(source, dtype, source.let(f"{_fine(source, dtype, half)} + {remainder}"), half)
+
+
+# Blocks of codes
+
+
+def _largest_in_block(source: Source, integers: str) -> str:
+    blocks = source.let(f"tl.reshape({integers}, ({integers}.shape[0] // {BLOCK}, {BLOCK}))")
+    largest = f"tl.broadcast_to(tl.max({blocks}, 1)[:, None], {blocks}.shape)"
+    return source.let(f"tl.reshape({largest}, {integers}.shape)")
+
+
+def _block_scale(source: Source, x: str) -> str:
+    top = _largest_in_block(source, source.let(_size_bits(x)))
+    has_a_negative = _largest_in_block(source, source.let(f"({x} < 0).to(tl.int32)"))
+    held = f"tl.maximum(tl.minimum({top}, {_MOST_SCALE}), {_LEAST_SCALE})"
+    size = source.let(_from_bits(f"tl.where({top} > {_INFINITY}, {top}, {held})"))
+    return f"tl.where({has_a_negative} > 0, -{size}, {size})"
+
+
+def _fourth_power(source: Source, x: str) -> str:
+    square = source.let(f"{x} * {x}")
+    return source.let(f"{square} * {square}")
+
+
+def _encoded(source: Source, x: str, scale: str, dither: str) -> str:
+    ratio = source.let(f"{x} * tl.div_rn(1.0, tl.abs({scale}))")
+    share = source.let(_from_bits(f"tl.minimum({_size_bits(ratio)}, {_ONE})"))
+    chance = source.let(f"({dither} + 0.5) * {1 / STEPS}")
+
+    level = source.let(f"{share} * {float(SIGNED_TOP**2)}")
+    low = source.let(f"tl.minimum(tl.floor(tl.sqrt_rn({level})), {SIGNED_TOP - 1.0})")
+    size = source.let(f"{low} + ((2 * {low} + 1) * {chance} < {level} - {low} * {low})")
+    signed = source.let(f"tl.where({low} == 0, 0.0, tl.where({x} < 0, 256 - {size}, {size}))")
+
+    level = source.let(f"{share} * {float(UNSIGNED_TOP**4)}")
+    root = f"tl.sqrt_rn(tl.sqrt_rn({level}))"
+    low = source.let(f"tl.minimum(tl.floor({root}), {UNSIGNED_TOP - 1.0})")
+    below = _fourth_power(source, low)
+    above = _fourth_power(source, source.let(f"{low} + 1"))
+    size = f"{low} + (({above} - {below}) * {chance} < {level} - {below})"
+    return f"tl.where({scale} < 0, {signed}, tl.maximum({size}, ({x} > 0).to(tl.float32)))"
+
+
+def _decoded(source: Source, code: str, scale: str) -> str:
+    level = source.let(f"tl.where({code} > {SIGNED_TOP}, {code} - 256, {code})")
+    signed = f"{level} * tl.abs({level}) * {SIGNED_TOP**-2}"
+    unsigned = f"{_fourth_power(source, code)} * {UNSIGNED_TOP**-4}"
+    return f"tl.where({scale} < 0, {signed}, {unsigned}) * tl.abs({scale})"
+
+
+# Each takes the source, and operands that are float32 vectors with zeros beyond the piece's end.
+ON_VECTORS: dict[str, Callable[..., str]] = {
+    "block_scale": _block_scale,
+    "encoded": _encoded,
+    "decoded": _decoded,
+}
+for _dtype, _name in HALVES.items():
+    ON_VECTORS[f"rounded_{_name}"] = partial(_rounded, _dtype)
+    ON_VECTORS[f"high_{_name}"] = partial(_byte, _dtype, 8)
+    ON_VECTORS[f"low_{_name}"] = partial(_byte, _dtype, 0)
+    ON_VECTORS[f"extended_{_name}"] = partial(_extended, _dtype)
