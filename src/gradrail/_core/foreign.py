@@ -31,6 +31,12 @@ class Foreign(Stage):
         state, notes = self._init(params._as_tree()), params._call.notes
         if self.may_be_positional and any(isinstance(x, Tensor) for x in trees.flatten(state)):
             notes.positional.append(self)
+        if notes.storage and any(getattr(x, "ndim", 0) for x in trees.flatten(state)):
+            raise TypeError(
+                "low_precision cannot narrow the state of another library's transformation; use "
+                "gradrail's optimizer or a Rule, or leave out moments=."
+            )
+        notes.changed(params._present, "another library's transformation")
         notes.scaled(params._present, self.is_torchopt_optimizer)
         return state
 

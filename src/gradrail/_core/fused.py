@@ -208,7 +208,7 @@ class _Variant:
             lists[new] = self._new_tensors(lists[UPDATES], lists[old], new)
         if self._mode.across_ranks and _have_history(lists, self._mode.are_constant):
             return None
-        local = shards.paired(lists) if self._mode.across_ranks else lists
+        local = shards.paired(lists, self._program.by_block) if self._mode.across_ranks else lists
         done = local and self._kernel.run(local, state, inputs, self._mode.owns_state)
         if local and type(done) is list:
             if not self._may_stage or _share_memory(local, done):
@@ -230,12 +230,13 @@ class _Variant:
 
     def _new_tensors(self, grads: list[Any], olds: list[Any], slot: int) -> list[Any]:
         news: list[Any] = [None] * len(grads)
+        empty: Any = torch.empty_like if slot in self._program.narrow else wide_empty
         leaves = 0
         for store in self._program.stores:
             leaves |= store.leaves if store.slot == slot else 0
         for index in members(leaves):
             if grads[index] is not None and isinstance(olds[index], torch.Tensor):
-                news[index] = wide_empty(olds[index])
+                news[index] = empty(olds[index])
         return news
 
     def _with_new_tensors(

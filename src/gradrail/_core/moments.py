@@ -2,8 +2,8 @@
 
 from __future__ import annotations
 
-from collections.abc import Iterable
-from typing import Any
+from collections.abc import Collection, Iterable
+from typing import Any, TypeAlias
 
 from torch import Tensor
 
@@ -11,11 +11,18 @@ from gradrail._base import checks, trees
 from gradrail._base.numbers import Flag
 from gradrail._base.torch_internals import is_transformed, needs_grad
 from gradrail._base.trees import State, Tree
+from gradrail._core import narrow
 from gradrail._core.declaration import declared
+from gradrail._core.narrow import Moment, moments_in
 from gradrail._core.stage import unless_skipped
+from gradrail._tensors.call import Notes
+from gradrail._tensors.constants import Constant
 from gradrail._tensors.grouping import Present
 from gradrail._tensors.leaves import Leaves
 from gradrail._tensors.writing import overwrite
+
+# A rule's moments by name.
+Kept: TypeAlias = dict[str, Moment]
 
 
 def check_shapes(leaves: Leaves, partners: list[Any], whose: str, any_shape: bool = False) -> None:
@@ -48,8 +55,21 @@ def check_alike(leaves: Leaves, tree: Tree, name: str, any_shape: bool = False) 
             )
 
 
-def first(value: Leaves) -> Tree:
-    return value._like(value._give_away())._as_tree()
+def first(
+    values: dict[str, Leaves], precise: Collection[str], notes: Notes
+) -> tuple[dict[str, Tree], dict[str, int]]:
+    """The trees for the moments that `init` returned, and the fields of the narrow ones."""
+    found: dict[str, Tree] = {}
+    keys = {}
+    for name, value in values.items():
+        is_wanted = name not in precise and getattr(value, "value", None) is not None
+        if notes.storage and isinstance(value, Constant) and is_wanted:
+            form, seed = notes.storage
+            found |= narrow.first(name, value, form)
+            keys[narrow.dither_field(name)] = narrow.first_key(notes, seed)
+        else:
+            found[name] = value._like(value._give_away())._as_tree()
+    return found, keys
 
 
 def partners(leaves: Leaves, flat: list[Any], indices: Iterable[int], constant: bool) -> Leaves:
@@ -58,28 +78,43 @@ def partners(leaves: Leaves, flat: list[Any], indices: Iterable[int], constant: 
     return leaves._like(own, fresh=False)
 
 
-def opened(leaves: Leaves, state: State, constant: bool) -> dict[str, Leaves]:
+def check(leaves: Leaves, state: State, owner: str) -> None:
+    """That the moments of a state are those of the leaves."""
+    for name, tree in state.get("moments", {}).items():
+        checks.leaf_count(len(leaves), len(trees.flatten(tree)))
+        check_alike(leaves, tree, "what init saw", name in declared(state, "any_shape"))
+    for name, moment in moments_in(state, owner).items():
+        check_shapes(leaves, moment.flat, "init saw", name in declared(state, "any_shape"))
+        for index in moment.misfits():
+            raise ValueError(
+                f"the scales of {name!r} for {leaves.name(index)} do not fit its codes; call init "
+                f"again."
+            )
+
+
+def opened(leaves: Leaves, state: State, kept: Kept, constant: bool) -> dict[str, Leaves]:
     """The moments as a rule sees them: without the leaves that have no gradient."""
     found = {}
-    for name, moment in state.get("moments", {}).items():
-        found[name] = partners(leaves, trees.flatten(moment), leaves._present, constant)
+    for name, moment in kept.items():
+        flat = moment.widened(list(leaves._present))
+        found[name] = partners(leaves, flat, leaves._present, constant)
         found[name]._is_reshaped = name in declared(state, "any_shape")
     return found
 
 
-def take_out(
-    changed: dict[str, Any], moments: dict[str, Tree], leaves: Leaves
-) -> dict[str, Present]:
-    """Removes the moments from what a rule returned, and gives their new tensors."""
-    taken = {name: changed.pop(name)._give_away() for name in moments if name in changed}
-    for name, news in taken.items():
-        olds = trees.flatten(moments[name])
+def take_out(changed: dict[str, Any], kept: Kept, leaves: Leaves) -> dict[str, Present]:
+    """Removes the moments from what a rule returned, and gives the new tensors for their trees."""
+    taken: dict[str, Present] = {}
+    for name in [name for name in kept if name in changed]:
+        news = changed.pop(name)._give_away()
+        olds = kept[name].flat
         for index in [index for index, new in news.items() if new.shape != olds[index].shape]:
             raise ValueError(
                 f"apply returned {name!r} for {leaves.name(index)} with shape "
                 f"{tuple(news[index].shape)}, but init gave it {tuple(olds[index].shape)}; a state "
                 f"keeps its shapes."
             )
+        taken |= kept[name].narrowed(news)
     return taken
 
 

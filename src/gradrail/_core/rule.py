@@ -12,10 +12,10 @@ from torch import Tensor
 
 from gradrail._backends.choice import check_backend
 from gradrail._backends.scalars import Fields, read_fields, write_fields
-from gradrail._base import checks, trees
+from gradrail._base import checks
 from gradrail._base.numbers import Number, as_tensor, detached, move, wide_dtype
 from gradrail._base.trees import Path, State
-from gradrail._core import declaration, moments, rule_tracing
+from gradrail._core import declaration, moments, narrow, rule_tracing
 from gradrail._core.applying import Apply, Inner
 from gradrail._core.arguments import Arguments
 from gradrail._core.hyperparameters import Schedulable
@@ -24,6 +24,7 @@ from gradrail._core.metrics import owner_of
 from gradrail._core.stage import Recipe, Run, Stage, plan_each, unless_skipped
 from gradrail._tensors.arithmetic import ByLeaf, carries_grad
 from gradrail._tensors.call import Call, Settings
+from gradrail._tensors.constants import Thrifty
 from gradrail._tensors.inspection import norm_dtype
 from gradrail._tensors.leaves import Leaves, NoLeavesError
 from gradrail._tracing.traced import Traced
@@ -60,6 +61,8 @@ class Rule(Stage):
             a vector with a value for each leaf.
         needs: The arguments of `update` that `apply` also gets: `"params"`, as `Leaves`, or any new
             name, such as `"loss"`.
+        precise: The moments that `low_precision` must leave as they are, such as weights that are
+            kept as state. It also leaves any that does not start as a constant.
         check: `check(grads, state, **hyperparameters)` raises on a mistake. It runs before any rule
             of the chain, so it should look only at shapes and the like. It returns True if `apply`
             may still raise at this step, which is always taken to be so for a rule of your own.
@@ -85,14 +88,16 @@ class Rule(Stage):
         per_leaf: Mapping[str, Mask | None] | None = None,
         options: Mapping[str, str | Sequence[str]] | None = None,
         needs: Sequence[str] = (),
+        precise: Sequence[str] = (),
         check: Callable[..., bool | None] | None = None,
         norm_type: float | str = 2.0,
         process_group: Any = None,
         backend: str = "auto",
         python_numbers: bool = False,
     ) -> None:
-        if isinstance(needs, str):
-            raise TypeError(f"needs must be a list of names, such as [{needs!r}].")
+        for argument, names in [("needs", needs), ("precise", precise)]:
+            if isinstance(names, str):
+                raise TypeError(f"{argument} must be a list of names, such as [{names!r}].")
         self.arguments = Arguments(hyperparameters or {}, ranges or {}, per_leaf or {})
         self.hyperparameters = self.arguments.each
         self.options = self.arguments.checked_options(options or {})
@@ -101,6 +106,7 @@ class Rule(Stage):
         self.apply = Apply(apply, is_recorded=self.fuses)
         self.check = check
         self._needs = tuple(needs)
+        self._precise = tuple(precise)
         self.extras = tuple(name for name in needs if name != "params")
         self.wrapped = inner  # which `factory` makes a stage of
         self.settings = Settings(
@@ -154,21 +160,27 @@ class Rule(Stage):
 
     def init(self, params: Leaves) -> State:
         params._call.by_leaf = []
-        values = {**self._init(params), **({"_step": 0} if self.hyperparameters else {})}
+        notes = params._call.notes
+        given = Thrifty(params) if notes.storage else params
+        values = {**self._init(given), **({"_step": 0} if self.hyperparameters else {})}
         own = {name: value for name, value in values.items() if isinstance(value, Leaves)}
         by_leaf = self._fields_by_leaf(values, params)
         record = declaration.record(self.name, by_leaf, [k for k in own if own[k]._is_reshaped])
         singles = declaration.as_stored(record, {k: x for k, x in values.items() if k not in own})
-        state: State = {self.name: first_fields(singles, params)}
+        for name in [name for name in self._precise if name not in own]:
+            raise ValueError(
+                f"precise names {name!r}, but the init of {self.name} has no such moment."
+            )
+        first_moments, keys = moments.first(own, self._precise, notes)
+        state: State = {self.name: first_fields(singles | keys, params)}
         if own:
-            state["moments"] = {name: moments.first(value) for name, value in own.items()}
+            state["moments"] = first_moments
         if self.inners:
             state["inner"] = self.inners[0].init(params)
         if by_leaf or declaration.declared(record, "any_shape") or not self._is_known_by(state):
             state |= record
         for mask in self.arguments.masks.values():
             mask.warn_of_unused(params, SELECTING)
-        notes = params._call.notes
         # Without a moment, nothing else records which leaf each value belongs to.
         if by_leaf and not own:
             notes.positional.append(self)
@@ -178,6 +190,8 @@ class Rule(Stage):
             notes.handled.update(params._present)
         if self.comes_last:
             notes.finished |= dict.fromkeys(params._present, self.name)
+        else:
+            notes.changed(params._present, self.name)
         return state
 
     def _is_known_by(self, state: State) -> bool:
@@ -205,7 +219,7 @@ class Rule(Stage):
         grouping = leaves._grouped()
         python_numbers = self.settings.python_numbers
         values: Values = read_fields(fields) if grouping.on_host and python_numbers else fields
-        values = declaration.as_known(state, values)
+        values = declaration.as_known(state, narrow.without_keys(values))
         try:
             arguments = self.arguments_at(values, grouping.device, grouping.on_host, leaves)
         except LookupError as error:  # a schedule may be a list that ends at the last applied step
@@ -256,11 +270,7 @@ class Rule(Stage):
             moments.check_shapes(leaves, leaves._flat_params(), "its parameter is")
         elif "params" in needs and leaves._present:
             raise ValueError(f"{self.name} needs params; call update(updates, state, params).")
-        for name, moment in state.get("moments", {}).items():
-            checks.leaf_count(len(leaves), len(flat := trees.flatten(moment)))
-            has_any_shape = name in declaration.declared(state, "any_shape")
-            moments.check_alike(leaves, moment, "what init saw", has_any_shape)
-            moments.check_shapes(leaves, flat, "init saw", has_any_shape)
+        moments.check(leaves, state, self.name)
 
     def _run(
         self,
@@ -276,7 +286,8 @@ class Rule(Stage):
         fields, old_moments = state[self.name], state.get("moments", {})
         # A moment that began as the parameters would otherwise grow a graph for ever.
         constant = bool(old_moments) and treats_as_constants(leaves) and not call.differentiates
-        given = values | moments.opened(leaves, state, constant)
+        kept = narrow.moments_in(state, self.name)
+        given = values | moments.opened(leaves, state, kept, constant)
         call.scopes = {"leaf"} if declaration.declared(state, "by_leaf") else set()
         needed = {name: self._needed(leaves, name) for name in self.needs_at(arguments)}
         if wrapping:
@@ -288,7 +299,8 @@ class Rule(Stage):
             returned = leaves, {}
         updates, changed = self.result_of(returned, state, values, Leaves)
         # Whatever is read from the old moments is copied before any of them is overwritten.
-        moved = moments.take_out(changed, old_moments, leaves)
+        moved = moments.take_out(changed, kept, leaves)
+        changed |= narrow.next_keys(fields)
         if updates is not leaves:
             leaves._become(updates)
         written, is_a_step = write_fields(fields, changed, on_host), leaves._is_a_step()

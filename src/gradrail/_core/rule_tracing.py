@@ -15,7 +15,7 @@ from gradrail._base import trees
 from gradrail._base.devices import CPU
 from gradrail._base.numbers import as_flag, as_tensor, detached, is_zero
 from gradrail._base.trees import Path
-from gradrail._core import declaration, device_arguments
+from gradrail._core import declaration, device_arguments, narrow
 from gradrail._core.applying import Inner
 from gradrail._core.stage import trace_each
 from gradrail._program.entries import Entry, LeafSet, leaf_set
@@ -32,10 +32,11 @@ def trace(rule: Any, leaves: Traced, path: Path) -> None:
     leaves.enter(rule.settings)
     fields = link.fields_at((*path, rule.name))
     slots = {
-        x: link.slot_at((*path, "moments", x), leaves.leaves) for x in state.get("moments", {})
+        name: narrow.Slots(link, path, moment, leaves.leaves, fields)
+        for name, moment in narrow.moments_in(state, rule.name).items()
     }
-    values = declaration.as_known(state, fields)
-    values |= {name: leaves.like(link.program.load(slot)) for name, slot in slots.items()}
+    values = declaration.as_known(state, narrow.without_keys(fields))
+    values |= {name: leaves.like(slot.entry) for name, slot in slots.items()}
     arguments = _hyperparameters(rule, leaves, path, values)
     for name in rule.needs_at(arguments):
         arguments[name] = _needed(name, leaves)
@@ -58,7 +59,8 @@ def trace(rule: Any, leaves: Traced, path: Path) -> None:
         if since:
             link.only_if(leaves.keep, since)
     for slot, entry in moved.items():
-        link.write_slot(slot, routed, entry, keep, link.overwrites)
+        slot.write(routed, entry, keep)
+    changed |= narrow.next_keys(fields)
     link.write_fields((*path, rule.name), fields, write_fields(fields, changed, False), keep)
 
 
@@ -125,7 +127,7 @@ def _check(rule: Any, leaves: Any, state: Any, arguments: dict[str, Any], target
         arguments = {name: _as_tensor(value, target.device) for name, value in arguments.items()}
     elif target.on_host:
         fields = read_fields(fields)
-    rule.check(leaves, declaration.as_known(state, fields), **arguments)
+    rule.check(leaves, declaration.as_known(state, narrow.without_keys(fields)), **arguments)
 
 
 def _where_selected(value: Any, selected: LeafSet, leaves: Traced) -> Any:

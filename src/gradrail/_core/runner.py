@@ -46,10 +46,12 @@ class Runner:
         self.extras: set[str] = set()
         self.process_group: Any = None
         self._reshapes = False
+        self._needs_step = False
         self.backend = "auto"  # or else the first that a stage names
         for inner in stage.walk():
             self.extras.update(inner.extras)
             self._reshapes |= inner.reshapes
+            self._needs_step |= inner.needs_step
             if self.backend == "auto":
                 self.backend = inner.settings.backend
             if self.process_group is None:
@@ -58,10 +60,13 @@ class Runner:
     def init(self, params: Tree) -> State:
         return self._records.added(*self.bare_init(params), params)
 
-    def bare_init(self, params: Tree, names: list[str] | None = None) -> tuple[State, list[Stage]]:
+    def bare_init(
+        self, params: Tree, names: list[str] | None = None, weights: list[Any] | None = None
+    ) -> tuple[State, list[Stage]]:
         """The first state with no record of the keys, and the stages that have a use for one."""
         leaves = Leaves(params, Call(root="params"))
         notes = leaves._call.notes = Notes()
+        notes.weights = weights
         leaves._call.names = names
         state = self.stage.init(leaves)
         rest = [i for i in leaves._present if i not in notes.rated and i not in notes.handled]
@@ -83,6 +88,11 @@ class Runner:
         inplace: bool = True,
         **extras: Any,
     ) -> tuple[Tree, State]:
+        if self._needs_step:
+            raise TypeError(
+                "low_precision with weights= must add the updates itself, so it has no update; "
+                "call tx.step(params, grads, state), or use gradrail.Optimizer."
+            )
         if extras:
             self._check_extras(extras)
         return self._by_key(self._update, "updates", updates, state, params, inplace, extras)

@@ -58,6 +58,7 @@ class Stage(ABC):
         reshapes: Whether it changes the shapes of the leaves, in `plan` as well as when it runs.
         only_drops: Whether all that it changes so is to make some of them `None`.
         comes_last: Whether it takes the updates that it sees for those that the parameters get.
+        needs_step: Whether its updates are right only if they reach the parameters unrounded.
         may_be_positional: Whether its state may hold a list or vector with an entry for each leaf.
     """
 
@@ -66,7 +67,7 @@ class Stage(ABC):
     settings = Settings()
     inners: tuple[Stage, ...] = ()
     extras: tuple[str, ...] = ()
-    reshapes = only_drops = comes_last = may_be_positional = False
+    reshapes = only_drops = comes_last = needs_step = may_be_positional = False
 
     @abstractmethod
     def init(self, params: Leaves) -> State:

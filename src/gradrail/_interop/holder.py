@@ -209,7 +209,7 @@ def first_state(
     with warnings.catch_warnings() if is_early else contextlib.nullcontext():
         if is_early:
             warnings.filterwarnings("ignore", "the function given as")
-        return runner.bare_init(as_tree(like_grads, keys), names)[0]
+        return runner.bare_init(as_tree(like_grads, keys), names, active)[0]
 
 
 def has_no_rate(groups: Groups) -> bool:

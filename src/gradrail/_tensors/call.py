@@ -2,7 +2,8 @@
 
 from __future__ import annotations
 
-from collections.abc import Collection
+import contextlib
+from collections.abc import Collection, Iterator
 from typing import Any, NamedTuple, TypeAlias
 
 from torch import Tensor
@@ -37,6 +38,10 @@ class Notes:
         rated: The leaves that meet a learning rate.
         handled: Those that are frozen, or meet something else that may turn them round.
         finished: For the leaves that have met a stage which must come last, its name.
+        storage: Within `low_precision`, the format that is wanted for the moments, and the seed.
+        dithers: How many tensors so far are to be rounded at random.
+        rounded: The leaves whose updates have been fitted to their weights.
+        weights: The parameters, if the tree has their gradients' dtypes in place of their own.
     """
 
     def __init__(self) -> None:
@@ -44,6 +49,18 @@ class Notes:
         self.rated: set[int] = set()
         self.handled: set[int] = set()
         self.finished: dict[int, str] = {}
+        self.storage: tuple[Any, int] | None = None
+        self.dithers = 0
+        self.rounded: set[int] = set()
+        self.weights: list[Any] | None = None
+
+    def changed(self, leaves: Collection[int], name: str) -> None:
+        """Notes that a stage may change the updates of some leaves, or round them."""
+        if not self.rounded.isdisjoint(leaves):
+            raise ValueError(
+                f"low_precision with weights= must give the updates that the parameters get, but "
+                f"{name} comes after it; put that inside low_precision."
+            )
 
     def scaled(self, leaves: Collection[int], is_a_rate: bool) -> None:
         """Notes that some leaves meet a rate, or something else that may scale them."""
@@ -116,6 +133,16 @@ class Call:
                 f"pass trees of the same structure."
             )
         return self._flat_params
+
+    @contextlib.contextmanager
+    def with_params(self, flat: list[Any]) -> Iterator[None]:
+        """Within it, the rules get other leaves as the parameters."""
+        own = self.params, self._flat_params
+        self.params, self._flat_params = trees.rebuild(self.params, flat), flat
+        try:
+            yield
+        finally:
+            self.params, self._flat_params = own
 
     def spans_ranks(self, count: int) -> bool:
         """Whether other ranks hold some of the gradients."""

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import itertools
 import sys
+from collections.abc import Collection, Sequence
 from typing import Any, NamedTuple
 
 import torch
@@ -84,17 +85,18 @@ def local(leaf: Any) -> Tensor:
     return shard_of(leaf) if direct else leaf.to_local()
 
 
-def paired(lists: list[Any]) -> list[Any] | None:
+def paired(lists: list[Any], unlike: Collection[int] = ()) -> list[Any] | None:
     """Lists of leaves as this rank's shards, if each lies as its partner in the first list does.
 
     A list may be None. No shard has a history, whatever its leaf has.
+    The lists at the positions in `unlike` have other shapes, and are not compared.
     """
     kind = sys.modules[_MODULE].DTensor if _MODULE in sys.modules else ()
     present = [leaf is not None for leaf in lists[0]]
     if any_partial(lists[0]):
         return None
     wanted = [layout_of(x) if isinstance(x, kind) else None for x in lists[0]]
-    for leaves in filter(None, lists[1:]):
+    for leaves in [x for place, x in enumerate(lists) if x and place and place not in unlike]:
         pairs = itertools.compress(zip(leaves, wanted, strict=True), present)
         for leaf, layout in pairs:
             if leaf is not None and (layout_of(leaf) if isinstance(leaf, kind) else None) != layout:
@@ -173,4 +175,25 @@ def with_local(leaf: Any, shard: Tensor, placements: tuple[Any, ...] | None = No
             shard = torch.full_like(shard, 0 if placement.reduce_op == "sum" else 1)
     return type(leaf).from_local(
         shard, leaf.device_mesh, placements, run_check=False, shape=leaf.shape, stride=leaf.stride()
+    )
+
+
+def cut_axes(leaf: Any) -> list[int]:
+    """The axes along which ranks hold different entries of a leaf."""
+    return [leaf.placements[dim].dim for dim in sharding_of(leaf).split] if is_dtensor(leaf) else []
+
+
+def cut_like(leaf: Any, shard: Tensor, shape: Sequence[int]) -> Tensor:
+    """A contiguous tensor of any shape that is cut as a leaf is, from this rank's entries."""
+    if not is_dtensor(leaf):
+        return shard.view(shape)
+    own = [local(leaf).shape[axis] if axis in cut_axes(leaf) else x for axis, x in enumerate(shape)]
+    whole = torch.empty(shape, device="meta")
+    return type(leaf).from_local(
+        shard.view(own),
+        leaf.device_mesh,
+        whole_placements(leaf),
+        run_check=False,
+        shape=whole.shape,
+        stride=whole.stride(),
     )

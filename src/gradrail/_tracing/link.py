@@ -36,6 +36,8 @@ from gradrail._tracing.inputs import (
     norm_across_ranks,
 )
 
+_UNITS_AND_BLOCKS = "one pass cannot both go by unit and round"
+
 
 class Link:
     """What the stages of a chain share while they are traced.
@@ -46,6 +48,7 @@ class Link:
         numbers: By the place of a stage, stand-ins for those of its numbers that are inputs.
         fed: For each input that a feed reads, its value on the tape, or else its slot.
         drops: The flags that say whether a stage has thrown its gradients away as bad.
+        weights: What a rule gets as the parameters.
         slots: For each slot after the first two, the path in the state that its tree is read from,
             or None for one of new tensors.
         flat_slots: Those whose tree is a list of the leaves, whatever the tree of the updates is.
@@ -87,6 +90,7 @@ class Link:
             [self._dtype(x) or self._dtype(present[0]) for x in guesses], self.target.device
         )
         self.program.new_slot(self._dtypes_of(params))
+        self.weights = self.program.load(PARAMS)
         self.slots: list[Path | None] = []
         self.flat_slots: set[int] = set()
         self.changes: dict[Entry, Flag] = {}
@@ -143,17 +147,43 @@ class Link:
             self.program.fields[(*path, name)] = Field((*path, name), values[name].index)
         return values
 
-    def slot_at(self, path: Path, leaves: LeafSet) -> int:
+    def slot_at(self, path: Path, leaves: LeafSet, is_narrow: bool = False) -> int:
         """The slot for a tree of the state, which must have a tensor for each gradient."""
         flat = trees.flatten(self.state_at(path[:-1])[path[-1]])
         self._require_partners(flat, leaves)
+        if is_narrow:
+            self.begin_to_round()
         self.slots.append(path)
-        return self.program.new_slot(self._dtypes_of(flat, torch.float32))
+        slot = self.program.new_slot(self._dtypes_of(flat, torch.float32))
+        self.program.narrow.update([slot] * is_narrow)
+        return slot
+
+    def narrow_slot_at(self, path: Path, dtype: torch.dtype, by_block: bool = False) -> int:
+        """The slot for a tree of the state whose tensors, where it has any, have one dtype."""
+        program = self.program
+        flat = trees.flatten(self.state_at(path[:-1])[path[-1]])
+        tensors = [shards.local(x) for x in flat if x is not None]
+        dtypes = {dtype_in_kernel(x, self.target.device, is_narrow=True) for x in tensors}
+        if len(flat) != program.count or dtypes - {dtype}:
+            raise DeclinedError
+        self.slots.append(path)
+        slot = program.new_slot([dtype] * program.count)
+        program.narrow.add(slot)
+        program.by_block.update([slot] * by_block)
+        return slot
+
+    def begin_to_round(self) -> None:
+        """Makes the program one that counts the entries of a leaf."""
+        if self.is_pure:
+            raise UnfitError("it rounds its results")
+        if self.program.rows is not None:
+            raise UnfitError(_UNITS_AND_BLOCKS)
+        self.program.counts_entries = True
 
     def params(self, leaves: LeafSet) -> Entry:
         self._require_partners(trees.flatten(self.given.params), leaves)
         self.reads_params = True
-        return self.program.load(PARAMS)
+        return self.weights
 
     def _require_partners(self, flat: list[Any], leaves: LeafSet) -> None:
         if len(flat) != len(self.flat):
@@ -214,6 +244,8 @@ class Link:
         """Makes the program one for these leaves' units. A leaf that is None has zeros there."""
         if self.target.is_stepwise:
             raise UnfitError("torch has no multi-tensor operations on units")
+        if self.program.counts_entries:
+            raise UnfitError(_UNITS_AND_BLOCKS)
         self.program.rows = [
             count_rows(x, "unit") if isinstance(x, Tensor) else None for x in self._guesses
         ]
@@ -293,7 +325,8 @@ class Link:
     ) -> None:
         """Writes a tree of the state: in place, or else to new tensors."""
         if not inplace:
-            slot = self.renew(slot, None if self.is_pure else self.widened(slot))
+            keeps_dtypes = self.is_pure or slot in self.program.narrow
+            slot = self.renew(slot, None if keeps_dtypes else self.widened(slot))
         for own, condition, case in self.cases(entry, leaves, keep):
             self.store(slot, own, case, condition)
 
@@ -301,6 +334,8 @@ class Link:
         """A slot for new tensors, which are to take the place of those in another."""
         self.slots.append(None)
         self.renewed[slot] = self.program.new_slot(dtypes or self.program.dtypes[slot])
+        for kind in (self.program.narrow, self.program.by_block):
+            kind.update([self.renewed[slot]] * (slot in kind))
         return self.renewed[slot]
 
     def fill_in(self, old: int, new: int, least: LeafSet) -> None:
