@@ -50,6 +50,7 @@ def average_params(decay: Schedulable = 0.999, *, backend: str = "auto") -> Rule
         hyperparameters={"decay": decay},
         ranges={"decay": (0, 1)},
         needs=["params"],
+        precise=["average"],
         backend=backend,
         fuse=True,
         python_numbers=True,

@@ -117,6 +117,7 @@ def prodigy(
         per_leaf={"lr": None, "weight_decay": weight_decay_mask},
         options={"betas": ["b1", "b2"], "eps": "eps", "weight_decay": "weight_decay"},
         needs=["params"],
+        precise=["start"],
         process_group=process_group,
         backend=backend,
         fuse=True,

@@ -108,6 +108,7 @@ def schedule_free_adamw(
         per_leaf={"weight_decay": mask},
         options={"betas": ["b1", "b2"], "eps": "eps", "weight_decay": "weight_decay"},
         needs=["params"],
+        precise=["latest"],
         backend=backend,
         fuse=True,
         python_numbers=True,

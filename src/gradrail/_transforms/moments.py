@@ -185,6 +185,8 @@ def scale_by_rms(
         hyperparameters={"decay": decay, "eps": eps},
         ranges={"decay": (0, 1)},
         options={"alpha": "decay", "eps": "eps"},
+        # The variance is a difference, which rounding could take to 0.
+        precise=names if centered else (),
         backend=backend,
         fuse=True,
         python_numbers=True,
