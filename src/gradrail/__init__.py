@@ -46,6 +46,7 @@ from gradrail._transforms.freeze import freeze
 from gradrail._transforms.global_norm import clip_by_global_norm, clip_grad_norm
 from gradrail._transforms.guards import skip_nonfinite, skip_outliers
 from gradrail._transforms.leafwise import clip_by_leaf_norm, clip_by_leaf_rms, clip_by_param_norm
+from gradrail._transforms.low_precision import low_precision
 from gradrail._transforms.moments import ema, scale_by_adam, scale_by_lion, scale_by_rms, trace
 from gradrail._transforms.monitor import culprits, monitor
 from gradrail._transforms.muon import scale_by_muon
@@ -107,6 +108,7 @@ __all__ = [
     "linear_schedule",
     "lion",
     "load_state_dict",
+    "low_precision",
     "masked",
     "metrics",
     "monitor",

@@ -1,0 +1,137 @@
+"""Half-precision weights that lose no step, and moments in fewer bytes."""
+
+from __future__ import annotations
+
+from collections.abc import Hashable
+from typing import Any, Literal
+
+import torch
+
+from gradrail._base import checks, trees
+from gradrail._base.torch_internals import needs_grad
+from gradrail._base.trees import Path, State
+from gradrail._core.rule import treats_as_constants
+from gradrail._core.stage import Run, Stage, plan_each, trace_each
+from gradrail._core.stretches import Stretches
+from gradrail._core.transformation import Pair, factory, stage_of
+from gradrail._tensors.leaves import Leaves
+from gradrail._tensors.stored import Format
+from gradrail._tracing.traced import Traced
+from gradrail._transforms.weights import Weights
+
+WeightsSetting = Literal["compensated", "stochastic", "nearest"] | None
+MomentsSetting = torch.dtype | Literal["8bit"] | None
+
+_WEIGHTS = "compensated", "stochastic", "nearest", None
+_FORMATS: dict[Any, Format | None] = {torch.bfloat16: "bf16", "8bit": "8bit", None: None}
+
+
+@factory
+def low_precision(
+    inner: Pair, *, weights: WeightsSetting = None, moments: MomentsSetting = None, seed: int = 0
+) -> Stage:
+    """Changes how the tensors of a chain are stored. Its arithmetic stays in float32.
+
+    See [Low precision](low-precision.md) for which setting to choose. A step through it cannot be
+    differentiated.
+
+    Args:
+        inner: Any of gradrail's transformations or your own, up to and including the optimizer.
+        weights: What becomes of a step that a bf16 or fp16 weight cannot hold. `"compensated"`
+            keeps the 16 bits that the weight lacks. `"stochastic"` rounds up or down at random,
+            without bias. Both need `tx.step` or an optimizer. None and `"nearest"` lose the step.
+        moments: `torch.bfloat16`, or `"8bit"` for blocks of 128 bytes with a scale each. Both round
+            at random. None leaves them as they are.
+        seed: With the step, the leaf and the entry, it decides the random bits. Give every rank the
+            same.
+
+    Examples:
+        >>> tx = gradrail.low_precision(gradrail.sgd(1e-3), weights="compensated")
+        >>> params = [torch.ones(1, dtype=torch.bfloat16)]
+        >>> state = tx.init(params)
+        >>> for _ in range(250):
+        ...     params, state = tx.step(params, [torch.ones_like(params[0])], state)
+        >>> params
+        [tensor([0.7500], dtype=torch.bfloat16)]
+    """
+    check_settings(weights, moments)
+    way = None if weights == "nearest" else weights
+    seed = checks.integer("seed", seed, 0)
+    return LowPrecision(stage_of(inner, "inner"), way, _FORMATS[moments], seed)
+
+
+def check_settings(weights: Any, moments: Any) -> None:
+    for name, value, known in [("weights", weights, _WEIGHTS), ("moments", moments, _FORMATS)]:
+        if not (isinstance(value, (str, torch.dtype, type(None))) and value in known):
+            raise ValueError(f"{name} must be one of {', '.join(map(repr, known))}, not {value!r}.")
+
+
+class LowPrecision(Stage):
+    """The stages of `inner` and then `Weights`, which a skip among them reaches too."""
+
+    def __init__(self, inner: Stage, way: str | None, form: Format | None, seed: int) -> None:
+        self.inners = (inner,)
+        self.settings = inner.settings
+        self.comes_last = self.needs_step = way is not None
+        self._way = way
+        self._rounds = bool(way or form)
+        self._storage = form and (form, seed)
+        self._weights = Weights(way, seed, inner.settings)
+        self._stretches = Stretches(inner.flatten())
+        self._ending = Stretches([self._weights])
+
+    def signature(self) -> tuple[Hashable, ...]:
+        return *super().signature(), self._way, self._rounds
+
+    def init(self, params: Leaves) -> State:
+        notes = params._call.notes
+        outer = notes.storage
+        notes.storage = self._storage or outer
+        inner = self.inners[0].init(params)
+        notes.storage = outer
+        for stage in self._stretches.stages:
+            params = stage.passed_on(params)
+        return {**self._weights.init(params), "inner": inner}
+
+    def plan(self, leaves: Leaves, state: State) -> Run:
+        self.fields_of(state)
+        inner = self.inners[0]
+        olds = inner.unpack(state["inner"])
+        planned = plan_each(self._stretches.stages, leaves, olds)
+        ending = plan_each([self._weights], leaves, [state])
+        if self._rounds:
+            _refuse_derivatives(leaves)
+        if self._storage and self._storage[0] == "8bit":
+            leaves._group_for("leaf")  # which refuses flat shards
+
+        def run(leaves: Leaves) -> State:
+            outer = leaves._keep
+            with self._weights.made_whole(leaves, state):
+                states = self._stretches.run(planned, leaves, olds, "inner")
+            (own,) = self._ending.run(ending, leaves, [state], "inner")
+            leaves._end_skip(outer)
+            return {**own, "inner": inner.pack(states)}
+
+        return run
+
+    def trace(self, leaves: Traced, path: Path) -> None:
+        inner, outer = self.inners[0], leaves.keep
+        if self._rounds:
+            leaves.link.begin_to_round()
+        slots = self._weights.open(leaves, path)
+        inner.unpack(leaves.link.state_at(path)["inner"])  # which checks it
+        paths = [(*path, "inner", *own) for own in inner.paths()]
+        trace_each(self._stretches.stages, paths, leaves)
+        self._weights.close(leaves, path, slots)
+        leaves.end_skip(outer)
+
+
+def _refuse_derivatives(leaves: Leaves) -> None:
+    call = leaves._call
+    others = [*call.extras.values(), *trees.flatten(call.params)]
+    reads_history = not treats_as_constants(leaves) and any(map(needs_grad, others))
+    if reads_history or call.differentiates or leaves._grouped().differentiable:
+        raise RuntimeError(
+            "a step through low_precision cannot be differentiated or vmapped, since it rounds its "
+            "state; leave low_precision out of an inner loop, or step under torch.no_grad()."
+        )
