@@ -4,7 +4,6 @@ from __future__ import annotations
 
 import warnings
 from collections.abc import Mapping
-from functools import partial
 from typing import Any
 
 import optree
@@ -22,14 +21,17 @@ from gradrail._core.entries import (
     is_within,
     keys_in,
     map_entries,
+    may_be_unmatched,
 )
 from gradrail._core.metrics import fields_by_leaf, owner_of
+from gradrail._core.recoding import Recoding
 from gradrail._core.torchopt_quirks import forgets, holds_momentum
 from gradrail._tensors import shards
 
 VERSION = 1
 
 _MOST_NAMED = 6
+_OF_A_MOMENT = {torch.float32, torch.bfloat16, torch.uint8}
 
 
 def state_dict(state: State) -> dict[str, Any]:
@@ -100,7 +102,13 @@ def restore(
     fresh: State, saved: Mapping[str, Any], strict: bool, casts: bool, records: Mapping[str, str]
 ) -> State:
     """`load_state_dict`, given `keys_in(fresh)`. With `casts`, any float dtype fits another."""
-    stored, wanted = dict(stored_entries(saved)), entries_of(fresh)
+    recoding = Recoding(stored_entries(saved), entries_of(fresh))
+    stored, wanted = recoding.stored, recoding.wanted
+
+    def fits(path: str, old: Any, new: Any) -> bool:
+        is_recoded = recoding.is_narrow and "moments/" in path
+        return _fits(path, old, new, casts, is_recoded)
+
     old_records = {path[1:]: record for path, record in saved.get("keys", {}).items()}
     faults = []
     for outer, old in old_records.items():
@@ -109,17 +117,18 @@ def restore(
         if new and new != old:
             faults += _rearrange(stored, outer, old, new, fields_by_leaf(fresh))
     if not strict:
-        stored, lost = salvage.matched(stored, wanted, partial(_fits, casts=casts))
+        stored, lost = salvage.matched(stored, wanted, fits)
         warn_of_losses(faults + lost)
     elif not faults:
-        missing = [path for path in wanted if path not in stored and not is_optional(path)]
+        missing = [path for path in wanted if path not in stored and not may_be_unmatched(path)]
         faults += [f"{path!r} is missing" for path in missing]
-        extra = [path for path in stored if path not in wanted and not is_optional(path)]
+        extra = [path for path in stored if path not in wanted and not may_be_unmatched(path)]
         faults += [f"{path!r} is extra" for path in extra]
         for path in wanted.keys() & stored.keys():
-            if not _fits(path, stored[path], wanted[path], casts):
+            if not fits(path, stored[path], wanted[path]):
                 faults.append(f"{path!r} is {describe(stored[path])}, not {describe(wanted[path])}")
     refuse(faults if strict else [])
+    stored = recoding.unfolded(stored)
     return map_entries(lambda path, x: _restored(stored.get(path, x), x), fresh)
 
 
@@ -174,7 +183,7 @@ def stored_entries(saved: Mapping[str, Any]) -> Mapping[str, Any]:
     return saved["state"]
 
 
-def _fits(path: str, stored: Any, fresh: Any, casts: bool) -> bool:
+def _fits(path: str, stored: Any, fresh: Any, casts: bool, is_recoded: bool) -> bool:
     if not (isinstance(stored, Tensor) and isinstance(fresh, Tensor)):
         forgotten = stored is None and forgets(path)
         return (
@@ -189,6 +198,7 @@ def _fits(path: str, stored: Any, fresh: Any, casts: bool) -> bool:
     is_working_memory = name.startswith("_") and "moments" not in outer
     widened = is_working_memory and (stored.dtype, fresh.dtype) == (torch.float32, torch.float64)
     is_cast = casts and stored.is_floating_point() and fresh.is_floating_point()
+    is_cast |= is_recoded and {stored.dtype, fresh.dtype} <= _OF_A_MOMENT
     return (
         stored.shape == fresh.shape
         and (stored.dtype == fresh.dtype or narrowed or widened or is_cast)

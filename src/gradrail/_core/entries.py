@@ -12,6 +12,7 @@ from gradrail._base.trees import State
 from gradrail._core import pairing
 from gradrail._core.declaration import DECLARED
 from gradrail._core.metrics import owner_of
+from gradrail._core.narrow import DITHER, REMAINDERS
 
 Entries: TypeAlias = Mapping[str, Any]
 
@@ -68,6 +69,11 @@ def is_within(path: str, outer: str) -> bool:
 def is_optional(path: Any) -> bool:
     """Whether a checkpoint may lack an entry, or have one too many, since no step reads it."""
     return str(path).endswith(_OPTIONAL)
+
+
+def may_be_unmatched(path: Any) -> bool:
+    """Whether an entry is optional, or comes and goes with the setting of `low_precision`."""
+    return is_optional(path) or DITHER in str(path) or REMAINDERS in str(path)
 
 
 def entries_of(state: State) -> dict[str, Any]:

@@ -5,7 +5,7 @@ from __future__ import annotations
 from collections.abc import Callable
 from typing import Any, NamedTuple
 
-from gradrail._core.entries import Entries, below, is_optional
+from gradrail._core.entries import Entries, below, may_be_unmatched
 from gradrail._core.stage import FACTORIES
 
 # Stands for an entry that is known to fit nothing.
@@ -45,7 +45,7 @@ def matched(
         rest = {key: entry for key, entry in new.entries.items() if key not in gained}
         if own and all(key in own and fits(key, own[key], x) for key, x in rest.items()):
             found |= {below(new.path, key) if key else new.path: own[key] for key in rest}
-            lost += [f"{key} starts afresh" for key in gained if not is_optional(key)]
+            lost += [f"{key} starts afresh" for key in gained if not may_be_unmatched(key)]
         else:
             lost.append(f"{new.name} starts afresh")
     return found, lost

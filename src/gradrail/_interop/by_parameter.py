@@ -13,8 +13,9 @@ from torch import Tensor
 from gradrail._base.torch_internals import is_immutable
 from gradrail._base.trees import State
 from gradrail._core import checkpoint, salvage
-from gradrail._core.entries import EMPTY, by_leaf, entries_of, is_optional, map_entries
+from gradrail._core.entries import EMPTY, by_leaf, entries_of, map_entries, may_be_unmatched
 from gradrail._core.metrics import fields_by_leaf
+from gradrail._core.recoding import Recoding
 from gradrail._core.torchopt_quirks import forgets
 from gradrail._interop.layout import (
     GROUP_VERSION,
@@ -108,21 +109,24 @@ def fill(
     how: Filling,
 ) -> State:
     """A fresh state with the entries that `split` gave. A parameter without any starts anew."""
-    wanted = _slots(fresh, active, names, layout)
-    stored = _stored(given, active)
+    slots = _slots(fresh, active, names, layout)
+    recoding = Recoding(_stored(given, active), {place: x.entry for place, x in slots.items()})
+    stored, wanted = recoding.stored, recoding.wanted
     _deal_out(stored, wanted, len(active))
     if how.is_loaded and not how.strict:
         stored = _salvaged(stored, wanted, layout)
     faults = _gaps(stored, wanted, layout) if how.is_loaded and how.strict else {}
+    for place in [x for x in wanted if x in stored and not _fits(stored[x], wanted[x])]:
+        found, expected = map(checkpoint.describe, (stored.pop(place), wanted[place]))
+        if how.is_loaded or (place[0] is not None and active[place[0]] in how.edited):
+            faults[place] = f"is {found}, not {expected}"
+    _refuse([f"{_named(place, names)} {fault}" for place, fault in faults.items()], how)
+    stored = recoding.unfolded(stored)
     replacements = {}
     held: set[int] = set()
-    for place in [place for place in wanted if place in stored]:
-        entry, path = wanted[place]
-        if not _fits(stored[place], entry):
-            if how.is_loaded or (place[0] is not None and active[place[0]] in how.edited):
-                found, expected = map(checkpoint.describe, (stored[place], entry))
-                faults[place] = f"is {found}, not {expected}"
-        elif not isinstance(entry, Tensor):
+    for place in [place for place in slots if place in stored]:
+        entry, path = slots[place]
+        if not isinstance(entry, Tensor):
             replacements[path] = stored[place]
         elif not isinstance(stored[place], Tensor):
             entry.fill_(stored[place])
@@ -130,7 +134,6 @@ def fill(
             replacements[path] = stored[place]
         else:
             checkpoint.copy_entry(entry, stored[place])
-    _refuse([f"{_named(place, names)} {fault}" for place, fault in faults.items()], how)
     return map_entries(replacements.get, fresh)
 
 
@@ -162,17 +165,17 @@ def _gaps(stored: Collection[Place], wanted: Collection[Place], layout: Layout) 
         (i, key) for i, key in absent if (i, layout.family(key)) in known and not forgets(key)
     ]
     faults = dict.fromkeys(extra, "is extra") | dict.fromkeys(missing, "is missing")
-    return {place: fault for place, fault in faults.items() if not is_optional(place[1])}
+    return {place: fault for place, fault in faults.items() if not may_be_unmatched(place[1])}
 
 
 def _salvaged(
-    stored: dict[Place, Any], wanted: dict[Place, _Slot], layout: Layout
+    stored: dict[Place, Any], wanted: dict[Place, Any], layout: Layout
 ) -> dict[Place, Any]:
     """The entries of each rule that still fits, in the places that the rule has now."""
 
     def fits(path: str, old: dict[Any, Place], new: dict[Any, Place]) -> bool:
         common = old.keys() & new.keys()
-        return all(_fits(stored[old[index]], wanted[new[index]].entry) for index in common)
+        return all(_fits(stored[old[index]], wanted[new[index]]) for index in common)
 
     olds = _by_section(stored, layout)
     news = _by_section(wanted, layout)

@@ -10,6 +10,7 @@ from typing import Any
 from torch import Tensor
 
 from gradrail._base.torch_internals import base_of
+from gradrail._core.narrow import CODES, MARK
 from gradrail._interop.groups import are_same
 from gradrail._interop.layout import ByParameter, is_a_path
 
@@ -86,7 +87,7 @@ class LiveState:
                 del self.entries[param]
         for param, own in found.items():
             self._update(param, own)
-        self._keys = keys
+        self._keys = {*keys, *(key.removesuffix(CODES) for key in keys)}
         self._was_emptied = False
         if isinstance(self.entries, _Entries):
             self.entries.was_cleared = False
@@ -95,7 +96,7 @@ class LiveState:
     def _update(self, param: Tensor, own: dict[str, Any]) -> None:
         held = self.entries.setdefault(param, {})
         shown = self._shown.get(param, {})
-        for key in [key for key in held if key not in own and is_a_path(key)]:
+        for key in [key for key in held if key not in own and _is_outdated(key, own)]:
             del held[key]
         for key, entry in own.items():
             if key in shown and held.get(key) is shown[key] and _is_moved(shown[key], entry):
@@ -112,6 +113,11 @@ class LiveState:
     def _contents(self) -> list[Any]:
         values = itertools.chain.from_iterable(map(dict.values, self._dicts))
         return [*self.entries, *self.entries.values(), *values]
+
+
+def _is_outdated(key: Any, own: dict[str, Any]) -> bool:
+    """Whether a key that a parameter's state lacks is one of ours, or one for another format."""
+    return is_a_path(key) or f"{key}{CODES}" in own or bool(own and MARK.search(str(key)))
 
 
 def _is_moved(old: Any, new: Any) -> bool:
