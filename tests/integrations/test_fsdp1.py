@@ -86,6 +86,9 @@ def rules_that_need_whole_leaves_refuse():
                 fit(model, optimizer, BATCHES[:1])
             grads = [x.grad.flatten() for x in model.parameters() if x.grad is not None]
             assert torch.cat(grads).abs().max() > 1e-3
+    model = sharded(mlp())
+    with pytest.raises(RuntimeError, match="needs whole leaves"):
+        fit(model, gradrail.optim.AdamW(model.parameters(), moments="8bit"), BATCHES[:1])
 
 
 def entrywise_rules_and_unsharded_models_need_no_group():

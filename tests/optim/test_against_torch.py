@@ -20,7 +20,7 @@ from tests.optim.twins import (
 )
 from tests.support import NAN, assert_close, assert_same, copy, rule_by_rule
 
-OURS = ["max_grad_norm", "skip_nonfinite", "before", "process_group"]
+OURS = ["max_grad_norm", "skip_nonfinite", "before", "process_group", "weights", "moments"]
 
 
 def wide(value):
@@ -34,9 +34,9 @@ def test_the_arguments_are_torchs_and_each_is_typed_and_documented(name):
     ours, theirs = (inspect.signature(kind).parameters.values() for kind in kinds)
     forms = [[(x.name, x.kind, x.default) for x in own] for own in (ours, theirs)]
     assert forms[0] == forms[1] + [
-        (x, inspect.Parameter.KEYWORD_ONLY, y) for x, _, y in forms[0][-4:]
+        (x, inspect.Parameter.KEYWORD_ONLY, y) for x, _, y in forms[0][-len(OURS) :]
     ]
-    assert [x.name for x in ours][-4:] == OURS
+    assert [x.name for x in ours][-len(OURS) :] == OURS
     assert all(x.annotation is not x.empty and f"{x.name}: " in kinds[0].__doc__ for x in ours)
     groups = [kind(parameters()).state_dict()["param_groups"] for kind in kinds]
     assert groups[0] == groups[1]

@@ -91,7 +91,9 @@ def by_copy(old, new, folder):
 def test_a_run_in_bf16_with_a_stateful_before_resumes_bit_for_bit(name, options, carry, tmp_path):
     def start(params):
         before = gradrail.clip_by_quantile(0.5).chain(gradrail.clip_by_leaf_ema(warmup=1))
-        return getattr(gradrail.optim, name)(params, **options, **IDLE, before=before)
+        return getattr(gradrail.optim, name)(
+            params, **options, **IDLE, before=before, weights="nearest"
+        )
 
     unbroken, first = (start(parameters(torch.bfloat16)) for _ in range(2))
     advance(unbroken, [NAN, *range(8)])

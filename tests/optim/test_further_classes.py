@@ -92,10 +92,11 @@ def test_prodigys_groups_share_one_estimate_which_outlives_any_one_entry():
 @every_class
 @pytest.mark.parametrize("carry", [by_state_dict, by_distributed_checkpoint, by_pickle, by_copy])
 def test_a_guarded_run_in_bf16_resumes_bit_for_bit(name, carry, tmp_path):
-    unbroken, first = (made(name, parameters(torch.bfloat16), skip_nonfinite=True) for _ in "ab")
+    options = {"skip_nonfinite": True, "weights": "compensated", "moments": torch.bfloat16}
+    unbroken, first = (made(name, parameters(torch.bfloat16), **options) for _ in "ab")
     advance(unbroken, range(8))
     advance(first, [NAN, *range(4), NAN])
-    second = made(name, first.param_groups[0]["params"], skip_nonfinite=True)
+    second = made(name, first.param_groups[0]["params"], **options)
     second = carry(first, second, tmp_path) or second
     advance(second, range(4, 8))
     assert_same(outcome(second), outcome(unbroken))

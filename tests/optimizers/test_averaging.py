@@ -70,7 +70,9 @@ def test_a_groups_rate_comes_before_it(optimizer):
 @pytest.mark.parametrize("dtype", [torch.float32, torch.bfloat16])
 def test_after_evaluating_the_run_goes_on_bit_for_bit(dtype):
     params, unbroken = parameters(dtype), parameters(dtype)
-    optimizer, other = (gradrail.optim.ScheduleFreeAdamW(x, 0.5) for x in (params, unbroken))
+    optimizer, other = (
+        gradrail.optim.ScheduleFreeAdamW(x, 0.5, weights="nearest") for x in (params, unbroken)
+    )
     advance(other, range(8))
     with optimizer.evaluating():
         assert_same(params, parameters(dtype))

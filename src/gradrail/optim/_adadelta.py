@@ -10,6 +10,7 @@ from torch.optim.optimizer import ParamsT
 
 from gradrail._core.transformation import GradientTransformation
 from gradrail._optimizers.adadelta import adadelta
+from gradrail._transforms.low_precision import MomentsSetting, WeightsSetting
 from gradrail.optim._base import TorchClass
 from gradrail.optim._lineup import Form, Group
 
@@ -33,6 +34,8 @@ class Adadelta(TorchClass):
         skip_nonfinite: Skip a step with a NaN or an inf in any gradient.
         before: Any transformation of the gradients, to run after those two.
         process_group: Ranks that hold other parameters, which count in the norm and the skip.
+        weights: How half-precision parameters keep small steps, as in `low_precision`.
+        moments: A narrower format for the state, as in `low_precision`.
     """
 
     _peer = torch.optim.Adadelta
@@ -55,6 +58,8 @@ class Adadelta(TorchClass):
         skip_nonfinite: bool = False,
         before: GradientTransformation | None = None,
         process_group: Any = None,
+        weights: WeightsSetting = None,
+        moments: MomentsSetting = None,
     ) -> None:
         super().__init__(locals())
 

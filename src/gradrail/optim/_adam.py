@@ -10,6 +10,7 @@ from torch.optim.optimizer import ParamsT
 
 from gradrail._core.transformation import GradientTransformation
 from gradrail._optimizers.aliases import adam
+from gradrail._transforms.low_precision import MomentsSetting, WeightsSetting
 from gradrail.optim._base import TorchClass
 from gradrail.optim._lineup import Form, Group
 
@@ -43,6 +44,8 @@ class Adam(TorchClass):
         skip_nonfinite: Skip a step with a NaN or an inf in any gradient.
         before: Any transformation of the gradients, to run after those two.
         process_group: Ranks that hold other parameters, which count in the norm and the skip.
+        weights: How half-precision parameters keep small steps, as in `low_precision`.
+        moments: A narrower format for the state, as in `low_precision`.
     """
 
     _peer = torch.optim.Adam
@@ -69,6 +72,8 @@ class Adam(TorchClass):
         skip_nonfinite: bool = False,
         before: GradientTransformation | None = None,
         process_group: Any = None,
+        weights: WeightsSetting = None,
+        moments: MomentsSetting = None,
     ) -> None:
         super().__init__(locals())
 
@@ -92,6 +97,8 @@ class AdamW(Adam):
         skip_nonfinite: Skip a step with a NaN or an inf in any gradient.
         before: Any transformation of the gradients, to run after those two.
         process_group: Ranks that hold other parameters, which count in the norm and the skip.
+        weights: How half-precision parameters keep small steps, as in `low_precision`.
+        moments: A narrower format for the state, as in `low_precision`.
 
     Examples:
         >>> weight = torch.zeros(2, requires_grad=True)
@@ -120,6 +127,8 @@ class AdamW(Adam):
         skip_nonfinite: bool = False,
         before: GradientTransformation | None = None,
         process_group: Any = None,
+        weights: WeightsSetting = None,
+        moments: MomentsSetting = None,
     ) -> None:
         super().__init__(
             params,
@@ -138,6 +147,8 @@ class AdamW(Adam):
             skip_nonfinite=skip_nonfinite,
             before=before,
             process_group=process_group,
+            weights=weights,
+            moments=moments,
         )
 
     def _loaded_group(self, saved: Group, present: Group) -> Group:

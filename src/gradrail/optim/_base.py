@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import warnings
 from typing import Any, ClassVar
 
 import torch
@@ -13,9 +14,10 @@ from gradrail._interop import loading
 from gradrail._interop.groups import listed
 from gradrail._interop.lineup import Lineup
 from gradrail._interop.optimizer import Optimizer
+from gradrail._program.entries import HALVES
 from gradrail.optim._lineup import Form, Group, TorchLineup
 
-_KEYWORDS = "max_grad_norm", "skip_nonfinite", "before", "process_group"
+_KEYWORDS = "max_grad_norm", "skip_nonfinite", "before", "process_group", "weights", "moments"
 
 
 class TorchClass(Optimizer):
@@ -32,6 +34,7 @@ class TorchClass(Optimizer):
     _options: ClassVar[tuple[str, ...]]
     _marks: ClassVar[tuple[str, ...]]
     _aliens: ClassVar[tuple[str, ...]] = ()
+    _has_warned = False
 
     def __init__(self, arguments: dict[str, Any]) -> None:
         """Takes the `locals()` of a subclass's constructor."""
@@ -51,6 +54,17 @@ class TorchClass(Optimizer):
     def _lineup_from(self, pickled: dict[str, Any]) -> Lineup:
         keywords = {key: pickled.pop(key) for key in _KEYWORDS}
         return TorchLineup(self._form, self._options, keywords)
+
+    def add_param_group(self, param_group: dict[str, Any]) -> None:
+        super().add_param_group(param_group)
+        halves = [x.dtype for x in param_group["params"] if x.dtype in HALVES and x.requires_grad]
+        if halves and self._stepper.lineup.keywords["weights"] is None and not self._has_warned:
+            self._has_warned = True
+            warnings.warn(
+                f"a {halves[0]} parameter loses any step under half of its spacing. Pass "
+                f"weights='compensated' or 'stochastic', or 'nearest' if that is meant.",
+                stacklevel=2,
+            )
 
     def _packed(self, saved: dict[str, Any]) -> dict[str, Any]:
         saved = super()._packed(saved)

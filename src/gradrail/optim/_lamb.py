@@ -9,6 +9,7 @@ from torch.optim.optimizer import ParamsT
 
 from gradrail._core.transformation import GradientTransformation
 from gradrail._optimizers.lamb import lamb
+from gradrail._transforms.low_precision import MomentsSetting, WeightsSetting
 from gradrail.optim._base import TorchClass
 from gradrail.optim._lineup import Form, Group
 
@@ -30,6 +31,8 @@ class LAMB(TorchClass):
         skip_nonfinite: Skip a step with a NaN or an inf in any gradient.
         before: Any transformation of the gradients, to run after those two.
         process_group: Ranks that hold other parameters, which count in the norm and the skip.
+        weights: How half-precision parameters keep small steps, as in `low_precision`.
+        moments: A narrower format for the state, as in `low_precision`.
     """
 
     _options = ("betas", "eps", "weight_decay", "eps_root")
@@ -48,6 +51,8 @@ class LAMB(TorchClass):
         skip_nonfinite: bool = False,
         before: GradientTransformation | None = None,
         process_group: Any = None,
+        weights: WeightsSetting = None,
+        moments: MomentsSetting = None,
     ) -> None:
         super().__init__(locals())
 

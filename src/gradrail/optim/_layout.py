@@ -11,6 +11,7 @@ from torch import Tensor
 from gradrail._base.devices import CPU
 from gradrail._base.trees import State
 from gradrail._core.entries import map_entries
+from gradrail._core.narrow import CODES, MARK, WEIGHT
 from gradrail._interop import by_parameter
 from gradrail._interop.layout import SHARED, ByParameter, Layout, Place, is_a_path, starting_with
 
@@ -67,6 +68,8 @@ class TorchLayout(Layout):
         if renamed is not None:
             return super().places(index, renamed)
         name = path.rpartition("/")[2]
+        if MARK.search(name):
+            return self._narrow_places(index, path, name)
         if index is None:
             sharing = [
                 i for i, own in enumerate(self._lodgings) if name in own.keys and own.has(path)
@@ -76,6 +79,16 @@ class TorchLayout(Layout):
         if not self._lodgings[index].has(path):
             return []
         return [(index, self._keys[index].get(name, _HIDDEN_COUNT))]
+
+    def _narrow_places(self, index: int | None, path: str, name: str) -> list[Place]:
+        """An entry of `low_precision` keeps its mark, after torch's key for its moment."""
+        stem, at, mark = name.removeprefix("_").partition("@")
+        members = range(len(self._lodgings)) if index is None else [index]
+        lodgings = {member: self._lodgings[member] for member in members}
+        if stem.startswith(WEIGHT):
+            return [(i, stem + at + mark) for i, x in lodgings.items() if path.startswith(x.home)]
+        owners = {i: x.keys for i, x in lodgings.items() if x.has(path) and stem in x.keys}
+        return [(member, keys[stem] + at + mark) for member, keys in owners.items()]
 
     def records(self) -> dict[Place, int]:
         return {}
@@ -113,7 +126,7 @@ class TorchLayout(Layout):
             own = {key: x for key, x in given.get(param, {}).items() if x is not None}
             # torch's momentum is sparse if the gradients are.
             own |= {key: x.to_dense() for key, x in own.items() if getattr(x, "is_sparse", False)}
-            missing = [key for key in keys.values() if key not in own]
+            missing = [key for key in keys.values() if key not in _keys_of(own)]
             if 0 < len(missing) < len(keys) and not is_loaded:
                 raise KeyError(
                     f"the state of parameter {index} lacks {missing[0]!r}, which its group's "
@@ -126,8 +139,8 @@ class TorchLayout(Layout):
 
     def waiting(self, found: ByParameter, shown: ByParameter) -> list[Tensor]:
         moments = self._all_keys - {"step"}
-        with_moments = [param for param, own in found.items() if not moments.isdisjoint(own)]
-        return [param for param in with_moments if moments.isdisjoint(shown.get(param, ()))]
+        with_moments = [p for p, own in found.items() if not moments.isdisjoint(_keys_of(own))]
+        return [p for p in with_moments if moments.isdisjoint(_keys_of(shown.get(p, {})))]
 
     def shown(
         self, found: ByParameter, params: list[Tensor], held: ByParameter, primed: set[Tensor]
@@ -135,24 +148,33 @@ class TorchLayout(Layout):
         """As in torch, a parameter has no entries until it has taken a step."""
         pairs = zip(params, self._keys, strict=True)
         # One that `before` has frozen has no moments.
-        keys = {p: own for p, own in pairs if p in found and set(own.values()) <= found[p].keys()}
+        keys = {
+            p: own for p, own in pairs if p in found and set(own.values()) <= _keys_of(found[p])
+        }
         shown = {p: starting_with(BEFORE, own) for p, own in found.items() if p is not None}
         # To torch, a parameter with any entry has them all.
         counts = {
             param: found[param][own.get(COUNTS, _HIDDEN_COUNT)]
             for param, own in keys.items()
             if own and param not in primed and not shown[param]
-            if all(held.get(param, {}).get(key) is None for key in own.values())
+            if _keys_of(held.get(param, {})).isdisjoint(own.values())
         }
         waiting = _with_no_step(counts)
         begun = [param for param in keys if param not in waiting]
         for param in begun:
             if shown[param]:  # then only its count says whether it has stepped
                 shown[param] |= starting_with(_HIDDEN_COUNT, found[param])
-            shown[param] |= {key: found[param][key] for key in keys[param].values()}
+            own = found[param]
+            shown[param] |= {key: own[key] for key in keys[param].values() if key in own}
+            shown[param] |= {key: x for key, x in own.items() if MARK.search(key)}
         for host in [param for param in begun if param.requires_grad][:1]:
             shown[host] |= starting_with(SHARED + BEFORE, found[None])
         return {param: own for param, own in shown.items() if own}
+
+
+def _keys_of(entries: Mapping[Any, Any]) -> set[str]:
+    """torch's keys for the entries that a parameter has, in whatever format."""
+    return {str(key).removesuffix(CODES) for key, entry in entries.items() if entry is not None}
 
 
 def _with_no_step(counts: dict[Tensor, Tensor]) -> set[Tensor]:

@@ -25,6 +25,7 @@ from gradrail._interop.lineup import Lineup, is_a_transformation, prefixes, requ
 from gradrail._interop.options import Options
 from gradrail._transforms.global_norm import clip_by_global_norm
 from gradrail._transforms.guards import skip_nonfinite
+from gradrail._transforms.low_precision import check_settings, low_precision
 from gradrail._transforms.moments import count_steps
 from gradrail.optim._layout import BEFORE, COUNTS, Lodging, TorchLayout
 
@@ -32,6 +33,8 @@ Group: TypeAlias = dict[str, Any]
 
 # Stands in for a tensor, which is read at every step anyway. It is in every option's range.
 _ANY_NUMBER = 0.5
+# The keywords that a group may repeat, but not change.
+_SHARED = "max_grad_norm", "skip_nonfinite", "weights", "moments"
 
 
 class Form(NamedTuple):
@@ -74,6 +77,7 @@ class TorchLineup(Lineup):
         limit = keywords["max_grad_norm"]
         before = keywords["before"]
         group = checks.process_group(keywords["process_group"])
+        check_settings(keywords["weights"], keywords["moments"])
         own: list[Pair] = []
         if checks.flag("skip_nonfinite", keywords["skip_nonfinite"]):
             own.append(skip_nonfinite(process_group=group))
@@ -85,7 +89,7 @@ class TorchLineup(Lineup):
             own.append(before)
         super().__init__(chain(*own))
         self.keywords = keywords
-        self.watched = [*options, "differentiable", "max_grad_norm", "skip_nonfinite"]
+        self.watched = [*options, "differentiable", *_SHARED]
         self._form_of = form_of
         self._forms: dict[Options, Form] = {}
         self._stages: dict[Options, Followed] = {}
@@ -103,6 +107,9 @@ class TorchLineup(Lineup):
         paths = entries_of(tx.init([torch.zeros(1, 1, device=CPU)]))
         if form.keys and not any(path.endswith(COUNTS) for path in paths):
             tx = chain(tx, count_steps())
+        storage = {key: self.keywords[key] for key in ("weights", "moments")}
+        if storage["weights"] not in (None, "nearest") or storage["moments"]:
+            tx = low_precision(tx, **storage)
         options = Options(stage_of(tx, "tx"), form.numbers)
         self._forms[options] = form
         return options
@@ -119,7 +126,7 @@ class TorchLineup(Lineup):
         require_in_place(group)
         if is_a_transformation(group.get("optimizer")):
             raise ValueError("only in a gradrail.Optimizer can a group have an 'optimizer'.")
-        for key in ("max_grad_norm", "skip_nonfinite"):
+        for key in _SHARED:
             given = group.get(key, self.keywords[key])
             if given is not self.keywords[key] and given != self.keywords[key]:
                 raise _not_shared(key)

@@ -9,6 +9,7 @@ from torch.optim.optimizer import ParamsT
 
 from gradrail._core.transformation import GradientTransformation
 from gradrail._optimizers.prodigy import prodigy
+from gradrail._transforms.low_precision import MomentsSetting, WeightsSetting
 from gradrail.optim._base import TorchClass
 from gradrail.optim._lineup import Form, Group
 
@@ -46,6 +47,8 @@ class Prodigy(TorchClass):
         before: Any transformation of the gradients, to run after those two.
         process_group: Ranks that hold other parameters, which count in the norm, the skip and the
             estimate.
+        weights: How half-precision parameters keep small steps, as in `low_precision`.
+        moments: A narrower format for the state, as in `low_precision`.
     """
 
     _options = ("betas", "eps", "weight_decay", *_SWITCHES)
@@ -67,6 +70,8 @@ class Prodigy(TorchClass):
         skip_nonfinite: bool = False,
         before: GradientTransformation | None = None,
         process_group: Any = None,
+        weights: WeightsSetting = None,
+        moments: MomentsSetting = None,
     ) -> None:
         super().__init__(locals())
 

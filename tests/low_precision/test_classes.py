@@ -1,0 +1,139 @@
+"""`weights=` and `moments=` on the classes."""
+
+import copy as copying
+import warnings
+
+import pytest
+import torch
+
+import gradrail
+from gradrail.optim import SGD, AdamW
+from tests.low_precision.leaves import SETTINGS, a_tree, some_steps, train
+from tests.support import NAN, assert_same
+
+CLASSES = [getattr(gradrail.optim, name) for name in gradrail.optim.__all__]
+
+
+def matrices(dtype=torch.bfloat16):
+    return [x.to(dtype).requires_grad_() for x in a_tree().values() if x.dim() == 2 and x.numel()]
+
+
+def fit(optimizer, steps):
+    params = [param for group in optimizer.param_groups for param in group["params"]]
+    for grads in steps:
+        for param, grad in zip(params, grads, strict=True):
+            param.grad = grad.to(param.grad_dtype, copy=True)
+        optimizer.step()
+    return [param.detach() for param in params]
+
+
+@pytest.mark.parametrize("kind", CLASSES)
+def test_each_class_follows_its_float32_run_and_resumes(kind):
+    start, steps = matrices(), some_steps(matrices(), 4)
+    options = {"lr": 1.0 if kind.__name__ in ("Prodigy", "LARS", "Adadelta") else 0.05}
+    expected = fit(kind(matrices(torch.float32), **options), steps)
+    optimizer = kind(matrices(), **options, weights="compensated", moments="8bit")
+    fit(optimizer, steps[:2])
+    twin = copying.deepcopy(optimizer)
+    found = fit(optimizer, steps[2:])
+    assert_same(fit(twin, steps[2:]), found)
+    for old, new, right in zip(start, found, expected, strict=True):
+        rounding = (right.bfloat16() - right).norm()
+        assert (new - right).norm() <= rounding + 0.05 * (right - old).norm()
+
+
+@pytest.mark.parametrize("setting", SETTINGS)
+def test_a_class_takes_the_factorys_step_in_the_kernel(setting, taken):
+    options, steps = {"weights": "nearest", **SETTINGS[setting]}, some_steps(matrices())
+    found = fit(AdamW(matrices(), 0.01, **options), steps)
+    assert taken["steps"] == len(steps)
+    tx = gradrail.low_precision(gradrail.adamw(0.01, weight_decay=0.01), **options)
+    assert_same(found, train(tx, [x.detach() for x in matrices()], steps)[0])
+
+
+def test_half_precision_without_weights_warns_once():
+    first, second = matrices()
+    with pytest.warns(UserWarning, match="weights='compensated'") as said:
+        AdamW([first]).add_param_group({"params": [second]})
+    assert len(said) == 1
+    with warnings.catch_warnings():
+        warnings.simplefilter("error")
+        AdamW([first], weights="nearest")
+        AdamW([*matrices(torch.float32), second.detach()])
+
+
+def test_a_group_cannot_have_a_setting_of_its_own():
+    with pytest.raises(ValueError, match="group sets 'moments'"):
+        AdamW([{"params": matrices(torch.float32), "moments": None}], moments="8bit")
+    with pytest.raises(ValueError, match="weights must be one of"):
+        AdamW(matrices(), weights=True)
+
+
+def test_the_state_has_torchs_keys_with_the_formats_marks():
+    small = torch.ones(3, dtype=torch.bfloat16, requires_grad=True)
+    params = [matrices()[0], small]
+    optimizer = AdamW(params, weights="compensated", moments="8bit")
+    assert not optimizer.state
+    fit(optimizer, some_steps(params, 1))
+    shapes = [{k: tuple(x.shape) for k, x in optimizer.state[p].items() if x.dim()} for p in params]
+    remainders = ["weight_high@remainders1", "weight_low@remainders1"]
+    assert shapes[0] == {
+        **dict.fromkeys(["exp_avg@codes1", "exp_avg_sq@codes1", *remainders], (33, 128)),
+        **dict.fromkeys(["exp_avg@scales1", "exp_avg_sq@scales1"], (33, 1)),
+    }
+    assert shapes[1] == dict.fromkeys(["exp_avg", "exp_avg_sq", *remainders], (3,))
+
+
+def test_an_entry_can_be_deleted_or_replaced():
+    params = matrices(torch.float32)
+    optimizer = SGD(params, 1.0, momentum=0.5, moments="8bit")
+    fit(optimizer, some_steps(params, 1))
+    del optimizer.state[params[0]]
+    optimizer.state[params[1]]["momentum_buffer"] = torch.full_like(params[1], 4.0)
+    before = [x.detach().clone() for x in params]
+    after = fit(optimizer, [[torch.ones_like(x) for x in params]])
+    torch.testing.assert_close(after, [before[0] - 1, before[1] - 3])
+    assert "momentum_buffer" not in optimizer.state[params[1]]
+
+
+def test_torchs_checkpoint_loads_and_ours_goes_back_through_float32():
+    steps = some_steps(matrices(torch.float32))
+    theirs = torch.optim.AdamW(matrices(torch.float32))
+    fit(theirs, steps)
+    narrow, wide = (AdamW(matrices(torch.float32), moments=x) for x in ("8bit", None))
+    back = torch.optim.AdamW(matrices(torch.float32))
+    for source, target in [(theirs, narrow), (narrow, wide), (wide, back)]:
+        target.load_state_dict(source.state_dict())
+    old, new = (x.state_dict()["state"][0] for x in (theirs, back))
+    assert old.keys() == new.keys()
+    assert all((new[key] - x).norm() <= 0.02 * x.norm() for key, x in old.items())
+
+
+def test_groups_of_several_forms_and_one_that_joins_later():
+    first, second = matrices()
+    optimizer = SGD([first], 2.0**-10, weights="compensated", moments="8bit")
+    ones = [torch.ones_like(first), torch.ones_like(second)]
+    fit(optimizer, [ones[:1]] * 8)
+    optimizer.add_param_group({"params": [second], "momentum": 0.5, "lr": 2.0**-6})
+    found = fit(optimizer, [ones] * 2)
+    expected = [x.float() - y for x, y in zip(matrices(), [10 / 1024, 2.5 / 64], strict=True)]
+    torch.testing.assert_close([x.float() for x in found], expected, rtol=2**-8, atol=1e-6)
+
+
+def test_float32_gradients_of_half_weights():
+    weight = torch.ones(3, dtype=torch.bfloat16, requires_grad=True)
+    weight.grad_dtype = torch.float32
+    optimizer = SGD([weight], 2.0**-10, weights="compensated")
+    assert fit(optimizer, [[torch.ones(3)]] * 16)[0].tolist() == [1 - 2**-6] * 3
+
+
+def test_a_scaler_skips_and_unscales():
+    weight = torch.ones(3, dtype=torch.float16, requires_grad=True)
+    optimizer = SGD([weight], 2.0**-14, weights="compensated")
+    scaler = torch.amp.GradScaler("cpu", init_scale=64.0)
+    for factor in [1.0] * 8 + [NAN] + [1.0] * 8:
+        optimizer.zero_grad()
+        scaler.scale(weight.float().sum() * factor).backward()
+        scaler.step(optimizer)
+        scaler.update()
+    assert weight.tolist() == [1 - 2**-10] * 3
