@@ -7,7 +7,7 @@ PYTEST := -m pytest -q --numprocesses auto --maxprocesses 4 --dist loadgroup
 CORE_SUITE := src --ignore src/gradrail/integrations \
 	tests/interop tests/backends tests/transforms tests/conformance \
 	tests/tensors tests/core tests/derivative tests/optimizers tests/optim \
-	tests/test_arguments.py tests/test_layers.py
+	tests/low_precision tests/test_arguments.py tests/test_layers.py
 # The tests that start whole programs or trainers, which are slow.
 WHOLE_PROGRAMS := tests/integrations tests/test_docs.py tests/test_examples.py
 NO_PROGRAMS := $(addprefix --ignore ,$(WHOLE_PROGRAMS))
@@ -39,7 +39,7 @@ gpu:
 	$(PYTHON) -c "import torch, triton; assert torch.cuda.is_available(), 'torch sees no GPU'"
 	$(PYTHON) -m pip install --quiet -r requirements/suite.txt matplotlib --editable .
 	$(PYTHON) $(PYTEST) --maxprocesses 8 tests/devices/test_cuda.py \
-		$(addprefix tests/triton/test_,kernels.py random_chains.py classes.py)
+		$(addprefix tests/triton/test_,kernels.py random_chains.py classes.py low_precision.py)
 	$(PYTHON) -m benchmarks --tables gpu
 
 lint: .venv/.dev .venv/.built
@@ -64,12 +64,13 @@ sanitize: .venv/.dev
 		ASAN_OPTIONS=detect_leaks=0 PYTHONMALLOC=malloc PYTHONPATH=$(CURDIR)/build/sanitized \
 		$(BIN)/python $(PYTEST) --capture=sys tests/backends tests/transforms \
 		tests/core/test_fus*.py tests/core/test_random_chains.py tests/core/test_rule.py \
-		tests/tensors/test_operations.py \
+		tests/tensors/test_operations.py $(addprefix tests/low_precision/test_,weights.py moments.py routes.py) \
 		tests/optimizers/test_inputs.py tests/tensors/test_applying.py tests/tensors/test_aliasing.py \
 		tests/tensors/test_trees.py tests/interop/test_dropins.py \
 		tests/optimizers/test_meta_learning.py tests/derivative/test_rules.py tests/derivative/test_node.py \
 		-k "not compile and not assert_stands and not python_values and not per_leaf and not foreach and not fallback and not 1e8 \
-		and not accelerator and not finite_differences and not sweep and not papers and not is_linear"
+		and not accelerator and not finite_differences and not sweep and not papers and not is_linear \
+		and not as_torch_operations and not any_rule"
 
 test-packages: .venv/.dev
 	tests/packaging/check.sh $(BIN)/python

@@ -24,6 +24,10 @@ def guarded(*rest):
     return gradrail.chain(gradrail.skip_nonfinite(), gradrail.clip_by_global_norm(1.0), *rest)
 
 
+def narrow(**options):
+    return guarded(gradrail.low_precision(gradrail.adamw(), **options))
+
+
 def every_function():
     def apply(grads, state):
         bent = torch.atan2(grads.tanh(), grads.exp() ** grads.abs().log())
@@ -42,6 +46,8 @@ CHAINS = {
     "rmsprop": (guarded(gradrail.rmsprop(momentum=0.9)), SINGLE),
     "lamb": (guarded(gradrail.lamb(), gradrail.average_params()), SINGLE),
     "prodigy": (guarded(gradrail.prodigy()), SINGLE),
+    "stochastic, 8 bits": (narrow(weights="stochastic", moments="8bit"), [torch.bfloat16]),
+    "compensated, bf16": (narrow(weights="compensated", moments=torch.bfloat16), [torch.float16]),
     "guard and clip": (guarded(), MIXED),
     "3-norm": (gradrail.clip_by_global_norm(1.0, 3.0), SINGLE),
     "by value": (
@@ -63,6 +69,7 @@ def launches_of(tx, dtypes, monkeypatch):
     monkeypatch.setattr(TritonKernel, "_take", lambda self, *_: found.append(self.runner.launches))
     params = {f"{x}{i}": torch.ones(4, 2, dtype=x) for x in dtypes for i in range(200)}
     params["bias"] = torch.ones(4, dtype=dtypes[0])
+    params["large"] = torch.ones(64, 64, dtype=dtypes[0])
     grads = {key: x.clone() for key, x in params.items()}
     tx.step(params, grads, tx.init(params))
     return [launch for launch in found[0] if isinstance(launch, Launch)]
@@ -91,7 +98,7 @@ def count_vectors(gpu, kernel, kind):
     if gpu.startswith("gfx"):
         return len(re.findall(rf"global_{kind}_dwordx[24] ", kernel.asm["amdgcn"]))
     short = {"load": "ld", "store": "st"}[kind]
-    return len(re.findall(rf"{short}\.global\.(?:v4\.b32|v2\.b64)", kernel.asm["ptx"]))
+    return len(re.findall(rf"{short}\.global\.(?:v[24]\.b32|v2\.b64)", kernel.asm["ptx"]))
 
 
 def count_in_aligned_branches(launch, kind):

@@ -51,6 +51,20 @@ def test_the_launches_do_not_grow_with_the_leaves():
     assert kernels.count(prepare, torch.float32, kernels.SHAPES * 8) == (4, 32)
 
 
+def test_low_precision_adds_no_launch_and_moves_only_its_narrow_bytes():
+    def count_with(**options):
+        def prepare(params):
+            return gradrail.optim.AdamW(params, max_grad_norm=1.0, **options).step
+
+        return kernels.count(prepare, torch.bfloat16, [(32, 128)])
+
+    launches, moved = count_with(weights="nearest")
+    assert count_with(weights="compensated", moments=torch.bfloat16) == (launches, moved + 4 - 8)
+    narrowest = count_with(weights="stochastic", moments="8bit")
+    # Each entry's thread asks for its block's scale, although the cache serves most of them.
+    assert narrowest == (launches, moved - 12 + 2 * (4 + 4 / 128))
+
+
 def test_the_host_does_not_wait_and_autograd_hears_of_the_writes():
     params = [torch.ones(2, requires_grad=True)]
     with in_triton(), NoWaiting():
