@@ -12,6 +12,7 @@ import gradrail
 from tests.support import assert_close, copy, poisoned, random_like, run
 
 jax.config.update("jax_enable_x64", True)
+pytestmark = pytest.mark.slow
 
 
 @pytest.fixture

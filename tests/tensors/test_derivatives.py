@@ -28,6 +28,7 @@ def check_to_second_order(function, inputs, forward=True):
     ("backend", "inplace"),
     [("auto", True), ("auto", False), ("foreach", True), ("per_leaf", False)],
 )
+@pytest.mark.slow
 def test_the_guarded_clip_differentiates_exactly(backend, inplace, p, limit):
     def clip(limit, *grads):
         clip = gradrail.clip_by_global_norm(limit, p, backend=backend)
