@@ -51,6 +51,14 @@ def entry(state, ending):
     return found
 
 
+def level(code, is_signed):
+    """What the manual says that a code above 0 stands for, in units of its scale."""
+    power, shift = (2, 13) if is_signed else (4, 31)
+    exponent = code.bit_length() - 1
+    whole, fraction = divmod(power * (exponent + code / 2**exponent - 1) - shift, 1)
+    return 2**whole * (1 + fraction)
+
+
 @gradrail.factory
 def delay(backend="auto"):
     """Its updates are what it stored of the last gradients."""

@@ -133,10 +133,9 @@ def test_the_formats_of_version_1_are_as_the_manual_says():
     saved = gradrail.state_dict(tx.init(params))
     codes, scales = (saved["state"][f"inner/moments/trace@{x}1/0"] for x in ("codes", "scales"))
     scales[:2] = torch.tensor([-2.0, 3.0]).view(scales[:2].shape)
-    codes[[0, 1, 2, 128, 129]] = torch.tensor([127, 64, 256 - 64, 255, 64], dtype=torch.uint8)
+    codes[[0, 1, 2, 128, 129]] = torch.tensor([127, 40, 256 - 97, 255, 33], dtype=torch.uint8)
     (found,), _ = tx.update(params, gradrail.load_state_dict(tx.init(params), saved))
-    half = 2 * (64 / 127) ** 2
-    expected = [2, half, -half, 3, 3 * (64 / 255) ** 4]
+    expected = [2 * 63 / 32, 2 * 1.5 / 8, -2 * 33 / 32, 3 * 63 / 32, 3 * 1.125 / 2**11]
     assert found[[0, 1, 2, 128, 129]].tolist() == pytest.approx(expected, rel=1e-6)
 
 

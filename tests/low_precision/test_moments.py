@@ -10,6 +10,7 @@ from tests.low_precision.leaves import (
     a_tree,
     delay,
     entry,
+    level,
     some_steps,
     stored_and_loaded,
     train,
@@ -24,23 +25,26 @@ def peaks_of(values):
 
 
 @pytest.mark.parametrize("size", [1e-30, 1.0, 1e30])
-@pytest.mark.parametrize(("power", "top"), [(2, 127), (4, 255)])
-def test_an_entry_goes_to_a_level_beside_it(power, top, size, route):
-    values = torch.randn(4096 + 77) * size
-    values = values if power == 2 else values.abs()
+@pytest.mark.parametrize("is_signed", [True, False])
+def test_an_entry_goes_to_a_level_beside_it(is_signed, size, route):
+    values = torch.randn(4096 + 77) ** 3 * size
+    values = values if is_signed else values.abs()
     found = stored_and_loaded(values, "8bit", route)
-    old, new = ((x.abs() / peaks_of(values)) ** (1 / power) * top for x in (values, found))
-    assert (new - new.round()).abs().max() < 1e-3
-    assert (new - old).abs().max() < 1.001
+    old, new = (x.abs() / peaks_of(values) * 63 / 32 for x in (values, found))
+    codes = range(2, 128) if is_signed else range(1, 256)
+    levels = torch.tensor([0, *(level(code, is_signed) for code in codes)], dtype=torch.float64)
+    above = torch.searchsorted(levels, old).clamp(1, len(codes))
+    assert (new[:, None].isclose(levels[torch.stack([above - 1, above], 1)], atol=0)).any(1).all()
     assert (found.sign() * values.sign() >= 0).all()
+    assert_same(found == 0, old < levels[1] * is_signed)
 
 
 @pytest.mark.parametrize("moments", FORMATS)
 @pytest.mark.parametrize("sign", [1, -1])
 def test_rounding_has_no_bias(moments, sign, route):
-    block = torch.logspace(-4, 0, 128) * sign
+    block = torch.logspace(-3.6, 0, 128) * sign
     found = stored_and_loaded(block.repeat(400), moments, route).view(400, 128).double()
-    gaps = (2 * block.abs().sqrt() + 1 / 127) / 127  # those of the coarsest format
+    gaps = block.abs().sqrt() / 40  # a bound on those of the coarsest format
     assert ((found.mean(0) - block).abs() < 4 * gaps / 2 / 400**0.5).all()
     assert found.std(0).gt(0).sum() > 100
 
@@ -86,7 +90,7 @@ def test_beside_a_huge_entry_none_takes_a_huge_step(make, moments, route):
         return largest
 
     inner = make(1.0, eps=1e-20, backend=route)
-    assert largest_step(low_precision(inner, moments=moments)) < 4 * largest_step(inner)
+    assert largest_step(low_precision(inner, moments=moments)) < 2.5 * largest_step(inner)
 
 
 def test_what_is_not_finite_stays_within_its_block(route):
@@ -94,7 +98,7 @@ def test_what_is_not_finite_stays_within_its_block(route):
     values[[0, 128, 256]] = torch.tensor([NAN, INF, -3e38])
     found = stored_and_loaded(values, "8bit", route)
     assert found[0].isnan()
-    assert found[[128, 256]].tolist() == pytest.approx([2**126, -(2**126)])
+    assert found[[128, 256]].tolist() == pytest.approx([63 * 2**121, -63 * 2**121])
     assert found[128:].isfinite().all()
     assert_close(found[384:], values[384:])
 

@@ -18,10 +18,16 @@ from gradrail._program.entries import BLOCK, HALVES
 
 # A dither is below this, and so is the number of fine steps between two half-precision values.
 STEPS = 1 << 16
-# A block's scale lies between these, so that both it and its inverse are normal numbers.
+# A block's largest entry is this many times its scale.
+PEAK = 63 / 32
+# A scale lies between these, so that both it and its inverse are normal numbers.
 LEAST_SCALE, MOST_SCALE = 2.0**-126, 2.0**126
-# The code of a block's largest entry, if it has a negative one and if it has none.
-SIGNED_TOP, UNSIGNED_TOP = 127, 255
+# A float's bits are a logarithm, made linear between the powers of two. So shifting them by 1 or 2
+# takes a square or fourth root that is linear from one code to the next, and can be rounded without
+# bias. A signed block takes the first. The offset makes PEAK's root 127 or 255 times STEPS.
+OFFSETS = {1: 86 << 23, 2: 119 << 23}
+# Below this code the root is not linear between codes, and a signed entry becomes 0.
+LEAST_SIGNED = 2
 # The bits of each format's largest finite value.
 LARGEST = {torch.bfloat16: 0x7F7F, torch.float16: 0x7BFF}
 # Of fp16: what its exponent's bias lacks, in the bits of a float32, and where its subnormals end.
@@ -39,7 +45,7 @@ def dither(key: Tensor, leaf: int, start: int, count: int) -> Tensor:
 
 
 def _fine(dtype: torch.dtype, x: Tensor) -> Tensor:
-    size = x.float().abs().nan_to_num(0.0)
+    size = x.float().abs().nan_to_num(torch.inf)
     steps = size.view(torch.int32)
     if dtype == torch.float16:
         normal = (size.clamp(SMALLEST_NORMAL, 2.0**16).view(torch.int32) - REBIAS) << 3
@@ -60,13 +66,16 @@ def _value(dtype: torch.dtype, fine: Tensor) -> Tensor:
 
 
 def _rounded(dtype: torch.dtype, x: Tensor, dither: Tensor) -> Tensor:
-    top = LARGEST[dtype] * STEPS
-    fine = (_fine(dtype, x) + dither.int()).clamp(-top, top) & -STEPS
-    return torch.where(x.isfinite(), _value(dtype, fine), x)
+    steps = (_fine(dtype, x.abs()) + dither.int()).clamp(max=LARGEST[dtype] * STEPS) & -STEPS
+    return torch.where(x.isfinite(), _value(dtype, steps).copysign(x), x)
+
+
+def _nearest(dtype: torch.dtype, x: Tensor) -> Tensor:
+    return torch.where(x.isfinite(), _value(dtype, (_fine(dtype, x) + STEPS // 2) & -STEPS), x)
 
 
 def _byte(dtype: torch.dtype, shift: int, x: Tensor) -> Tensor:
-    return torch.where(x.isfinite(), (_fine(dtype, x) >> shift) & 255, 0).to(x.dtype)
+    return ((_fine(dtype, x) >> shift) & 255).to(x.dtype)
 
 
 def _extended(dtype: torch.dtype, half: Tensor, high: Tensor, low: Tensor) -> Tensor:
@@ -80,7 +89,7 @@ def _extended(dtype: torch.dtype, half: Tensor, high: Tensor, low: Tensor) -> Te
 def block_scale(x: Tensor) -> Tensor:
     """For a vector that starts at a block: the scale of each entry's block."""
     blocks = torch.nn.functional.pad(x.float(), (0, -len(x) % BLOCK)).view(-1, BLOCK)
-    sizes = blocks.abs().amax(1).clamp(LEAST_SCALE, MOST_SCALE)
+    sizes = (blocks.abs().amax(1) * (1 / PEAK)).clamp(LEAST_SCALE, MOST_SCALE)
     return spread(torch.where((blocks < 0).any(1), -sizes, sizes), len(x)).to(x.dtype)
 
 
@@ -90,26 +99,22 @@ def spread(scales: Tensor, count: int) -> Tensor:
 
 
 def _encoded(x: Tensor, scale: Tensor, dither: Tensor) -> Tensor:
-    share = (x.float().abs() * scale.float().abs().reciprocal()).clamp(max=1.0).nan_to_num(0.0)
-    chance = (dither.float() + 0.5) / STEPS
-
-    level = share * float(SIGNED_TOP**2)
-    low = level.sqrt().floor().clamp(max=SIGNED_TOP - 1)
-    signed = low + ((2 * low + 1) * chance < level - low * low)
-    signed = torch.where(low == 0, 0.0, torch.where(x < 0, 256 - signed, signed))
-
-    level = share * float(UNSIGNED_TOP**4)
-    low = level.sqrt().sqrt().floor().clamp(max=UNSIGNED_TOP - 1)
-    below, above = low.square().square(), (low + 1).square().square()
-    unsigned = (low + ((above - below) * chance < level - below)).maximum((x > 0).float())
-    return torch.where(scale < 0, signed, unsigned).to(x.dtype)
+    share = (x.float() * scale.float().reciprocal()).abs().nan_to_num(PEAK).clamp(max=PEAK)
+    is_signed = scale < 0
+    square, fourth = ((share.view(torch.int32) >> x) + offset for x, offset in OFFSETS.items())
+    fine = torch.where(is_signed, square, fourth).view(torch.float32).int()
+    code = (fine + dither.int()) >> 16
+    signed = torch.where(fine < LEAST_SIGNED * STEPS, 0, torch.where(x < 0, 256 - code, code))
+    return torch.where(is_signed, signed, code.maximum((x > 0).int())).to(x.dtype)
 
 
 def _decoded(code: Tensor, scale: Tensor) -> Tensor:
-    unsigned = code.float()
-    signed = torch.where(unsigned > SIGNED_TOP, unsigned - 256, unsigned)
-    shares = signed * signed.abs() * SIGNED_TOP**-2, unsigned.square().square() * UNSIGNED_TOP**-4
-    return (torch.where(scale < 0, *shares) * scale.float().abs()).to(scale.dtype)
+    is_signed = scale < 0
+    level = torch.where(is_signed & (code > 127), code.float() - 256, code.float())
+    bits = (level.abs().clamp(min=1) * STEPS).view(torch.int32)
+    square, fourth = ((bits - offset) << shift for shift, offset in OFFSETS.items())
+    share = torch.where(is_signed, square, fourth).view(torch.float32) * level.sign()
+    return (share * scale.float().abs()).to(scale.dtype)
 
 
 POSITIONAL = "dither", "block_scale"
@@ -126,6 +131,7 @@ def at(operation: str, operand: Tensor, leaf: int, start: int, count: int) -> Te
 ENTRYWISE: dict[str, Callable[..., Any]] = {"encoded": _encoded, "decoded": _decoded}
 for _dtype, _name in HALVES.items():
     ENTRYWISE[f"rounded_{_name}"] = partial(_rounded, _dtype)
+    ENTRYWISE[f"nearest_{_name}"] = partial(_nearest, _dtype)
     ENTRYWISE[f"high_{_name}"] = partial(_byte, _dtype, 8)
     ENTRYWISE[f"low_{_name}"] = partial(_byte, _dtype, 0)
     ENTRYWISE[f"extended_{_name}"] = partial(_extended, _dtype)

@@ -65,8 +65,9 @@ class Entry:
     - `hold`: the operand between two bounds that its dtype holds exactly.
     - `dither`: 16 random bits, which are a function of a key, the leaf and the entry.
     - `rounded_bf16`: a value of that dtype, which lies above the first operand if a dither says so.
-    - `high_bf16`, `low_bf16`: the bytes of what the operand has beyond the nearest such value.
-    - `extended_bf16`: the inverse of those three. All four also exist for `f16`.
+    - `nearest_bf16`: the nearest such value.
+    - `high_bf16`, `low_bf16`: the bytes of what the operand has beyond that.
+    - `extended_bf16`: the inverse of those three. All five also exist for `f16`.
     - `change`: the first operand less the second, which is 0 even between equal infinities.
     - `block_scale`: the scale for the operand's block.
     - `encoded`: the byte for an entry, given its scale and a dither.

@@ -21,7 +21,7 @@ Format: TypeAlias = Literal["8bit", "bf16", "wide"]
 Operate: TypeAlias = Callable[..., Any]
 
 # With this dither, rounding is to nearest.
-NEAREST = narrowing.STEPS // 2
+_NEAREST = narrowing.STEPS // 2
 # A smaller leaf is not worth codes.
 _LEAST_CODED = 4096
 # A conversion takes so many entries at a time, which bounds its temporaries.
@@ -76,7 +76,7 @@ def in_stretches(
     for start in range(0, max(len(vectors[0]), 1), _STRETCH):
         own = [vector[start : start + _STRETCH].float() for vector in vectors]
         if key is None:
-            dither = torch.full((), NEAREST, dtype=torch.float32, device=device)
+            dither = torch.full((), _NEAREST, dtype=torch.float32, device=device)
         else:
             dither = narrowing.dither(move(key, device), index, start, len(own[0]))
         results.append(function(dither, *own))
@@ -96,7 +96,7 @@ def filled(form: Format, leaf: Tensor, value: float) -> list[Tensor]:
     """`encoded` for entries that all have one value. It takes no more memory than its result."""
     shard = shards.local(leaf)
     entry = torch.full((1,), value, dtype=torch.float32, device=shard.device)
-    firsts = _as_stored(narrowed(on_tensors, form, entry, torch.full_like(entry, NEAREST)))
+    firsts = _as_stored(narrowed(on_tensors, form, entry, torch.full_like(entry, _NEAREST)))
     counts = shard.numel(), blocks_in(shard.numel())
     return _shaped_like(leaf, [x.repeat(count) for x, count in zip(firsts, counts, strict=False)])
 

@@ -22,7 +22,7 @@ from gradrail._tensors import shards, stored
 from gradrail._tensors.call import Settings
 from gradrail._tensors.grouping import Present
 from gradrail._tensors.leaves import Leaves
-from gradrail._tensors.stored import NEAREST, Operate
+from gradrail._tensors.stored import Operate
 from gradrail._tracing.inputs import DeclinedError
 from gradrail._tracing.link import Link
 from gradrail._tracing.traced import Traced
@@ -41,8 +41,10 @@ def _fitted(
 ) -> list[Any]:
     """The update that takes a weight exactly to its rounded next value, and any next remainder."""
     exact = operate("add", update, _whole(operate, half, weight, *remainder))
-    fitted = operate("change", operate(f"rounded_{half}", exact, dither), weight)
-    return [fitted, *(operate(f"{name}_{half}", exact) for name in ("high", "low") if remainder)]
+    if not remainder:
+        return [operate("change", operate(f"rounded_{half}", exact, dither), weight)]
+    nearest, *rest = (operate(f"{name}_{half}", exact) for name in ("nearest", "high", "low"))
+    return [operate("change", nearest, weight), *rest]
 
 
 class Weights(Stage):
@@ -172,7 +174,7 @@ class Weights(Stage):
             lacking = halves & ~_with_tensors(self._bytes(link.state_at(path)))
             if any(link.flat[index] is not None for index in members(lacking)):
                 raise DeclinedError
-        dither = program.single(float(NEAREST)) if slots else self._dither(link, path, keep)
+        dither = None if slots else self._dither(link, path, keep)
         given = [leaves.wide(), link.params(leaves.leaves), *map(program.load, slots)]
         results = [(own, _fitted(graph.entry, half, dither, *given)) for half, own in sets.items()]
         updates = [(leaves.leaves & ~halves, given[0]), *((own, x[0]) for own, x in results)]

@@ -8,7 +8,7 @@ from typing import Any
 
 import torch
 
-from gradrail._backends import native
+from gradrail._backends import narrowing, native
 from gradrail._backends.native.callbacks import InTorch
 from gradrail._backends.native.operands import Words
 from gradrail._backends.native.tiles import Code
@@ -236,7 +236,10 @@ class _Assembler:
         for place, op in enumerate(code.instructions):
             operands = [registers[x] if isinstance(x, Entry) else x for x in op.registers]
             ended = {x for x in op.registers if isinstance(x, Entry) and last_uses[x] == place}
-            free += sorted(registers[x] for x in ended if x not in code.homes)
+            spare = sorted(registers[x] for x in ended if x not in code.homes)
+            # Where they differ in width, a result would overwrite operands that are yet to be read.
+            may_share = op.operation not in narrowing.ENTRYWISE
+            free += spare * may_share
             result = op.result
             if isinstance(result, Entry):
                 if not (free or result in registers):
@@ -246,6 +249,7 @@ class _Assembler:
                     if result in registers
                     else registers.setdefault(result, free.pop())
                 )
+            free += spare * (not may_share)
             # An operand that is not used must still be safe to read.
             operands += [operands[0] if operands else result] * (3 - len(operands))
             own = [singles.setdefault(x, len(singles)) for x in op.singles]

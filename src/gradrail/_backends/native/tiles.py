@@ -5,6 +5,8 @@ from __future__ import annotations
 from collections import Counter
 from typing import Any, NamedTuple
 
+import torch
+
 from gradrail._base.checks import COMMON_DTYPES
 from gradrail._program.classes import Class, Sink, Work
 from gradrail._program.entries import Entry, Single, reachable
@@ -86,7 +88,7 @@ class Code(Work):
 
     def _on_tiles(self, sinks: dict[int, Sink]) -> list[Instruction]:
         last = [self._for_a_sink(number, sink) for number, sink in sinks.items()]
-        entries = reachable(x for op in last for x in op.registers)
+        entries = sorted(reachable(x for op in last for x in op.registers), key=_turn)
         self._uses = Counter(x for entry in entries for x in entry.operands)
         self._uses.update(x for op in last for x in op.registers)
         masks: Counter[Entry] = Counter()
@@ -103,7 +105,7 @@ class Code(Work):
 
     def _is_a_register(self, slot: int) -> bool:
         """Whether instructions can work on a slot's own memory."""
-        return self.dtype(slot) == self.working and slot not in self._program.by_block
+        return self.dtype(slot) in (self.working, torch.uint8) or slot in self._program.by_block
 
     def _for_a_sink(self, number: int, sink: Sink) -> Instruction:
         if sink.operation == "outside":
@@ -217,3 +219,10 @@ class Code(Work):
 
     def _reads(self, op: Instruction, slot: int) -> bool:
         return self.graph.entry("load", detail=slot) in op.registers
+
+
+def _turn(entry: Entry) -> float:
+    """A block's scale takes long to arrive, so other work goes between it and its use."""
+    if entry.operation == "block_scale":
+        return entry.operands[0].order + 0.5
+    return entry.order

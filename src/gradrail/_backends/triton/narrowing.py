@@ -10,17 +10,19 @@ import torch
 from gradrail._backends.narrowing import (
     FINEST_STEP,
     LARGEST,
+    LEAST_SIGNED,
+    OFFSETS,
+    PEAK,
     REBIAS,
-    SIGNED_TOP,
     STEPS,
-    UNSIGNED_TOP,
 )
 from gradrail._backends.triton.source import Source
 from gradrail._base.hashing import FACTORS
 from gradrail._program.entries import BLOCK, HALVES
 
 # The bits of some float32 values. Those of sizes are ordered as the sizes are, with NaN last.
-_ONE, _INFINITY, _LEAST_SCALE, _MOST_SCALE = 127 << 23, 255 << 23, 1 << 23, 253 << 23
+_PEAK = (127 << 23) + int((PEAK - 1) * 2**23)
+_INFINITY, _LEAST_SCALE, _MOST_SCALE = 255 << 23, 1 << 23, 253 << 23
 _SMALLEST_NORMAL, _BEYOND_F16 = (127 - 14) << 23, (127 + 16) << 23
 
 
@@ -74,15 +76,18 @@ def _value(source: Source, dtype: torch.dtype, fine: str, x: str) -> str:
 
 
 def _rounded(dtype: torch.dtype, source: Source, x: str, dither: str) -> str:
-    top = LARGEST[dtype] * STEPS
-    moved = f"{_fine(source, dtype, x)} + {dither}.to(tl.int32)"
-    fine = source.let(f"tl.maximum(tl.minimum({moved}, {top}), {-top}) & {-STEPS}")
+    moved = f"tl.abs({_fine(source, dtype, x)}) + {dither}.to(tl.int32)"
+    steps = source.let(f"tl.minimum({moved}, {LARGEST[dtype] * STEPS}) & {-STEPS}")
+    return _value(source, dtype, source.let(f"tl.where({x} < 0, -{steps}, {steps})"), x)
+
+
+def _nearest(dtype: torch.dtype, source: Source, x: str) -> str:
+    fine = source.let(f"({_fine(source, dtype, x)} + {STEPS // 2}) & {-STEPS}")
     return _value(source, dtype, fine, x)
 
 
 def _byte(dtype: torch.dtype, shift: int, source: Source, x: str) -> str:
-    byte = f"({_fine(source, dtype, x)} >> {shift}) & 255"
-    return f"tl.where({_size_bits(x)} < {_INFINITY}, {byte}, 0)"
+    return f"({_fine(source, dtype, x)} >> {shift}) & 255"
 
 
 def _extended(dtype: torch.dtype, source: Source, half: str, high: str, low: str) -> str:
@@ -102,40 +107,30 @@ def _largest_in_block(source: Source, integers: str) -> str:
 def _block_scale(source: Source, x: str) -> str:
     top = _largest_in_block(source, source.let(_size_bits(x)))
     has_a_negative = _largest_in_block(source, source.let(f"({x} < 0).to(tl.int32)"))
-    held = f"tl.maximum(tl.minimum({top}, {_MOST_SCALE}), {_LEAST_SCALE})"
+    bits = _size_bits(source.let(f"{_from_bits(top)} * {1 / PEAK}"))
+    held = f"tl.maximum(tl.minimum({bits}, {_MOST_SCALE}), {_LEAST_SCALE})"
     size = source.let(_from_bits(f"tl.where({top} > {_INFINITY}, {top}, {held})"))
     return f"tl.where({has_a_negative} > 0, -{size}, {size})"
 
 
-def _fourth_power(source: Source, x: str) -> str:
-    square = source.let(f"{x} * {x}")
-    return source.let(f"{square} * {square}")
-
-
 def _encoded(source: Source, x: str, scale: str, dither: str) -> str:
-    ratio = source.let(f"{x} * tl.div_rn(1.0, tl.abs({scale}))")
-    share = source.let(_from_bits(f"tl.minimum({_size_bits(ratio)}, {_ONE})"))
-    chance = source.let(f"({dither} + 0.5) * {1 / STEPS}")
-
-    level = source.let(f"{share} * {float(SIGNED_TOP**2)}")
-    low = source.let(f"tl.minimum(tl.floor(tl.sqrt_rn({level})), {SIGNED_TOP - 1.0})")
-    size = source.let(f"{low} + ((2 * {low} + 1) * {chance} < {level} - {low} * {low})")
-    signed = source.let(f"tl.where({low} == 0, 0.0, tl.where({x} < 0, 256 - {size}, {size}))")
-
-    level = source.let(f"{share} * {float(UNSIGNED_TOP**4)}")
-    root = f"tl.sqrt_rn(tl.sqrt_rn({level}))"
-    low = source.let(f"tl.minimum(tl.floor({root}), {UNSIGNED_TOP - 1.0})")
-    below = _fourth_power(source, low)
-    above = _fourth_power(source, source.let(f"{low} + 1"))
-    size = f"{low} + (({above} - {below}) * {chance} < {level} - {below})"
-    return f"tl.where({scale} < 0, {signed}, tl.maximum({size}, ({x} > 0).to(tl.float32)))"
+    share = _size_bits(source.let(f"{x} * tl.div_rn(1.0, {scale})"))
+    share = source.let(f"tl.minimum({share}, {_PEAK})")
+    roots = ", ".join(f"({share} >> {shift}) + {offset}" for shift, offset in OFFSETS.items())
+    fine = source.let(f"{_from_bits(f'tl.where({scale} < 0, {roots})')}.to(tl.int32)")
+    code = source.let(f"({fine} + {dither}.to(tl.int32)) >> 16")
+    signed = (
+        f"tl.where({fine} < {LEAST_SIGNED * STEPS}, 0, tl.where({x} < 0, 256 - {code}, {code}))"
+    )
+    return f"tl.where({scale} < 0, {signed}, tl.maximum({code}, ({x} > 0).to(tl.int32)))"
 
 
 def _decoded(source: Source, code: str, scale: str) -> str:
-    level = source.let(f"tl.where({code} > {SIGNED_TOP}, {code} - 256, {code})")
-    signed = f"{level} * tl.abs({level}) * {SIGNED_TOP**-2}"
-    unsigned = f"{_fourth_power(source, code)} * {UNSIGNED_TOP**-4}"
-    return f"tl.where({scale} < 0, {signed}, {unsigned}) * tl.abs({scale})"
+    level = source.let(f"tl.where(({scale} < 0) & ({code} > 127), {code} - 256, {code})")
+    bits = source.let(_size_bits(source.let(f"{level} * {float(STEPS)}")))
+    powers = ", ".join(f"({bits} - {offset}) << {shift}" for shift, offset in OFFSETS.items())
+    share = source.let(_from_bits(f"tl.where({level} == 0, 0, tl.where({scale} < 0, {powers}))"))
+    return f"tl.where({level} < 0, -{share}, {share}) * tl.abs({scale})"
 
 
 # Each takes the source, and operands that are float32 vectors with zeros beyond the piece's end.
@@ -146,6 +141,7 @@ ON_VECTORS: dict[str, Callable[..., str]] = {
 }
 for _dtype, _name in HALVES.items():
     ON_VECTORS[f"rounded_{_name}"] = partial(_rounded, _dtype)
+    ON_VECTORS[f"nearest_{_name}"] = partial(_nearest, _dtype)
     ON_VECTORS[f"high_{_name}"] = partial(_byte, _dtype, 8)
     ON_VECTORS[f"low_{_name}"] = partial(_byte, _dtype, 0)
     ON_VECTORS[f"extended_{_name}"] = partial(_extended, _dtype)

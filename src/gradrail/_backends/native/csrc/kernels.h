@@ -14,7 +14,8 @@ typedef struct {
     const double *singles;
     Norm *accumulators;
     size_t slots, single_count, registers;
-    size_t leaf, start; /* the leaf's index in the tree, and that of the piece's first entry */
+    const uint32_t *keys; /* for each single value that a dither reads, the leaf's own key */
+    size_t start;         /* the index of the piece's first entry */
 } Tiles;
 
 typedef struct {

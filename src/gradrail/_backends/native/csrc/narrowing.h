@@ -2,8 +2,6 @@
 #ifndef GRADRAIL_NARROWING_H
 #define GRADRAIL_NARROWING_H
 
-#include <math.h>
-
 #include "formats.h"
 
 #define STEPS 65536
@@ -20,88 +18,102 @@ static inline uint32_t mixed(uint32_t bits) {
     return bits ^ bits >> 15;
 }
 
+static inline uint32_t key_for(double key, int64_t leaf) {
+    return mixed(mixed((uint32_t)(int64_t)key + 1) + (uint32_t)leaf);
+}
+
+/* A register of dithers is scratch that has been written as other types. */
+static inline int32_t dither_at(const void *dithers, size_t i) {
+    uint16_t dither;
+    memcpy(&dither, (const char *)dithers + i * sizeof dither, sizeof dither);
+    return dither;
+}
+
+static inline void put_dithers(void *dithers, size_t pair, uint32_t bits) {
+#if defined(__BYTE_ORDER__) && __BYTE_ORDER__ == __ORDER_BIG_ENDIAN__
+    bits = bits << 16 | bits >> 16; /* the low half goes first */
+#endif
+    memcpy((char *)dithers + pair * sizeof bits, &bits, sizeof bits);
+}
+
 /* Half precision. A value's fine steps count from 0, with STEPS from one half to the next. */
 
 static inline int32_t top_of(Format format) { return (format == BF16 ? 0x7f7f : 0x7bff) * STEPS; }
 
+static inline int32_t steps_of(Format format, float x) {
+    const int32_t size = size_bits(x), edge = (int32_t)F16_SMALLEST_NORMAL;
+    if (format == BF16) return size;
+    const int32_t normal = (least(most(size, edge), 0x47800000) - (int32_t)F16_REBIAS) << 3;
+    const int32_t subnormal = (int32_t)(f32_of_bits((uint32_t)least(size, edge)) * 0x1p40f);
+    return (int32_t)choose(size < edge, (uint32_t)subnormal, (uint32_t)normal);
+}
+
 static inline int32_t fine_of(Format format, float x) {
-    int32_t steps = size_bits(x);
-    if (format == F16) {
-        const int32_t edge = (int32_t)F16_SMALLEST_NORMAL;
-        const int32_t normal = (least(most(steps, edge), 0x47800000) - (int32_t)F16_REBIAS) << 3;
-        const int32_t subnormal = (int32_t)(f32_of_bits((uint32_t)least(steps, edge)) * 0x1p40f);
-        steps = (int32_t)choose(steps < edge, (uint32_t)subnormal, (uint32_t)normal);
-    }
-    steps = least(steps, top_of(format) + STEPS / 2 - 1);
-    return bits_of_f32(x) & SIGN_BIT ? -steps : steps;
+    const int32_t steps = least(steps_of(format, x), top_of(format) + STEPS / 2 - 1);
+    return x < 0 ? -steps : steps;
 }
 
-/* The value of some fine steps, unless `source` is NaN or inf. */
-static inline float value_of(Format format, int32_t fine, float source) {
-    const int32_t steps = fine < 0 ? -fine : fine;
-    uint32_t size = (uint32_t)steps;
-    if (format == F16) size = choose(steps < 1 << 26, bits_of_f32((float)steps * 0x1p-40f), (size >> 3) + F16_REBIAS);
+/* The value of some steps with the sign bit of `sign`, unless `source` is NaN or inf. */
+static inline float value_of(Format format, uint32_t steps, uint32_t sign, float source) {
+    uint32_t size = steps;
+    if (format == F16)
+        size = choose(steps < 1u << 26, bits_of_f32((float)(int32_t)steps * 0x1p-40f), (steps >> 3) + F16_REBIAS);
     const int is_finite = size_bits(source) < (int32_t)INFINITE_BITS;
-    return f32_of_bits(choose(is_finite, size | ((uint32_t)fine & SIGN_BIT), bits_of_f32(source)));
+    return f32_of_bits(is_finite ? size | (sign & SIGN_BIT) : bits_of_f32(source));
 }
 
-static inline float rounded(Format format, float x, float dither) {
-    const int32_t fine = fine_of(format, x) + (int32_t)dither;
-    return value_of(format, most(least(fine, top_of(format)), -top_of(format)) & -STEPS, x);
+static inline float value_of_fine(Format format, int32_t fine, float source) {
+    return value_of(format, (uint32_t)(fine < 0 ? -fine : fine), (uint32_t)fine, source);
 }
 
-static inline int32_t byte_of(Format format, int shift, float x) {
-    return (int32_t)choose(size_bits(x) < (int32_t)INFINITE_BITS, (uint32_t)fine_of(format, x) >> shift & 255, 0);
+static inline float rounded(Format format, float x, int32_t dither) {
+    const int32_t steps = (least(steps_of(format, x), top_of(format)) + dither) & -STEPS;
+    return value_of(format, (uint32_t)steps, bits_of_f32(x), x);
 }
 
-static inline int32_t signed_byte(float byte) { return ((int32_t)byte ^ 128) - 128; }
+static inline float nearest(Format format, float x) {
+    return value_of_fine(format, (fine_of(format, x) + STEPS / 2) & -STEPS, x);
+}
 
-static inline float extended(Format format, float half, float high, float low) {
-    return value_of(format, fine_of(format, half) + signed_byte(high) * 256 + (int32_t)low, half);
+static inline int32_t signed_byte(int32_t byte) { return (byte ^ 128) - 128; }
+
+static inline float extended(Format format, float half, int32_t high, int32_t low) {
+    return value_of_fine(format, fine_of(format, half) + signed_byte(high) * 256 + low, half);
 }
 
 /* Blocks of codes */
 
-#define SIGNED_LEVELS (127.0f * 127)
-#define UNSIGNED_LEVELS (255.0f * 255 * 255 * 255)
+#define PEAK (63.0f / 32)
+
+/* By how much a float's bits are shifted for its root. */
+typedef enum { SIGNED = 1, UNSIGNED = 2 } Root;
+
+static inline uint32_t offset_of(Root root) { return (root == SIGNED ? 86u : 119u) << 23; }
 
 /* `top` has the largest of a block's `size_bits`. */
 static inline float scale_of(int32_t top, int has_a_negative) {
-    const int32_t size = top > (int32_t)INFINITE_BITS ? top : most(least(top, 253 << 23), 1 << 23);
-    return f32_of_bits((uint32_t)size | (has_a_negative ? SIGN_BIT : 0));
+    const int32_t held = most(least(size_bits(f32_of_bits((uint32_t)top) * (1 / PEAK)), 253 << 23), 1 << 23);
+    return f32_of_bits((uint32_t)(top > (int32_t)INFINITE_BITS ? top : held) | (has_a_negative ? SIGN_BIT : 0));
 }
 
-/* From 0 to 1, even for NaN. */
-static inline float share_of(float x, float inverse) {
-    return f32_of_bits((uint32_t)least(size_bits(x * inverse), 127 << 23));
+static inline float scale_in(const void *place) {
+    float scale;
+    memcpy(&scale, place, sizeof scale);
+    return scale;
 }
 
-static inline float chance_of(float dither) { return (dither + 0.5f) / STEPS; }
-
-static inline int32_t signed_code(float x, float inverse, float dither) {
-    const float level = share_of(x, inverse) * SIGNED_LEVELS;
-    const int32_t code = least((int32_t)sqrtf(level), 126);
-    const float low = (float)code;
-    const int32_t size = code + ((code > 0) & ((2 * low + 1) * chance_of(dither) < level - low * low));
-    return (x < 0 ? -size : size) & 255;
+static inline int32_t code_of(Root root, float x, float inverse, int32_t dither) {
+    const uint32_t share = (uint32_t)least(size_bits(x * inverse), size_bits(PEAK));
+    const int32_t fine = (int32_t)f32_of_bits((share >> root) + offset_of(root));
+    const int32_t code = (fine + dither) >> 16;
+    if (root == UNSIGNED) return most(code, x > 0);
+    return fine < 2 * STEPS ? 0 : x < 0 ? -code : code;
 }
 
-static inline float fourth_power(float x) { return (x * x) * (x * x); }
-
-static inline int32_t unsigned_code(float x, float inverse, float dither) {
-    const float level = share_of(x, inverse) * UNSIGNED_LEVELS;
-    const int32_t code = least((int32_t)sqrtf(sqrtf(level)), 254);
-    const float below = fourth_power((float)code), above = fourth_power((float)code + 1);
-    return most(code + ((above - below) * chance_of(dither) < level - below), x > 0);
-}
-
-static inline float signed_share(float code) {
-    const float level = (float)signed_byte(code);
-    return level * fabsf(level) * (float)(1.0 / (127 * 127));
-}
-
-static inline float unsigned_share(float code) {
-    return fourth_power(code) * (float)(1 / (255.0 * 255 * 255 * 255));
+static inline float share_of(Root root, int32_t code) {
+    const uint32_t level = bits_of_f32((float)(root == SIGNED ? signed_byte(code) : code));
+    const uint32_t size = (level + (16u << 23) - offset_of(root)) << root; /* the sign falls out */
+    return f32_of_bits(level ? size | (level & SIGN_BIT) : 0);
 }
 
 #endif

@@ -3,6 +3,7 @@
 #include <stdlib.h>
 
 #include "kernels.h"
+#include "narrowing.h"
 #include "sweep.h"
 
 /* The instructions of a Code whose sinks are active. Those on tiles are from `first` to `end`. */
@@ -104,12 +105,14 @@ static void visit(void *data, const Piece *piece) {
     for (Word k = 0; k < active->code->singles; k++)
         singles[k] = job->arena[position_of(program, &places[k], job->operands->indices[piece->leaf], row)];
 
+    uint32_t keys[MOST_SINGLES];
     const Tiles tiles = {active->first, active->end, pointers, formats, singles, accumulators,
-                         slots, (size_t)active->code->singles, active->registers,
-                         (size_t)job->operands->indices[piece->leaf], start};
+                         slots, (size_t)active->code->singles, active->registers, keys, start};
     for (const Instruction *op = active->start; op < active->first; op++) run_on_piece(job, &tiles, op, piece);
-    for (const Instruction *op = active->first; op < active->end; op++)
+    for (const Instruction *op = active->first; op < active->end; op++) {
         if (op->operation == TILE_max) accumulators[op->result].total = -INFINITY;
+        if (op->operation == TILE_dither) keys[op->s] = key_for(singles[op->s], job->operands->indices[piece->leaf]);
+    }
     if (active->first < active->end) kernels[active->code->is_double ? F64 : F32].tiles(&tiles, piece->size);
     for (const Instruction *op = active->end; op < active->stop; op++) run_on_piece(job, &tiles, op, piece);
 }

@@ -5,16 +5,15 @@
 
 #define MATH(name) _Generic((REAL)0, float: name##f, double: name)
 
-#define ON_THE_TILE(expression)                  \
-    INDEPENDENT                                  \
-    for (size_t i = 0; i < n; i++) {             \
-        const REAL x = a[i], y = b[i], z = c[i]; \
-        (void)x, (void)y, (void)z;               \
-        out[i] = (REAL)(expression);             \
-    }
-
-#define EACH(name, expression) \
-    case TILE_##name: ON_THE_TILE(expression) break
+#define EACH(name, expression)                              \
+    case TILE_##name:                                       \
+        INDEPENDENT                                         \
+        for (size_t i = 0; i < n; i++) {                    \
+            const REAL x = a[i], y = b[i], z = c[i];        \
+            (void)x, (void)y, (void)z;                      \
+            out[i] = (REAL)(expression);                    \
+        }                                                   \
+        break
 
 #define CONVERT(format, To, From, expression)                    \
     case format:                                                 \
@@ -74,63 +73,12 @@ TARGET static ALWAYS_INLINE void NAME(run_tile)(const Tiles *job, char *const *r
             EACH(a_over_root, x / (MATH(sqrt)(y + s) + t));
             EACH(a_if_s, s != 0 ? x : 0);
             EACH(change, ONLY_IF(-(int64_t)(x != y), x - y));
-            EACH(rounded_bf16, rounded(BF16, (float)x, (float)y));
-            EACH(rounded_f16, rounded(F16, (float)x, (float)y));
-            EACH(high_bf16, byte_of(BF16, 8, (float)x));
-            EACH(high_f16, byte_of(F16, 8, (float)x));
-            EACH(low_bf16, byte_of(BF16, 0, (float)x));
-            EACH(low_f16, byte_of(F16, 0, (float)x));
-            EACH(extended_bf16, extended(BF16, (float)x, (float)y, (float)z));
-            EACH(extended_f16, extended(F16, (float)x, (float)y, (float)z));
-        case TILE_dither: {
-            const uint32_t key = mixed(mixed((uint32_t)(int64_t)s + 1) + (uint32_t)job->leaf);
-            const uint32_t first = (uint32_t)(start / 2);
-            for (uint32_t i = 0; i < TILE / 2; i++) { /* `out` is scratch, and so a whole tile */
-                const uint32_t bits = mixed((first + i) ^ key);
-                out[2 * i] = (REAL)(int32_t)(bits % STEPS);
-                out[2 * i + 1] = (REAL)(int32_t)(bits / STEPS);
-            }
-            break;
-        }
-        case TILE_block_scale: {
-            int32_t top = 0, has_a_negative = 0;
-            for (size_t i = 0; i < n; i++) {
-                top = most(top, size_bits((float)a[i]));
-                has_a_negative |= (float)a[i] < 0;
-            }
-            const float scale = scale_of(top, has_a_negative);
-            ON_THE_TILE(scale)
-            break;
-        }
-        case TILE_encoded: {
-            const float inverse = 1 / fabsf((float)b[0]);
-            if (b[0] < 0) {
-                ON_THE_TILE(signed_code((float)x, inverse, (float)z))
-            } else {
-                ON_THE_TILE(unsigned_code((float)x, inverse, (float)z))
-            }
-            break;
-        }
-        case TILE_decoded: {
-            const float size = fabsf((float)b[0]);
-            if (b[0] < 0) {
-                ON_THE_TILE(signed_share((float)x) * size)
-            } else {
-                ON_THE_TILE(unsigned_share((float)x) * size)
-            }
-            break;
-        }
+#include "narrow_tiles.inc"
         case TILE_load:
             switch ((Format)job->formats[op->a]) {
                 CONVERT(F32, REAL, float, x);
                 CONVERT(BF16, REAL, uint16_t, widen_bf16(x));
                 CONVERT(F16, REAL, uint16_t, widen_f16(x));
-                CONVERT(U8, REAL, uint8_t, x);
-            case SCALES: {
-                const float scale = *(const float *)(const void *)a;
-                for (size_t i = 0; i < n; i++) out[i] = scale;
-                break;
-            }
             default: break;
             }
             break;
@@ -140,8 +88,8 @@ TARGET static ALWAYS_INLINE void NAME(run_tile)(const Tiles *job, char *const *r
                 CONVERT(F64, double, REAL, x);
                 CONVERT(BF16, uint16_t, REAL, narrow_bf16(without_payload((float)x)));
                 CONVERT(F16, uint16_t, REAL, narrow_f16((float)x));
-                CONVERT(U8, uint8_t, REAL, (int32_t)x);
-            case SCALES: *(float *)(void *)out = (float)a[0]; break;
+            case U8: memcpy(out, a, n); break;
+            case SCALES: memcpy(out, a, sizeof(float)); break;
             default: break;
             }
             break;
@@ -199,6 +147,5 @@ TARGET static void NAME(tiles)(const Tiles *job, size_t size) {
 }
 
 #undef MATH
-#undef ON_THE_TILE
 #undef EACH
 #undef CONVERT
