@@ -102,7 +102,8 @@ def restore(
     fresh: State, saved: Mapping[str, Any], strict: bool, casts: bool, records: Mapping[str, str]
 ) -> State:
     """`load_state_dict`, given `keys_in(fresh)`. With `casts`, any float dtype fits another."""
-    recoding = Recoding(stored_entries(saved), entries_of(fresh))
+    entries = entries_of(fresh)
+    recoding = Recoding(stored_entries(saved), entries)
     stored, wanted = recoding.stored, recoding.wanted
 
     def fits(path: str, old: Any, new: Any) -> bool:
@@ -128,8 +129,8 @@ def restore(
             if not fits(path, stored[path], wanted[path]):
                 faults.append(f"{path!r} is {describe(stored[path])}, not {describe(wanted[path])}")
     refuse(faults if strict else [])
-    stored = recoding.unfolded(stored)
-    return map_entries(lambda path, x: _restored(stored.get(path, x), x), fresh)
+    found = {path: _restored(entry, entries[path]) for path, entry in recoding.unfolded(stored)}
+    return map_entries(lambda path, x: found[path] if path in found else _restored(x, x), fresh)
 
 
 def _rearrange(

@@ -5,12 +5,13 @@ While entries are matched, a leaf's codes stand in for its moment, whose shape t
 
 from __future__ import annotations
 
-from collections.abc import Mapping
+from collections.abc import Iterator, Mapping
 from typing import Any
 
 import torch
 from torch import Tensor
 
+from gradrail._base.devices import CPU
 from gradrail._core.narrow import CODES, DITHER, MARK, REMAINDERS, SCALES
 from gradrail._tensors import stored
 
@@ -36,7 +37,7 @@ class Recoding:
         self.is_narrow = any(DITHER in str(key) for key in [*stored, *wanted])
         self.stored = self._folded(stored)
         self.wanted = self._folded(wanted)
-        self._homes = {x: key for key, x in wanted.items() if _are_codes(key, x)}
+        self._homes = {x: key for key, x in wanted.items() if _is_for_codes(key, x)}
 
     def _folded(self, entries: Mapping[Any, Any]) -> dict[Any, Any]:
         found = {}
@@ -44,7 +45,7 @@ class Recoding:
             mark = MARK.search(str(key))
             if mark and mark[0] not in (CODES, SCALES, REMAINDERS, DITHER):
                 raise ValueError(f"{key!r} has a format that is too new; upgrade gradrail.")
-            if _are_codes(key, entry):
+            if _is_for_codes(key, entry):
                 self._scales[entry] = entries.get(_renamed(key, CODES, SCALES))
                 if entry.dtype != torch.uint8 or not stored.scales_fit(entry, self._scales[entry]):
                     raise ValueError(
@@ -57,31 +58,31 @@ class Recoding:
                 found.setdefault(key, entry)
         return found
 
-    def has_codes(self, entry: Any) -> bool:
+    def _are_codes(self, entry: Any) -> bool:
         return isinstance(entry, Tensor) and entry in self._scales
 
-    def unfolded(self, matched: Mapping[Any, Any]) -> dict[Any, Any]:
-        """Stored entries, in the format and under the keys of the wanted ones that they fit."""
-        found = {}
-        for number, (key, entry) in enumerate(matched.items()):
-            target = self.wanted.get(key)
-            if self.has_codes(target):
-                codes, scales = self._as_codes(entry, number)
+    def unfolded(self, matched: Mapping[Any, Any]) -> Iterator[tuple[Any, Any]]:
+        """Stored entries, in the format and under the keys of the wanted ones that they fit.
+
+        Each is converted when its turn comes, so that the caller need hold only one.
+        """
+        for number, key in enumerate(key for key in self.wanted if key in matched):
+            entry, target = matched[key], self.wanted[key]
+            if self._are_codes(target):
                 home = self._homes[target]
-                found[home] = codes
-                found[_renamed(home, CODES, SCALES)] = scales
-            elif self.has_codes(entry) and isinstance(target, Tensor):
-                found[key] = stored.decoded(entry, self._scales[entry], target.dtype)
+                keys = home, _renamed(home, CODES, SCALES)
+                yield from zip(keys, self._as_codes(entry, number), strict=True)
+            elif self._are_codes(entry):
+                yield key, stored.decoded(entry, self._scales[entry], target.dtype)
             else:
-                found[key] = entry
-        return found
+                yield key, entry
 
     def _as_codes(self, entry: Tensor, number: int) -> list[Tensor]:
-        if self.has_codes(entry):
+        if self._are_codes(entry):
             return [entry, self._scales[entry]]
         with torch.no_grad():
-            return stored.encoded("8bit", entry, torch.tensor(_KEY, device="cpu"), number)
+            return stored.encoded("8bit", entry, torch.tensor(_KEY, device=CPU), number)
 
 
-def _are_codes(key: Any, entry: Any) -> bool:
+def _is_for_codes(key: Any, entry: Any) -> bool:
     return isinstance(entry, Tensor) and CODES in str(key)

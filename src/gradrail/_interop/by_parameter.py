@@ -121,19 +121,18 @@ def fill(
         if how.is_loaded or (place[0] is not None and active[place[0]] in how.edited):
             faults[place] = f"is {found}, not {expected}"
     _refuse([f"{_named(place, names)} {fault}" for place, fault in faults.items()], how)
-    stored = recoding.unfolded(stored)
     replacements = {}
     held: set[int] = set()
-    for place in [place for place in slots if place in stored]:
+    for place, source in recoding.unfolded(stored):
         entry, path = slots[place]
         if not isinstance(entry, Tensor):
-            replacements[path] = stored[place]
-        elif not isinstance(stored[place], Tensor):
-            entry.fill_(stored[place])
-        elif path and not how.is_loaded and _can_stand_for(stored[place], entry, held):
-            replacements[path] = stored[place]
+            replacements[path] = source
+        elif not isinstance(source, Tensor):
+            entry.fill_(source)
+        elif path and not how.is_loaded and _can_stand_for(source, entry, held):
+            replacements[path] = source
         else:
-            checkpoint.copy_entry(entry, stored[place])
+            checkpoint.copy_entry(entry, source)
     return map_entries(replacements.get, fresh)
 
 
