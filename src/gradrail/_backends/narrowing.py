@@ -103,9 +103,9 @@ def _encoded(x: Tensor, scale: Tensor, dither: Tensor) -> Tensor:
     is_signed = scale < 0
     square, fourth = ((share.view(torch.int32) >> x) + offset for x, offset in OFFSETS.items())
     fine = torch.where(is_signed, square, fourth).view(torch.float32).int()
-    code = (fine + dither.int()) >> 16
-    signed = torch.where(fine < LEAST_SIGNED * STEPS, 0, torch.where(x < 0, 256 - code, code))
-    return torch.where(is_signed, signed, code.maximum((x > 0).int())).to(x.dtype)
+    signed = torch.where(fine < LEAST_SIGNED * STEPS, 0, torch.where(x < 0, -fine, fine))
+    code = (torch.where(is_signed, signed, fine) + dither.int()) >> 16
+    return torch.where(is_signed, code & 255, code.maximum((x > 0).int())).to(x.dtype)
 
 
 def _decoded(code: Tensor, scale: Tensor) -> Tensor:

@@ -174,7 +174,6 @@ class Slots:
         coded = leaves & self._sets["8bit"]
         rest = graph.either((x, parts[form][0]) for form, x in self._sets.items() if form != "8bit")
         link.write_slot(self._slot, leaves & ~coded, rest, keep, link.overwrites)
-        for slot, own in (
-            zip((self._codes, self._scales), parts["8bit"], strict=True) if coded else ()
-        ):
-            link.write_slot(slot, coded, own, keep, link.overwrites)
+        if coded:
+            link.write_slot(self._codes, coded, parts["8bit"][0], keep, link.overwrites)
+            link.write_slot(self._scales, coded, parts["8bit"][1], keep, link.overwrites)

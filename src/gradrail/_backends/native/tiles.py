@@ -197,12 +197,15 @@ class Code(Work):
                 op.operation == "store"
                 and entry in places
                 and entry not in self.homes
-                and self._is_a_register(slot)
+                and (self._is_a_register(slot) or self._may_store_itself(entry, slot))
                 and len(self._conditions(found[places[entry]].sinks)) == 1
                 and not any(self._reads(x, slot) for x in [*found[places[entry] + 1 :], *last])
             )
             if is_direct:
                 self.homes[entry] = slot
+                if not self._is_a_register(slot):
+                    direct = f"{entry.operation}_stored"
+                    found[places[entry]] = found[places[entry]]._replace(operation=direct)
             else:
                 ending.append(op)
         # A store may need what another is about to overwrite. The reductions come before them all.
@@ -213,6 +216,11 @@ class Code(Work):
                 found.append(Instruction("copy", copy, op.registers, (), op.sinks))
                 ending[place] = op._replace(registers=(copy,))
         return found + ending
+
+    def _may_store_itself(self, entry: Entry, slot: int) -> bool:
+        """Whether an instruction has a form that writes its result in a slot's narrow dtype."""
+        is_a_bf16 = entry.operation in ("rounded_bf16", "nearest_bf16")
+        return is_a_bf16 and self.dtype(slot) == torch.bfloat16 and self._uses[entry] == 1
 
     def _conditions(self, sinks: int) -> set[int | None]:
         return {x.condition for number, x in enumerate(self.sinks) if sinks >> number & 1}

@@ -118,11 +118,9 @@ def _encoded(source: Source, x: str, scale: str, dither: str) -> str:
     share = source.let(f"tl.minimum({share}, {_PEAK})")
     roots = ", ".join(f"({share} >> {shift}) + {offset}" for shift, offset in OFFSETS.items())
     fine = source.let(f"{_from_bits(f'tl.where({scale} < 0, {roots})')}.to(tl.int32)")
-    code = source.let(f"({fine} + {dither}.to(tl.int32)) >> 16")
-    signed = (
-        f"tl.where({fine} < {LEAST_SIGNED * STEPS}, 0, tl.where({x} < 0, 256 - {code}, {code}))"
-    )
-    return f"tl.where({scale} < 0, {signed}, tl.maximum({code}, ({x} > 0).to(tl.int32)))"
+    signed = f"tl.where({fine} < {LEAST_SIGNED * STEPS}, 0, tl.where({x} < 0, -{fine}, {fine}))"
+    code = source.let(f"(tl.where({scale} < 0, {signed}, {fine}) + {dither}.to(tl.int32)) >> 16")
+    return f"tl.where({scale} < 0, {code} & 255, tl.maximum({code}, ({x} > 0).to(tl.int32)))"
 
 
 def _decoded(source: Source, code: str, scale: str) -> str:

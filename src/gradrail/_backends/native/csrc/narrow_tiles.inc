@@ -19,6 +19,8 @@
 
 HALF_CASES(bf16, BF16);
 HALF_CASES(f16, F16);
+NARROW_CASE(rounded_bf16_stored, uint16_t, bits_of_f32(rounded(BF16, (float)a[i], dither_at(b, i))) >> 16);
+NARROW_CASE(nearest_bf16_stored, uint16_t, bits_of_f32(nearest(BF16, (float)a[i])) >> 16);
 
 case TILE_dither: {
     const uint32_t key = job->keys[op->s];
@@ -26,12 +28,14 @@ case TILE_dither: {
     break;
 }
 case TILE_block_scale: {
-    int32_t top = 0, has_a_negative = 0;
+    int32_t positive = 0;
+    uint32_t negative = SIGN_BIT;
     for (size_t i = 0; i < n; i++) {
-        top = most(top, size_bits((float)a[i]));
-        has_a_negative |= (float)a[i] < 0;
+        const uint32_t bits = bits_of_f32((float)a[i]);
+        positive = most(positive, (int32_t)bits);
+        negative = negative > bits ? negative : bits;
     }
-    const float scale = scale_of(top, has_a_negative);
+    const float scale = scale_of(most(positive, (int32_t)(negative - SIGN_BIT)), negative > SIGN_BIT);
     memcpy(out, &scale, sizeof scale);
     break;
 }

@@ -104,16 +104,16 @@ static inline float scale_in(const void *place) {
 
 static inline int32_t code_of(Root root, float x, float inverse, int32_t dither) {
     const uint32_t share = (uint32_t)least(size_bits(x * inverse), size_bits(PEAK));
-    const int32_t fine = (int32_t)f32_of_bits((share >> root) + offset_of(root));
-    const int32_t code = (fine + dither) >> 16;
-    if (root == UNSIGNED) return most(code, x > 0);
-    return fine < 2 * STEPS ? 0 : x < 0 ? -code : code;
+    uint32_t fine = (share >> root) + offset_of(root);
+    if (root == SIGNED) fine = choose((int32_t)fine >= size_bits(2 * STEPS), fine | (bits_of_f32(x) & SIGN_BIT), 0);
+    const int32_t code = ((int32_t)f32_of_bits(fine) + dither) >> 16;
+    return root == SIGNED ? code : most(code, x > 0);
 }
 
 static inline float share_of(Root root, int32_t code) {
     const uint32_t level = bits_of_f32((float)(root == SIGNED ? signed_byte(code) : code));
     const uint32_t size = (level + (16u << 23) - offset_of(root)) << root; /* the sign falls out */
-    return f32_of_bits(level ? size | (level & SIGN_BIT) : 0);
+    return f32_of_bits(level ? size | (root == SIGNED ? level & SIGN_BIT : 0) : 0);
 }
 
 #endif
