@@ -1,6 +1,7 @@
 """Each table of the benchmark. A ratio that falls short of its target is marked with `!`."""
 
 import functools
+import importlib.util
 import itertools
 import warnings
 from collections.abc import Callable, Iterator
@@ -22,6 +23,7 @@ from benchmarks import (
     optimizers,
     steps,
 )
+from benchmarks import low_precision as low
 from benchmarks.contenders import LIMITS, Gradients, guarded_clip
 from benchmarks.measure import Contender, peak_extra_bytes, race
 from benchmarks.workloads import WORKLOADS
@@ -135,6 +137,31 @@ def orthogonalizing(workloads: list[str]) -> Iterator[Row]:
         times = race(muon.contenders(shapes))
         ratio = at_least(times["loop"] / times["ours"], target)
         yield {"matrices": name, "Muon": duration(times["ours"]), "loop / Muon": ratio}
+
+
+def low_precision_step(workloads: list[str]) -> Iterator[Row]:
+    """AdamW's step on bf16 parameters, and its speed as a multiple of that with float32 moments."""
+    chosen = {name: low.parameters(WORKLOADS[name]) for name in LARGE if name in workloads}
+    makers = {name: functools.partial(low.ours, name) for name in low.SETTINGS if name != low.PLAIN}
+    if importlib.util.find_spec("torchao"):
+        makers["torchao's `AdamW8bit`"] = low.torchaos
+    for name, make in makers.items() if chosen else ():
+        row = {"setting": name}
+        for workload, params in chosen.items():
+            pair = {"plain": low.ours(low.PLAIN, params), "own": make(params)}
+            times = race({key: Contender(x.step) for key, x in pair.items()})
+            speed = at_least(times["plain"] / times["own"], low.SPEED * (name in low.SETTINGS))
+            row[workload] = f"{duration(times['own'])}, {speed}"
+        yield row
+
+
+def low_precision_memory(workloads: list[str]) -> Iterator[Row]:
+    """AdamW's state on gpt2 in bf16, and the peak extra memory of its uses, in bytes per entry."""
+    for name in low.SETTINGS if "gpt2" in workloads else ():
+        params = low.parameters(WORKLOADS["gpt2"])
+        count = sum(param.numel() for param in params)
+        sizes = {use: torch.nan if x is None else x / count for use, x in low.peaks(name, params)}
+        yield {"setting": name} | {use: f"{size:.2f}" for use, size in sizes.items()}
 
 
 def _beside_the_step(name: str, grads: Gradients, limit: float, wide: bool) -> str:
@@ -561,6 +588,8 @@ TABLES = [
     classes,
     further,
     orthogonalizing,
+    low_precision_step,
+    low_precision_memory,
     any_chain,
     sharded,
     clip,
