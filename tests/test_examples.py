@@ -75,6 +75,14 @@ def test_optimizers_can_be_compared(plot):
     assert max(numbers(r"([\d.]+) \|\n", printed)) < 4.85  # by chance it would be that
 
 
+def test_in_bf16_each_setting_learns_at_a_small_rate_where_plain_bf16_does_not(plot):
+    printed = python("examples/low_precision.py", "--steps", "10", "--seeds", "1", "--plot", plot)
+    wide, plain, *others = numbers(r"([\d.]+) \(\S+\) \|\n", printed)
+    assert len(others) == 6
+    assert max(abs(loss - wide) for loss in others) < (plain - wide) / 2
+    assert numbers(r"8-bit moments \| ([\d.]+)", printed) == [8.2, 6.2]
+
+
 def test_distilgpt2_follows_torchs_loss_with_the_norm_in_its_logs(tmp_path):
     printed = python("examples/finetune_distilgpt2.py", "--steps", "3", "--out", tmp_path)
     ours, theirs = (numbers(rf"([\d.]+) under {name}", printed) for name in ("gradrail", "torch"))
