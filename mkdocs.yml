@@ -8,6 +8,7 @@ nav:
   - The idea: index.md
   - Switching from torch.optim: switching.md
   - Optimizers: optimizers.md
+  - Low precision: low-precision.md
   - Recipes: recipes.md
   - Trainers: trainers.md
   - Seeing what happened: monitoring.md
