@@ -24,7 +24,6 @@ SETTINGS: dict[str, dict[str, Any]] = {
     "stochastic, bf16 moments": {"weights": "stochastic", "moments": torch.bfloat16},
     "stochastic, 8-bit moments": {"weights": "stochastic", "moments": "8bit"},
 }
-RATES = 3e-3, 2e-5
 POINTS = 10
 
 
@@ -57,9 +56,9 @@ def train(name: str, rate: float, seed: int, steps: int) -> Run:
     return Run(losses, size)
 
 
-def draw(runs: dict[tuple[str, float], list[Run]], path: Path) -> None:
+def draw(runs: dict[tuple[str, float], list[Run]], rates: list[float], path: Path) -> None:
     figure = Figure(figsize=(11, 4), layout="constrained")
-    for axes, rate in zip(figure.subplots(1, len(RATES)), RATES, strict=True):
+    for axes, rate in zip(figure.subplots(1, len(rates), squeeze=False)[0], rates, strict=True):
         for name in SETTINGS:
             own = runs[name, rate]
             means = {x: statistics.mean(run.losses[x] for run in own) for x in own[0].losses}
@@ -81,20 +80,22 @@ def beside(own: list[Run], wide: list[Run]) -> str:
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("--steps", type=int, default=300)
+    parser.add_argument("--rates", type=float, nargs="+", default=[3e-3, 2e-5])
     parser.add_argument("--seeds", type=int, default=3)
     parser.add_argument("--plot", type=Path, default=Path("out/low_precision.png"))
     arguments = parser.parse_args()
+    rates = arguments.rates
 
     runs = {
         (name, rate): [train(name, rate, seed, arguments.steps) for seed in range(arguments.seeds)]
-        for name, rate in tqdm(list(itertools.product(SETTINGS, RATES)))
+        for name, rate in tqdm(list(itertools.product(SETTINGS, rates)))
     }
-    print(f"| setting | bytes | {' | '.join(f'loss at {rate:g}' for rate in RATES)} |")
+    print(f"| setting | bytes | {' | '.join(f'loss at {rate:g}' for rate in rates)} |")
     print("|---|---|---|---|")
     for name in SETTINGS:
-        cells = [beside(runs[name, rate], runs["float32", rate]) for rate in RATES]
-        print(f"| {name} | {runs[name, RATES[0]][0].size:.1f} | {' | '.join(cells)} |")
-    draw(runs, arguments.plot)
+        cells = [beside(runs[name, rate], runs["float32", rate]) for rate in rates]
+        print(f"| {name} | {runs[name, rates[0]][0].size:.1f} | {' | '.join(cells)} |")
+    draw(runs, rates, arguments.plot)
 
 
 if __name__ == "__main__":

@@ -76,7 +76,8 @@ def test_optimizers_can_be_compared(plot):
 
 
 def test_in_bf16_each_setting_learns_at_a_small_rate_where_plain_bf16_does_not(plot):
-    printed = python("examples/low_precision.py", "--steps", "10", "--seeds", "1", "--plot", plot)
+    options = ["--steps", "40", "--rates", "2e-5", "--seeds", "1", "--plot", plot]
+    printed = python("examples/low_precision.py", *options)
     wide, plain, *others = numbers(r"([\d.]+) \(\S+\) \|\n", printed)
     assert len(others) == 6
     assert max(abs(loss - wide) for loss in others) < (plain - wide) / 2
