@@ -9,7 +9,7 @@ CORE_SUITE := src --ignore src/gradrail/integrations \
 	tests/tensors tests/core tests/derivative tests/optimizers tests/optim \
 	tests/low_precision tests/test_arguments.py tests/test_layers.py
 # The tests that start whole programs or trainers, which are slow.
-WHOLE_PROGRAMS := tests/integrations tests/test_docs.py tests/test_examples.py
+WHOLE_PROGRAMS := tests/test_examples.py tests/test_docs.py tests/integrations
 NO_PROGRAMS := $(addprefix --ignore ,$(WHOLE_PROGRAMS))
 
 .PHONY: demo test test-slow test-programs lint bench docs sanitize test-packages \
@@ -56,10 +56,13 @@ docs: .venv/.dev .venv/.built
 
 # The tests that reach the C code, on a separate build under AddressSanitizer and UBSan (gcc).
 SANITIZERS := -fsanitize=address,undefined,float-cast-overflow -fno-sanitize-recover=all
-sanitize: .venv/.dev
+build/sanitized/.built: .venv/.dev $(shell find src -name '*.py' -o -path '*/csrc/*')
 	rm -rf build/sanitized
 	CC=gcc CFLAGS="$(SANITIZERS) -g -Wall -Wextra -Werror" LDFLAGS="$(SANITIZERS)" \
 		$(BIN)/python setup.py -q build --build-lib build/sanitized --build-temp build/sanitized/tmp
+	touch $@
+
+sanitize: build/sanitized/.built
 	LD_PRELOAD="$$(gcc -print-file-name=libasan.so) $$(gcc -print-file-name=libstdc++.so)" \
 		ASAN_OPTIONS=detect_leaks=0 PYTHONMALLOC=malloc PYTHONPATH=$(CURDIR)/build/sanitized \
 		$(BIN)/python $(PYTEST) --capture=sys tests/backends tests/transforms \

@@ -19,6 +19,23 @@ def plot(tmp_path):
     assert (tmp_path / "plot.png").read_bytes().startswith(b"\x89PNG")
 
 
+# The longest goes first, so that the other workers have something to do meanwhile.
+def test_the_benchmark_runs(tmp_path):
+    tables = [
+        "--tables",
+        "step",
+        "clip",
+        "others",
+        "derivatives",
+        "inner_loop",
+        "fallback",
+        "--workloads",
+        "maml-mlp",
+    ]
+    python("-m", "benchmarks", *tables, "--out", tmp_path)
+    assert (tmp_path / "benchmark.md").read_text(encoding="utf-8").count("| maml-mlp |") == 21
+
+
 def test_the_demo_learns_through_bad_batches_where_plain_adam_does_not(plot):
     printed = python("examples/demo.py", "--plot", plot)
     guarded, unguarded = numbers(r"([\d.]+)% held-out", printed)
@@ -112,19 +129,3 @@ def test_under_torchrun_both_ranks_skip_and_agree():
     first, second = re.findall(r"rank \d: (.*)", printed)
     assert first == second
     assert first.startswith("skipped 1,")
-
-
-def test_the_benchmark_runs(tmp_path):
-    tables = [
-        "--tables",
-        "step",
-        "clip",
-        "others",
-        "derivatives",
-        "inner_loop",
-        "fallback",
-        "--workloads",
-        "maml-mlp",
-    ]
-    python("-m", "benchmarks", *tables, "--out", tmp_path)
-    assert (tmp_path / "benchmark.md").read_text(encoding="utf-8").count("| maml-mlp |") == 21

@@ -21,6 +21,9 @@ pytestmark = pytest.mark.slow
 
 # Inductor takes ten seconds a graph, so it gets one factory for each kind of operation.
 THROUGH_INDUCTOR = ["accumulate", "adamw", "chain", "clip_by_param_norm", "clip_by_quantile"]
+# These are compiled as parts of the optimizers.
+WITHIN_OTHERS = [name for name in FACTORIES if name.startswith("scale_by_")]
+WITHIN_OTHERS += ["adam", "add_decayed_weights", "trace"]
 
 
 def unrolled(tx, params, grads):
@@ -106,7 +109,7 @@ def test_zero_and_bad_steps_leave_the_other_derivatives_finite(name):
     assert all(slope.isfinite().all() for slope in optree.tree_leaves(slopes))
 
 
-@pytest.mark.parametrize("name", FACTORIES)
+@pytest.mark.parametrize("name", [name for name in FACTORIES if name not in WITHIN_OTHERS])
 def test_it_compiles_as_one_graph_and_only_once(name):
     if "muon" in name and torch.__version__ < "2.13":
         pytest.skip("older versions of dynamo cannot ask whether a device has autocast")

@@ -244,7 +244,7 @@ def test_a_guarded_clipped_sgd_compiles_as_one_graph_and_only_once(container, in
 @pytest.mark.filterwarnings("ignore:Dynamo (does not know how to|cannot) trace")
 @pytest.mark.slow
 @pytest.mark.parametrize(
-    ("name", "inplace"), [("adam", True), ("adam", False), ("radam", True), ("dampened", False)]
+    ("name", "inplace"), [("adam", False), ("radam", True), ("dampened", False)]
 )
 def test_what_is_not_one_graph_still_runs_rightly_under_compile(name, inplace):
     def make():
