@@ -98,11 +98,12 @@ def count_vectors(gpu, kernel, kind):
     if gpu.startswith("gfx"):
         return len(re.findall(rf"global_{kind}_dwordx[24] ", kernel.asm["amdgcn"]))
     short = {"load": "ld", "store": "st"}[kind]
-    return len(re.findall(rf"{short}\.global\.(?:v[24]\.b32|v2\.b64)", kernel.asm["ptx"]))
+    return len(re.findall(rf"{short}\.global\.(?:v4\.b32|v2\.b64)", kernel.asm["ptx"]))
 
 
 def count_in_aligned_branches(launch, kind):
-    pointers = re.findall(r"(v\d+) = tl\.multiple_of", launch.text)
+    """Bytes do not count, since a thread's whole share of those is a word or two."""
+    pointers = re.findall(r"(v\d+) = tl\.multiple_of(?!.*uint8)", launch.text)
     return sum(f"tl.{kind}({pointer} + " in launch.text for pointer in pointers)
 
 
