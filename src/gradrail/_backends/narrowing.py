@@ -8,13 +8,15 @@ from __future__ import annotations
 
 from collections.abc import Callable
 from functools import partial
-from typing import Any
+from typing import Any, TypeAlias
 
 import torch
 from torch import Tensor
 
 from gradrail._base.hashing import mixed
 from gradrail._program.entries import BLOCK, HALVES
+
+Operation: TypeAlias = Callable[..., Any]
 
 # A dither is below this, and so is the number of fine steps between two half-precision values.
 STEPS = 1 << 16
@@ -127,11 +129,23 @@ def at(operation: str, operand: Tensor, leaf: int, start: int, count: int) -> Te
     return block_scale(operand)
 
 
+def for_each_half(
+    rounded: Operation, nearest: Operation, byte: Operation, extended: Operation
+) -> dict[str, Operation]:
+    """A target's functions of a dtype, under the names that they have in a program."""
+    found: dict[str, Operation] = {}
+    for dtype, name in HALVES.items():
+        found[f"rounded_{name}"] = partial(rounded, dtype)
+        found[f"nearest_{name}"] = partial(nearest, dtype)
+        found[f"high_{name}"] = partial(byte, dtype, 8)
+        found[f"low_{name}"] = partial(byte, dtype, 0)
+        found[f"extended_{name}"] = partial(extended, dtype)
+    return found
+
+
 # Those that work entry by entry, by their names in a program.
-ENTRYWISE: dict[str, Callable[..., Any]] = {"encoded": _encoded, "decoded": _decoded}
-for _dtype, _name in HALVES.items():
-    ENTRYWISE[f"rounded_{_name}"] = partial(_rounded, _dtype)
-    ENTRYWISE[f"nearest_{_name}"] = partial(_nearest, _dtype)
-    ENTRYWISE[f"high_{_name}"] = partial(_byte, _dtype, 8)
-    ENTRYWISE[f"low_{_name}"] = partial(_byte, _dtype, 0)
-    ENTRYWISE[f"extended_{_name}"] = partial(_extended, _dtype)
+ENTRYWISE: dict[str, Operation] = {
+    "encoded": _encoded,
+    "decoded": _decoded,
+    **for_each_half(_rounded, _nearest, _byte, _extended),
+}

@@ -2,28 +2,37 @@
 
 from __future__ import annotations
 
+import math
+import struct
 from collections.abc import Callable
-from functools import partial
 
 import torch
 
 from gradrail._backends.narrowing import (
     FINEST_STEP,
     LARGEST,
+    LEAST_SCALE,
     LEAST_SIGNED,
+    MOST_SCALE,
     OFFSETS,
     PEAK,
     REBIAS,
+    SMALLEST_NORMAL,
     STEPS,
+    for_each_half,
 )
 from gradrail._backends.triton.source import Source
 from gradrail._base.hashing import FACTORS
-from gradrail._program.entries import BLOCK, HALVES
+from gradrail._program.entries import BLOCK
 
-# The bits of some float32 values. Those of sizes are ordered as the sizes are, with NaN last.
-_PEAK = (127 << 23) + int((PEAK - 1) * 2**23)
-_INFINITY, _LEAST_SCALE, _MOST_SCALE = 255 << 23, 1 << 23, 253 << 23
-_SMALLEST_NORMAL, _BEYOND_F16 = (127 - 14) << 23, (127 + 16) << 23
+
+def _bits_of(size: float) -> int:
+    """Those of a float32. They are ordered as the sizes are, with NaN last."""
+    return int.from_bytes(struct.pack("<f", size), "little")
+
+
+_PEAK, _LEAST_SCALE, _MOST_SCALE = map(_bits_of, (PEAK, LEAST_SCALE, MOST_SCALE))
+_SMALLEST_NORMAL, _BEYOND_F16, _INFINITY = map(_bits_of, (SMALLEST_NORMAL, 2.0**16, math.inf))
 
 
 def _size_bits(x: str) -> str:
@@ -136,10 +145,5 @@ ON_VECTORS: dict[str, Callable[..., str]] = {
     "block_scale": _block_scale,
     "encoded": _encoded,
     "decoded": _decoded,
+    **for_each_half(_rounded, _nearest, _byte, _extended),
 }
-for _dtype, _name in HALVES.items():
-    ON_VECTORS[f"rounded_{_name}"] = partial(_rounded, _dtype)
-    ON_VECTORS[f"nearest_{_name}"] = partial(_nearest, _dtype)
-    ON_VECTORS[f"high_{_name}"] = partial(_byte, _dtype, 8)
-    ON_VECTORS[f"low_{_name}"] = partial(_byte, _dtype, 0)
-    ON_VECTORS[f"extended_{_name}"] = partial(_extended, _dtype)
