@@ -62,9 +62,9 @@ def first(
     found: dict[str, Tree] = {}
     keys = {}
     for name, value in values.items():
-        is_wanted = name not in precise and getattr(value, "value", None) is not None
-        if notes.storage and isinstance(value, Constant) and is_wanted:
-            form, seed = notes.storage
+        storage = None if name in precise else notes.storage
+        if storage and isinstance(value, Constant) and value.value is not None:
+            form, seed = storage
             found |= narrow.first(name, value, form)
             keys[narrow.dither_field(name)] = narrow.first_key(notes, seed)
         else:

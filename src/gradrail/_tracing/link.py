@@ -155,7 +155,8 @@ class Link:
             self.begin_to_round()
         self.slots.append(path)
         slot = self.program.new_slot(self._dtypes_of(flat, torch.float32))
-        self.program.narrow.update([slot] * is_narrow)
+        if is_narrow:
+            self.program.narrow.add(slot)
         return slot
 
     def narrow_slot_at(self, path: Path, dtype: torch.dtype, by_block: bool = False) -> int:
@@ -169,7 +170,8 @@ class Link:
         self.slots.append(path)
         slot = program.new_slot([dtype] * program.count)
         program.narrow.add(slot)
-        program.by_block.update([slot] * by_block)
+        if by_block:
+            program.by_block.add(slot)
         return slot
 
     def begin_to_round(self) -> None:
@@ -335,7 +337,8 @@ class Link:
         self.slots.append(None)
         self.renewed[slot] = self.program.new_slot(dtypes or self.program.dtypes[slot])
         for kind in (self.program.narrow, self.program.by_block):
-            kind.update([self.renewed[slot]] * (slot in kind))
+            if slot in kind:
+                kind.add(self.renewed[slot])
         return self.renewed[slot]
 
     def fill_in(self, old: int, new: int, least: LeafSet) -> None:
