@@ -70,7 +70,7 @@ def delay(backend="auto"):
     )
 
 
-def stored_and_loaded(values, moments, backend="auto", seed=0):
-    tx = gradrail.low_precision(delay(backend), moments=moments, seed=seed)
+def stored_and_loaded(values, moments, backend="auto"):
+    tx = gradrail.low_precision(delay(backend), moments=moments)
     _, state = tx.update([values.clone()], tx.init([values]))
     return tx.update([torch.zeros_like(values)], state)[0][0]

@@ -187,7 +187,9 @@ def cut_like(leaf: Any, shard: Tensor, shape: Sequence[int]) -> Tensor:
     """A contiguous tensor of any shape that is cut as a leaf is, from this rank's entries."""
     if not is_dtensor(leaf):
         return shard.view(shape)
-    own = [local(leaf).shape[axis] if axis in cut_axes(leaf) else x for axis, x in enumerate(shape)]
+    own = list(shape)
+    for axis in cut_axes(leaf):
+        own[axis] = local(leaf).shape[axis]
     whole = torch.empty(shape, device="meta")
     return type(leaf).from_local(
         shard.view(own),

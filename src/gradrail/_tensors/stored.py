@@ -67,7 +67,7 @@ def in_stretches(
     """The joined results of a function of a dither and of some leaves' entries on this rank.
 
     Args:
-        key: That of the random bits, or None to round to nearest.
+        key: That of the random bits, or None if the function needs no dither.
         index: The leaves' own.
     """
     vectors = [shards.local(leaf).reshape(-1) for leaf in leaves]
@@ -75,15 +75,14 @@ def in_stretches(
     results = []
     for start in range(0, max(len(vectors[0]), 1), _STRETCH):
         own = [vector[start : start + _STRETCH].float() for vector in vectors]
-        if key is None:
-            dither = torch.full((), _NEAREST, dtype=torch.float32, device=device)
-        else:
+        dither = None
+        if key is not None:
             dither = narrowing.dither(move(key, device), index, start, len(own[0]))
         results.append(function(dither, *own))
     return [torch.cat(parts) for parts in zip(*results, strict=True)]
 
 
-def encoded(form: Format, wide: Tensor, key: Tensor | None, index: int) -> list[Tensor]:
+def encoded(form: Format, wide: Tensor, key: Tensor, index: int) -> list[Tensor]:
     """A leaf's moment in a narrow format."""
 
     def convert(dither: Tensor, x: Tensor) -> list[Tensor]:

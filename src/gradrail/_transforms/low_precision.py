@@ -128,8 +128,9 @@ class LowPrecision(Stage):
 
 def _refuse_derivatives(leaves: Leaves) -> None:
     call = leaves._call
-    others = [*call.extras.values(), *trees.flatten(call.params)]
-    reads_history = not treats_as_constants(leaves) and any(map(needs_grad, others))
+    reads_history = not treats_as_constants(leaves) and any(
+        map(needs_grad, [*call.extras.values(), *trees.flatten(call.params)])
+    )
     if reads_history or call.differentiates or leaves._grouped().differentiable:
         raise RuntimeError(
             "a step through low_precision cannot be differentiated or vmapped, since it rounds its "

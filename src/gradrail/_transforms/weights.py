@@ -92,19 +92,21 @@ class Weights(Stage):
     # As torch operations
 
     def plan(self, leaves: Leaves, state: State) -> Run:
-        for name, flat in zip(_BYTES, self._bytes(state), strict=False):
+        olds = self._bytes(state)
+        weights = _half_weights(leaves) if olds else {}
+        for name, flat in zip(_BYTES, olds, strict=False):
             checks.leaf_count(len(leaves), len(flat))
             moments.check_alike(leaves, state["moments"][name], "what init saw")
-            for index, weight in _half_weights(leaves).items():
+            for index, weight in weights.items():
                 if getattr(flat[index], "shape", None) != weight.shape:
                     raise ValueError(
                         f"the weight for {leaves.name(index)} is {weight.dtype} of shape "
                         f"{tuple(weight.shape)}, but init saw another; call init again."
                     )
-        return partial(self._run, state)
+        return partial(self._run, state, olds)
 
-    def _run(self, state: State, leaves: Leaves) -> State:
-        keep, fields, olds = leaves._keep, state[self.name], self._bytes(state)
+    def _run(self, state: State, olds: list[list[Any]], leaves: Leaves) -> State:
+        keep, fields = leaves._keep, state[self.name]
         if keep is False or self._way is None:
             return state
         leaves._use(self.settings)
@@ -198,7 +200,7 @@ def _zero_bytes(weight: Tensor) -> Tensor:
     return torch.zeros_like(weight, dtype=torch.uint8, memory_format=torch.contiguous_format)
 
 
-def _whole_vector(half: str, dither: Tensor, *given: Tensor) -> list[Tensor]:
+def _whole_vector(half: str, dither: None, *given: Tensor) -> list[Tensor]:
     return [_whole(stored.on_tensors, half, *given)]
 
 

@@ -126,7 +126,8 @@ class TorchLayout(Layout):
             own = {key: x for key, x in given.get(param, {}).items() if x is not None}
             # torch's momentum is sparse if the gradients are.
             own |= {key: x.to_dense() for key, x in own.items() if getattr(x, "is_sparse", False)}
-            missing = [key for key in keys.values() if key not in _keys_of(own)]
+            held = _keys_of(own)
+            missing = [key for key in keys.values() if key not in held]
             if 0 < len(missing) < len(keys) and not is_loaded:
                 raise KeyError(
                     f"the state of parameter {index} lacks {missing[0]!r}, which its group's "
