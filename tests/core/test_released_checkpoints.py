@@ -102,7 +102,9 @@ class AsOptimizer:
         self.params = params
         first, *rest = params.items()
         groups = [{"params": [first]}, {"params": rest, "lr": 0.5}]
-        self.optimizer = self.saver = gradrail.Optimizer(groups, CHAINS[name]())
+        has_a_value = name in ("adamw", "accumulate") or __name__ == "__main__"
+        upgrade = {} if has_a_value else {"multipliers": ["lr"]}
+        self.optimizer = self.saver = gradrail.Optimizer(groups, CHAINS[name](), **upgrade)
 
     def step(self, grads):
         for name, param in self.params.items():

@@ -2,11 +2,10 @@
 
 `optimizers.pt` is what this file saves when it is run as a module against that commit. For each
 case it holds a checkpoint and a pickle after `MIDDLE` steps, and the parameters then and at the
-end. Leave the cases as they are. `NOW` has what a program must add since, to get the same numbers.
+end. Leave the cases as they are.
 """
 
 import copy
-import inspect
 import pickle
 from pathlib import Path
 
@@ -25,15 +24,15 @@ from gradrail import adamw, chain, optim, sgd
 FILE = Path(__file__).with_name("optimizers.pt")
 MIDDLE, END = 4, 7
 FALLING = gradrail.linear_schedule(0.1, 0.01, 9)
-NOW = "multipliers" in inspect.signature(gradrail.Optimizer).parameters
 
 
 def with_groups(tx, first=None, second=None, multipliers=()):
     def make(params):
         groups = [{"params": params[:1], **(first or {})}, {"params": params[1:], **(second or {})}]
-        if not NOW:
-            groups = [{k: x for k, x in own.items() if k != "multipliers"} for own in groups]
-        return gradrail.Optimizer(groups, tx, **({"multipliers": multipliers} if NOW else {}))
+        if __name__ != "__main__":
+            return gradrail.Optimizer(groups, tx, multipliers=multipliers)
+        groups[1].pop("multipliers", None)  # that commit did not have them
+        return gradrail.Optimizer(groups, tx)
 
     return make
 

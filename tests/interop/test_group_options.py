@@ -1,6 +1,4 @@
-"""What a parameter group sets is obeyed as its user meant it, or there is a word."""
-
-import warnings
+"""What a parameter group sets is obeyed as its user meant it, or is refused."""
 
 import pytest
 import torch
@@ -52,7 +50,6 @@ def test_an_option_that_is_not_obeyed_is_refused_whenever_it_is_set(tx, key, val
         (torch.optim.AdamW, adamw()),
         (torch.optim.Adam, adam()),
         (lambda params: torch.optim.SGD(params, 1e-3), sgd(1.0)),
-        (lambda params: torch.optim.SGD(params, 1.0), torchopt.sgd(1e-3)),
     ],
 )
 def test_the_groups_of_the_same_optimizer_of_torchs_are_accepted(theirs, tx):
@@ -81,10 +78,11 @@ def decaying(first, second):
     return halves(sgd(1.0, weight_decay=first), sgd(1.0, weight_decay=second))
 
 
-def start(tx, **options):
+def start(tx, multipliers=(), **options):
     """Two parameters at 1, in a group each. The options are the second's."""
     params = [torch.ones((), dtype=torch.float64, requires_grad=True) for _ in range(2)]
-    return Optimizer([{"params": params[:1]}, {"params": params[1:], **options}], tx)
+    groups = [{"params": params[:1]}, {"params": params[1:], **options}]
+    return Optimizer(groups, tx, multipliers=multipliers)
 
 
 def moves(optimizer, grad=1.0):
@@ -133,17 +131,18 @@ def test_a_value_is_not_loaded_as_anything_else(old, new):
         start(new).load_state_dict(checkpoint(start(old)))
 
 
+def settable(tx, **options):
+    return start(tx, ["lr"] * (tx is SCHEDULED), **options)
+
+
 @pytest.mark.parametrize("scheduled", [False, True])
-@pytest.mark.parametrize(
-    ("old", "new", "recorded"),
-    [(SCHEDULED, CONSTANT, True), (SCHEDULED, CONSTANT, False), (CONSTANT, SCHEDULED, True)],
-)
-def test_a_number_that_was_set_is_refused_until_it_is_deleted(old, new, recorded, scheduled):
-    first = start(old) if scheduled else start(old, lr=0.5)
+@pytest.mark.parametrize(("old", "new"), [(SCHEDULED, CONSTANT), (CONSTANT, SCHEDULED)])
+def test_a_number_that_was_set_is_refused_until_it_is_deleted(old, new, scheduled):
+    first = settable(old, **({} if scheduled else {"lr": 0.5}))
     if scheduled:
         lr_scheduler.StepLR(first, 1)
-    saved = checkpoint(first, recorded)
-    optimizer = start(new)
+    saved = checkpoint(first)
+    optimizer = settable(new)
     with pytest.raises(ValueError, match=r"lr is a (multiplier|value), but.*delete 'lr'"):
         optimizer.load_state_dict(saved)
     assert moves(optimizer) == pytest.approx([1e-3, 1e-3])
@@ -155,37 +154,39 @@ def test_a_number_that_was_set_is_refused_until_it_is_deleted(old, new, recorded
 
 
 @pytest.mark.parametrize(
-    ("old", "new", "grad", "expected"),
-    [
-        (SCHEDULED, CONSTANT, 1.0, [1e-3, 1e-3]),
-        (decaying(0.01, 0.01), decaying(0.01, 0.0), 0.0, [0.01, 0]),
-    ],
+    ("old", "new"), [(SCHEDULED, CONSTANT), (decaying(0.01, 0.01), decaying(0.01, 0.0))]
 )
-def test_without_a_record_a_1_is_taken_for_a_multiplier(old, new, grad, expected):
-    optimizer = start(new)
-    with pytest.warns(UserWarning, match="seems to be a multiplier"):
-        optimizer.load_state_dict(checkpoint(start(old), recorded=False))
-    assert moves(optimizer, grad) == pytest.approx(expected)
+def test_without_a_record_a_1_is_not_loaded_in_place_of_another_value(old, new):
+    with pytest.raises(ValueError, match=r"whether its .* of 1 is a value or a multiplier"):
+        start(new).load_state_dict(checkpoint(start(old), recorded=False))
 
 
-@pytest.mark.parametrize(("old", "new"), [(CONSTANT, SCHEDULED), (SCHEDULED, CONSTANT)])
-def test_without_a_record_a_number_that_could_be_either_gets_a_warning(old, new):
-    first = start(old)
-    for group in first.param_groups:
-        group["lr"] /= 2
-    with pytest.warns(UserWarning, match="whether its lr of .* is a value or a multiplier"):
-        start(new).load_state_dict(checkpoint(first, recorded=False))
+@pytest.mark.parametrize("recorded", [False, True])
+def test_a_checkpoint_with_a_multiplier_that_was_set_needs_multipliers(recorded):
+    saved = checkpoint(start(SCHEDULED, ["lr"], lr=0.5), recorded)
+    with pytest.raises(ValueError, match=r"Pass multipliers=\['lr'\]"):
+        start(SCHEDULED).load_state_dict(saved)
+    optimizer = start(SCHEDULED, ["lr"])
+    optimizer.load_state_dict(saved)
+    assert moves(optimizer) == pytest.approx([1e-3, 5e-4])
+
+
+def test_a_checkpoint_whose_scheduler_left_the_multipliers_at_1_loads_as_it_is():
+    first, optimizer = start(SCHEDULED, ["lr"]), start(SCHEDULED)
+    lr_scheduler.StepLR(first, 9)
+    optimizer.load_state_dict(checkpoint(first))
+    assert moves(optimizer) == pytest.approx([1e-3, 1e-3])
 
 
 @pytest.mark.parametrize("recorded", [False, True])
 @pytest.mark.parametrize("tx", [SCHEDULED, CONSTANT, halves(CONSTANT, CONSTANT)])
 def test_the_same_tx_resumes_its_scheduled_numbers_without_a_word(tx, recorded):
-    first = start(tx)
+    first = settable(tx)
     scheduler = lr_scheduler.StepLR(first, 1, 0.1)
     for _ in range(3):
         moves(first)
         scheduler.step()
-    optimizer = start(tx)
+    optimizer = settable(tx)
     optimizer.load_state_dict(checkpoint(first, recorded))
     assert moves(optimizer) == pytest.approx([1e-6, 1e-6])
 
@@ -204,39 +205,68 @@ def lowered_by_hand(optimizer):
     optimizer.param_groups[0]["lr"] = 3e-4
 
 
-TWO_RATES = halves(sgd(0.02), adam(1e-3))
+NO_SINGLE_RATE = [
+    sgd(gradrail.constant_schedule(0.1)),
+    sgd(torch.tensor(0.1)),
+    halves(sgd(0.1), sgd(0.1)),
+    torchopt.sgd(0.1),
+]
+
+
+@pytest.mark.parametrize("lr", [0.05, 1.0])
+@pytest.mark.parametrize("tx", NO_SINGLE_RATE)
+def test_a_rate_with_no_number_to_replace_is_refused(tx, lr):
+    with pytest.raises(ValueError, match=r"multipliers=\['lr'\]"):
+        start(tx, lr=lr)
+    with pytest.raises(ValueError, match=r"multipliers=\['lr'\]"):
+        start(sgd(1.0), optimizer=tx, lr=lr)
 
 
 @pytest.mark.parametrize(
-    ("tx", "options", "change", "count"),
+    "change",
     [
-        (TWO_RATES, {}, lambda x: lr_scheduler.OneCycleLR(x, 1e-3, 9), 1),
-        (TWO_RATES, {}, lambda x: lr_scheduler.OneCycleLR(x, 0.1, 9), 1),
-        (TWO_RATES, {}, lambda x: lr_scheduler.CyclicLR(x, 1e-4, 1e-3), 1),
-        (TWO_RATES, {}, lambda x: torch.optim.swa_utils.SWALR(x, 0.05), 1),
-        (TWO_RATES, {}, lowered_by_hand, 1),
-        (SCHEDULED, {"lr": 1e-2}, lambda x: None, 1),
-        (decaying(0.1, 0.1), {"weight_decay": 0.1}, lambda x: None, 1),
-        (decaying(0.3, 0.3), {"weight_decay": 0.3}, lambda x: None, 1),
-        (decaying(0.1, 0.1), {"weight_decay": 0.0}, lambda x: None, 0),
-        (TWO_RATES, {"lr": 0.1}, lambda x: lr_scheduler.StepLR(x, 1, 0.01), 0),
-        (TWO_RATES, {}, lambda x: lr_scheduler.LambdaLR(x, lambda step: step / 1000), 0),
-        (TWO_RATES, {}, lambda x: lr_scheduler.OneCycleLR(x, 1.0, 9), 0),
-        (TWO_RATES, {}, lambda x: lr_scheduler.ReduceLROnPlateau(x, patience=0), 0),
-        (adam(), {"lr": 1e-4}, lambda x: lr_scheduler.OneCycleLR(x, 1e-3, 9), 0),
+        lowered_by_hand,
+        lambda x: lr_scheduler.CosineAnnealingLR(x, 9, eta_min=0.02),
+        lambda x: lr_scheduler.StepLR(x, 1000),
+        lambda x: lr_scheduler.OneCycleLR(x, 0.1, 9, cycle_momentum=False),
     ],
 )
-def test_an_absolute_value_on_a_multiplier_gets_one_warning(tx, options, change, count):
-    with warnings.catch_warnings(record=True) as caught:
-        warnings.simplefilter("always")
-        optimizer = start(tx, **options)
-        moves(optimizer)
-        scheduler = change(optimizer)
-        for _ in range(5):
+@pytest.mark.parametrize("tx", NO_SINGLE_RATE)
+def test_so_is_a_scheduler_at_its_first_step(tx, change):
+    optimizer = start(tx)
+    assert moves(optimizer) == pytest.approx([0.1, 0.1])
+    change(optimizer)
+    for _ in range(2):
+        with pytest.raises(ValueError, match=r"multipliers=\['lr'\]"):
             moves(optimizer)
-            if scheduler:
-                scheduler.step(*[1.0] * isinstance(scheduler, lr_scheduler.ReduceLROnPlateau))
-    assert ["multiplier" in str(each.message) for each in caught] == [True] * count
+    assert optimizer.param_groups[0]["params"][0].item() == pytest.approx(0.9)
+
+
+def test_a_decay_with_no_number_to_replace_can_only_be_turned_off():
+    assert moves(start(decaying(0.5, 0.25), weight_decay=0), 0.0) == [0.5, 0]
+    for decay in (0.1, 1.0):
+        with pytest.raises(ValueError, match=r"multipliers=\['weight_decay'\]"):
+            start(decaying(0.5, 0.25), weight_decay=decay)
+
+
+def test_a_group_with_an_optimizer_may_have_multipliers_of_its_own():
+    first, second = zeros(), zeros()
+    groups = [
+        {"params": [first], "optimizer": sgd(0.25), "lr": 0.5},
+        {"params": [second], "optimizer": sgd(0.25), "lr": 0.5, "multipliers": ["lr"]},
+    ]
+    assert moves(Optimizer(groups, gradrail.chain())) == [0.5, 0.125]
+    with pytest.raises(ValueError, match="sets 'multipliers', but has no 'optimizer'"):
+        Optimizer([{"params": [first], "multipliers": ["lr"]}], sgd(0.25))
+
+
+@pytest.mark.parametrize(
+    ("multipliers", "error", "message"),
+    [("lr", TypeError, "must be a list"), (["eps"], ValueError, "only 'lr' and 'weight_decay'")],
+)
+def test_wrong_multipliers_are_named(multipliers, error, message):
+    with pytest.raises(error, match=message):
+        start(adam(), multipliers)
 
 
 def named(layout, rates, by):

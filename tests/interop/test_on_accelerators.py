@@ -124,9 +124,9 @@ def test_two_handles_and_a_failed_step_leave_nothing_on_the_optimizer(accelerato
     assert not {"grad_scale", "found_inf"} & set(vars(optimizer))
 
 
-def ours(tx):
+def ours(tx, multipliers=()):
     def make(params):
-        optimizer = gradrail.Optimizer(params, tx())
+        optimizer = gradrail.Optimizer(params, tx(), multipliers=multipliers)
         return optimizer, optimizer
 
     return make
@@ -145,11 +145,13 @@ def adaptive():
 
 
 STEPPERS = {
-    "adamw": ours(lambda: guarded().chain(gradrail.adamw(gradrail.linear_schedule(0.1, 0, 9)))),
+    "adamw": ours(
+        lambda: guarded().chain(gradrail.adamw(gradrail.linear_schedule(0.1, 0, 9))), ["lr"]
+    ),
     "lion": ours(lambda: adaptive().chain(gradrail.lion(0.1))),
     "unfused": ours(lambda: guarded().chain(gradrail.adam(0.1, eps_root=1e-4))),
     "accumulating": ours(lambda: gradrail.accumulate(guarded().chain(gradrail.sgd(0.1, 0.9)), 2)),
-    "torchopt": ours(lambda: guarded().chain(torchopt.adam(0.1))),
+    "torchopt": ours(lambda: guarded().chain(torchopt.adam(0.1)), ["lr"]),
     "attached": theirs(guarded),
     "attached, adaptive": theirs(adaptive),
 }

@@ -87,10 +87,11 @@ def test_groups_and_schedulers_work_as_in_torch_and_bad_steps_leave_no_trace(
     assert optimizer.metrics()["skip_nonfinite/skipped_steps"] == 1
 
 
-def one_step(tx, /, **options):
+def one_step(tx, multipliers=(), /, **options):
     """How far two parameters move from 1 on gradients of 1. The options are the second's."""
     params = [torch.ones((), requires_grad=True) for _ in range(2)]
-    optimizer = Optimizer([{"params": params[:1]}, {"params": params[1:], **options}], tx)
+    own = [{"params": params[:1]}, {"params": params[1:], **options}]
+    optimizer = Optimizer(own, tx, multipliers=multipliers)
     sum(params).backward()
     optimizer.step()
     return optimizer.defaults, [1 - param.item() for param in params]
@@ -100,6 +101,7 @@ def one_step(tx, /, **options):
     ("tx", "default", "moves"),
     [
         (sgd(0.25), 0.25, [0.25, 0.5]),
+        (sgd(0.25), 1, [0.25, 0.125]),
         (sgd(lambda step: 0.25), 1, [0.25, 0.125]),
         (sgd(tensor(0.25)), 1, [0.25, 0.125]),
         (sgd([0.25, 1.0]), 1, [0.25, 0.5]),
@@ -111,8 +113,8 @@ def one_step(tx, /, **options):
         (gradrail.accumulate(sgd(0.25), 1), 0.25, [0.25, 0.5]),
     ],
 )
-def test_a_groups_rate_replaces_one_number_and_multiplies_anything_else(tx, default, moves):
-    defaults, found = one_step(tx, lr=0.5)
+def test_a_groups_rate_replaces_one_number_or_is_a_multiplier_that_starts_at_1(tx, default, moves):
+    defaults, found = one_step(tx, ["lr"] * (default == 1), lr=0.5)
     assert (defaults["lr"], found) == (default, moves)
 
 
@@ -122,11 +124,12 @@ def test_a_groups_rate_replaces_one_number_and_multiplies_anything_else(tx, defa
         (sgd(1.0), 0, [1, 1.5]),
         (chain(gradrail.add_decayed_weights(2.0), sgd(1.0)), 2, [3, 1.5]),
         (sgd(1.0, weight_decay=lambda step: 2.0), 1, [3, 2]),
+        (sgd(1.0, weight_decay=2.0), 1, [3, 2]),
         (gradrail.lion(1.0, weight_decay=2.0, mask=[True, False]), 2, [3, 1]),
     ],
 )
 def test_so_does_its_decay_and_a_mask_still_holds(tx, default, moves):
-    defaults, found = one_step(tx, weight_decay=0.5)
+    defaults, found = one_step(tx, ["weight_decay"] * (default == 1), weight_decay=0.5)
     assert (defaults["weight_decay"], found) == (default, moves)
 
 
@@ -192,7 +195,7 @@ def test_a_state_dict_resumes_bit_for_bit(name, named, dtype):
 @pytest.mark.parametrize("duplicate", [copying.deepcopy, lambda x: pickle.loads(pickle.dumps(x))])
 def test_a_copy_goes_on_alone_bit_for_bit(duplicate):
     model = mlp()
-    optimizer = Optimizer(groups(model), muon_and_adamw())
+    optimizer = Optimizer(groups(model), muon_and_adamw(), multipliers=["lr", "weight_decay"])
     fit(model, optimizer, BATCHES[:5])
     other, copied = duplicate((model, optimizer))
     assert_same(fit(other, copied, BATCHES[5:]), fit(model, optimizer, BATCHES[5:]))

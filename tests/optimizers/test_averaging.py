@@ -59,7 +59,7 @@ def test_leaves_go_by_key_and_may_be_frozen_or_tied():
 def test_a_groups_rate_comes_before_it(optimizer):
     weight = torch.zeros(1, requires_grad=True)
     tx = chain(gradrail.skip_nonfinite(), optimizer, average_params(0.5))
-    optimizer = gradrail.Optimizer([{"params": [weight], "lr": 0.5}], tx)
+    optimizer = gradrail.Optimizer([{"params": [weight], "lr": 0.5}], tx, multipliers=["lr"])
     weight.grad = tensor([4.0])
     optimizer.step()
     with optimizer.evaluating():

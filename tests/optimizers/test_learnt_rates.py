@@ -81,7 +81,8 @@ def test_a_schedule_may_return_a_tree(route, inplace, body):
 
 def test_under_optimizer_such_a_tree_is_multiplied_by_the_groups_rate():
     named = [(name, torch.zeros(1, requires_grad=True)) for name in ("body", "head")]
-    optimizer = gradrail.Optimizer(named, sgd(lambda step: {"body": 1.0 + step, "head": 0.25}))
+    tx = sgd(lambda step: {"body": 1.0 + step, "head": 0.25})
+    optimizer = gradrail.Optimizer(named, tx, multipliers=["lr"])
     optimizer.param_groups[0]["lr"] = 2.0
     for _ in range(2):
         for _, param in named:

@@ -159,16 +159,12 @@ class Follower(Holder):
         """Starts a state for the groups' parameters, and fills it from another."""
         params, names = parameters_of(groups)
         version = by_parameter.version_in(given)
-        lineup = self.lineup.resumed_from(version)
-        arrangement = Arrangement(lineup, groups, params, names, self._arrangement)
-        if how.is_loaded:
-            arrangement.accept(groups)
+        arrangement = Arrangement(self.lineup, groups, params, names, self._arrangement)
         arrangement.overrides(groups)
         waits = arrangement.staged[1].is_torchs and not self.has_stepped
         has_entries = [by_parameter.has_own_entries(given.get(param, {})) for param in params]
         active = _awake(params, has_entries, waits)
         self.adopt(params, active, names, given, how, staged=arrangement.staged)
-        self.lineup = lineup
         self._arrangement = arrangement
         self._members = list(listed(groups))
         self._is_on_host = all(is_host(param.device) for param in params)

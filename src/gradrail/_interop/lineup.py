@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import copy
 from collections import Counter
 from collections.abc import Collection, Sequence
 from typing import Any
@@ -30,38 +29,38 @@ class Lineup:
         options: What a group without an optimizer sets in `tx`.
         watched: The keys beside `lr` that a step depends on.
         keywords: The arguments of the constructor that hold for all groups.
+        of_all_groups: Those of them that no user would put in a group.
     """
 
-    def __init__(self, tx: Pair) -> None:
-        self.keywords: dict[str, Any] = {"tx": tx}
-        self.watched = ["optimizer", "differentiable", *SCHEDULER_KEYS, *unheeded.TORCHS_OPTIONS]
+    of_all_groups: tuple[str, ...] = ("tx",)
+
+    def __init__(self, tx: Pair, multipliers: Any = ()) -> None:
+        self._multipliers = meanings.checked_multipliers(multipliers)
+        self.keywords: dict[str, Any] = {"tx": tx, "multipliers": self._multipliers}
+        self.watched = ["optimizer", "multipliers", "differentiable", *SCHEDULER_KEYS]
+        self.watched += unheeded.TORCHS_OPTIONS
         self.head = stage_of(tx, "tx")
-        self.options = self._watched_options(self.head)
+        self.options = self._watched_options(self.head, self._multipliers)
         self._known: dict[Any, Any] = {}
 
-    def _watched_options(self, stage: Stage) -> Options:
-        options = Options(stage)
+    def _watched_options(self, stage: Stage, multipliers: Collection[str]) -> Options:
+        options = Options(stage, multipliers=multipliers)
         self.watched += [key for key in options.defaults if key not in ("lr", *self.watched)]
         return options
-
-    def resumed_from(self, record: Any) -> Lineup:
-        """As in `Options`."""
-        options = self.options.resumed_from(record)
-        if options is self.options:
-            return self
-        other = copy.copy(self)
-        other.options = options
-        return other
 
     def own(self, group: dict[str, Any]) -> Options | None:
         """What a group sets in its own optimizer. It is the same object while that is the same."""
         given = group.get("optimizer")
         if not is_a_transformation(given):
             return None
-        if id(given) not in self._known:
+        multipliers = self._multipliers_of(group)
+        if (id(given), multipliers) not in self._known:
             stage = stage_of(given, "a group's 'optimizer'")
-            self._known[id(given)] = self._watched_options(stage), given
-        return self._known[id(given)][0]
+            self._known[id(given), multipliers] = self._watched_options(stage, multipliers), given
+        return self._known[id(given), multipliers][0]
+
+    def _multipliers_of(self, group: dict[str, Any]) -> tuple[str, ...]:
+        return meanings.checked_multipliers(group.get("multipliers", self._multipliers))
 
     def defaults(self, groups: Groups) -> dict[str, Any]:
         """Those of `tx` or, if it has no rate, those that all the groups' optimizers have."""
@@ -84,10 +83,16 @@ class Lineup:
             for key in group.keys() - {*given, "param_names"}:
                 del group[key]
             group |= own.defaults | group
+        (own or self.options).require_settable({key: group[key] for key in given})
 
     def check(self, group: dict[str, Any]) -> None:
         """That a step would obey all that a group sets."""
         require_in_place(group)
+        if not self.own(group) and self._multipliers_of(group) != self._multipliers:
+            raise ValueError(
+                "a parameter group sets 'multipliers', but has no 'optimizer' of its own; pass "
+                "multipliers= to Optimizer, for all the groups."
+            )
         unheeded.require_obeyed(self.own(group) or self.options, group)
 
     def staged(
@@ -139,10 +144,10 @@ class Arrangement:
         self.lineup = lineup
         self.owns = list(map(lineup.own, groups))
         self.members = members_of(groups, params)
-        self._form = lineup, self.owns, self.members, names, [param.ndim for param in params]
+        self._form = self.owns, self.members, names, [param.ndim for param in params]
         is_known = previous is not None and previous._form == self._form
         self.staged: tuple[Stage, Layout] = (
-            previous.staged if previous and is_known else lineup.staged(*self._form[1:])
+            previous.staged if previous and is_known else lineup.staged(*self._form)
         )
         # For each transformation that groups drive: those groups' positions, and their leaves.
         self._driven: dict[Options, tuple[list[int], list[list[int]]]] = {}
@@ -186,11 +191,6 @@ class Arrangement:
             return self.last_read
         self._rates = None if any(isinstance(x, Tensor) for x in rates) else rates
         return self.last_read
-
-    def accept(self, groups: Groups) -> None:
-        """As in `Options`."""
-        for options, (positions, _) in self._driven.items():
-            options.accept(self.seen_by(options, groups, positions))
 
     def seen_by(self, options: Options, groups: Groups, positions: list[int]) -> Groups:
         """Some groups. One with an optimizer of its own leaves `tx` at its defaults."""

@@ -12,6 +12,7 @@ from gradrail._interop.groups import Groups, listed
 from gradrail._interop.layout import GROUP_VERSION, SHARED, ByParameter
 from gradrail._interop.lineup import Lineup
 from gradrail._interop.names import comparable
+from gradrail._interop.options import Options
 from gradrail._interop.unheeded import TORCHS_OPTIONS
 
 # torch would cast each moment to its parameter's dtype, unless it is under another key.
@@ -20,6 +21,8 @@ LOADED = "loaded"
 APART = "gradrail"
 
 _NAMES = "param_names"
+# The keys of a group with its own optimizer that a checkpoint does not replace.
+_OF_THIS_RUN = "optimizer", "multipliers"
 
 
 class Loaded(NamedTuple):
@@ -67,7 +70,7 @@ def prepared(lineup: Lineup, groups: Groups, saved: dict[str, Any], strict: bool
     # Without names of its own, a group keeps those of the one that it replaces.
     olds = [{key: x for key, x in own.items() if key != _NAMES} for own in olds]
     olds = _reconciled(lineup, olds, groups, entries, strict)
-    kept = [{"optimizer": own["optimizer"]} if lineup.own(own) else {} for own in groups]
+    kept = [{k: own[k] for k in _OF_THIS_RUN if k in own and lineup.own(own)} for own in groups]
     return {**saved, "param_groups": olds, "state": {LOADED: Loaded(entries, strict, kept)}}
 
 
@@ -76,34 +79,53 @@ def _reconciled(
 ) -> Groups:
     """The saved groups, without what would mean something else to the present transformations."""
     record = by_parameter.version_in(entries)
-    options = lineup.options.resumed_from(record)
     found = list(olds)
-    plain = []
     for position, group in enumerate(groups):
         own = lineup.own(group)
-        held = (entries.get(param, {}).get(GROUP_VERSION) for param in group["params"])
-        own_record = next(filter(None, held), None)
-        gone = ["optimizer"] if own or own_record else []
+        own_record = _record_of(group, entries)
+        gone = list(_OF_THIS_RUN) if own or own_record else ["multipliers"]
         if not strict:  # a rule that has gone takes its options with it
             gone += [key for key in TORCHS_OPTIONS if key not in group]
         found[position] = {key: x for key, x in olds[position].items() if key not in gone}
         if own is None:
-            plain.append(position)
+            found[position] = _with_meanings(lineup.options, found[position], record, group)
             continue
         if "optimizer" not in olds[position]:
             checkpoint.refuse([f"its group {position} has no 'optimizer'"] if strict else [])
             own_record = record
-        own_record = own_record or meanings.record_of(own.meanings)
-        found[position : position + 1] = meanings.reconciled(
-            [found[position]], own_record, [group], own.meanings
-        )
-    present = [groups[position] for position in plain]
-    if options is not lineup.options:  # then the present numbers mean something else
-        present = [{**group, "lr": options.defaults["lr"]} for group in present]
-    saved = meanings.reconciled([found[i] for i in plain], record, present, options.meanings)
-    for position, group in zip(plain, saved, strict=True):
-        found[position] = group
+        found[position] = _with_meanings(own, found[position], own_record, group)
     return found
+
+
+def _with_meanings(
+    options: Options, saved: dict[str, Any], record: Any, group: dict[str, Any]
+) -> dict[str, Any]:
+    """A checkpoint without parameters has had no place for a record."""
+    record = record or meanings.record_of(options.meanings)
+    return meanings.reconciled(saved, record, group, options.meanings)
+
+
+def multipliers_of_a_pickle(lineup: Lineup, groups: Groups, entries: ByParameter) -> list[str]:
+    """For a pickle from before `multipliers`, whose records say which keys those were.
+
+    It gives each group with an optimizer its own, and returns those of `tx`.
+    """
+
+    def named_in(record: Any, options: Options) -> list[str]:
+        kinds = meanings.recorded(record or meanings.record_of(options.meanings), options.meanings)
+        return [key for key, kind in kinds.items() if kind == meanings.MULTIPLIER]
+
+    for group in groups:
+        own = lineup.own(group)
+        if own:
+            group["multipliers"] = named_in(_record_of(group, entries), own)
+    return named_in(by_parameter.version_in(entries), lineup.options)
+
+
+def _record_of(group: dict[str, Any], entries: ByParameter) -> Any:
+    """The record of the meanings for a group's own optimizer, if it had one."""
+    held = (entries.get(param, {}).get(GROUP_VERSION) for param in group["params"])
+    return next(filter(None, held), None)
 
 
 def _by_group_names(saved: Groups, groups: Groups) -> Groups:

@@ -1,11 +1,10 @@
-"""Keeps a group's `lr` or `weight_decay` from being taken for what it is not.
+"""Whether a group's `lr` or `weight_decay` is a value or a multiplier, and the record of that.
 
-Each is a value for some transformations, and a multiplier for others.
+A checkpoint's number is never loaded with another meaning than it had.
 """
 
 from __future__ import annotations
 
-import warnings
 from typing import Any, NamedTuple, TypeAlias
 
 from gradrail._base.checks import known_now
@@ -16,12 +15,9 @@ VALUE, COMMON_VALUE, MULTIPLIER = "value", "value for every part", "multiplier"
 # A checkpoint records each key's kind as one digit, which is its place here.
 _KINDS = None, VALUE, MULTIPLIER, COMMON_VALUE
 
-# What torch's schedulers keep in a group. Those that add the last two take absolute rates.
+MAY_MULTIPLY = "lr", "weight_decay"
+# What torch's schedulers keep in a group.
 SCHEDULER_KEYS = "initial_lr", "min_lr", "max_lr", "swa_lr"
-# A multiplier that falls to this share of what it was, in one go, is more likely a value.
-_STEEPEST_FALL = {"lr": 0.01, "weight_decay": 0.1}
-# From here on, a number is likely enough as a multiplier whatever else it resembles.
-_LIKELY_MULTIPLIER = 0.5
 
 
 class Meaning(NamedTuple):
@@ -29,15 +25,40 @@ class Meaning(NamedTuple):
 
     Attributes:
         default: The number in a group that does not set it.
-        may_differ: Whether a transformation with the same state could give it another meaning.
+        is_locked: Whether it can only be a multiplier, and `multipliers` does not name it.
+        unrecorded: Its kind in a checkpoint that was written before kinds were recorded.
     """
 
     kind: str
     default: float
-    may_differ: bool = True
+    is_locked: bool
+    unrecorded: str
 
 
 Meanings: TypeAlias = dict[str, Meaning]
+
+
+def checked_multipliers(given: Any) -> tuple[str, ...]:
+    if not isinstance(given, (list, tuple, set, frozenset)):
+        raise TypeError(f"multipliers must be a list of keys, such as ['lr'], not {given!r}.")
+    for key in [key for key in given if key not in MAY_MULTIPLY]:
+        raise ValueError(f"multipliers may have only 'lr' and 'weight_decay', not {key!r}.")
+    return tuple(key for key in MAY_MULTIPLY if key in given)
+
+
+def require_unset(key: str, group: dict[str, Any]) -> None:
+    """That a group leaves a locked key at 1, or turns the decay off."""
+    if _is_set(key, group) or _is_scheduled(key, group):
+        raise locked(key)
+
+
+def locked(key: str) -> ValueError:
+    return ValueError(
+        f"a parameter group or a scheduler sets {key!r}, but tx has no single number for that to "
+        f"replace: it has a schedule, a tensor, several such numbers or another library's "
+        f"optimizer. To multiply what tx has, pass multipliers=[{key!r}] to Optimizer. To set the "
+        f"value, give tx one number."
+    )
 
 
 def record_of(meanings: Meanings) -> int:
@@ -50,54 +71,85 @@ def record_of(meanings: Meanings) -> int:
     return 100 * checkpoint.VERSION + 10 * rate + decay
 
 
-def recorded(record: Any) -> dict[str, str | None]:
-    """The kind of each key, or nothing for a checkpoint that holds a bare version."""
-    has_digits = isinstance(record, int) and record >= 100
-    checkpoint.stored_entries({"version": record // 100 if has_digits else record, "state": {}})
-    if not has_digits:
-        return {}
+def recorded(record: Any, meanings: Meanings) -> dict[str, str | None]:
+    """The kind that each key has in a checkpoint."""
+    version = record if _is_bare(record) else record // 100
+    checkpoint.stored_entries({"version": version, "state": {}})  # which refuses a newer one
+    if _is_bare(record):
+        return {key: meaning.unrecorded for key, meaning in meanings.items()}
     return {"lr": _KINDS[record // 10 % 10], "weight_decay": _KINDS[record % 10]}
 
 
-def reconciled(saved: Groups, record: Any, groups: Groups, meanings: Meanings) -> Groups:
-    """A checkpoint's groups, but with the numbers of `groups` where its own say nothing.
+def _is_bare(record: Any) -> bool:
+    return not isinstance(record, int) or record < 100
 
-    Such are a key that is missing, and a multiplier that was left at 1 where there is now a value.
-    Any other change of meaning is refused, since a scheduler may hold copies of the number.
+
+def reconciled(
+    saved: dict[str, Any], record: Any, group: dict[str, Any], meanings: Meanings
+) -> dict[str, Any]:
+    """A checkpoint's group, but with the numbers of `group` where its own say nothing.
+
+    Such are a key that is missing, and a multiplier of 1 that `multipliers` does not name.
     """
-    kinds = recorded(record)
+    kinds = recorded(record, meanings)
     for key, meaning in meanings.items():
-        if all(key in group for group in saved):
-            kind = kinds[key] if kinds else _inferred(key, saved, groups, meaning)
-            if kind in (None, meaning.kind) or all(_start(key, x) == 0 for x in saved):
-                continue
-            if kind != MULTIPLIER or any(_is_set(key, group) for group in saved):
-                raise _misread(key, kind, meaning)
-            if not kinds:
-                _warn(f"the checkpoint's {key} of 1 seems to be a multiplier, and is not loaded.")
-        keys = (key, *SCHEDULER_KEYS) if key == "lr" else (key,)
-        saved = [
-            {k: x for k, x in old.items() if k not in keys} | {k: own[k] for k in keys if k in own}
-            for old, own in zip(saved, groups, strict=True)
-        ]
+        if key in saved and _is_bare(record) and meaning.kind != MULTIPLIER:
+            _require_no_doubt(key, saved, group)
+        if key not in saved or not _is_to_be_loaded(key, saved, kinds[key], meaning):
+            keys = (key, *SCHEDULER_KEYS) if key == "lr" else (key,)
+            saved = {k: x for k, x in saved.items() if k not in keys}
+            saved |= {k: group[k] for k in keys if k in group}
     return saved
 
 
-def require_same(groups: Groups, record: Any, defaults: Groups, meanings: Meanings) -> None:
+def _is_to_be_loaded(key: str, saved: dict[str, Any], kind: str | None, meaning: Meaning) -> bool:
+    """Whether a saved number means the same now. It raises unless it is then a multiplier of 1."""
+    if kind is None or _start(key, saved) == 0:
+        return True
+    if kind == meaning.kind and not meaning.is_locked:
+        return True
+    # A scheduler's own checkpoint would put its copy of the 1 in place of a value.
+    would_return = _is_scheduled(key, saved) and not meaning.is_locked
+    if kind != MULTIPLIER or _is_set(key, saved) or would_return:
+        raise _misread(key, kind)
+    return False
+
+
+def _require_no_doubt(key: str, saved: dict[str, Any], group: dict[str, Any]) -> None:
+    """Without a record, a 1 may be the multiplier of a schedule that has since become a number."""
+    if _start(key, saved) == 1 != _start(key, group):
+        raise ValueError(
+            f"the checkpoint does not record whether its {key} of 1 is a value or a multiplier. To "
+            f"go on at a value of 1, give tx that value. {_how_to_drop(key)}"
+        )
+
+
+def require_same(groups: Groups, record: Any, meanings: Meanings) -> None:
     """For groups that a checkpoint has overwritten already."""
-    kinds = recorded(record)
+    kinds = recorded(record, meanings)
     for key, meaning in meanings.items():
-        kind = kinds[key] if kinds else _inferred(key, groups, defaults, meaning)
         is_loaded = any(_start(key, group) not in (0, meaning.default) for group in groups)
-        if kind not in (None, meaning.kind) and is_loaded:
-            raise _misread(key, kind, meaning)
+        if kinds[key] not in (None, meaning.kind) and is_loaded:
+            raise _misread(key, kinds[key])
 
 
-def _misread(key: str, kind: str | None, meaning: Meaning) -> ValueError:
+def _misread(key: str, kind: str | None) -> ValueError:
+    remedy = f"Resume with a tx that sets {key} in the same way, and no {key!r} in multipliers."
+    if kind == MULTIPLIER:
+        remedy = (
+            f"Pass multipliers=[{key!r}] to Optimizer. If only some of the groups' own optimizers "
+            f"had a multiplier, give that to those groups instead."
+        )
     return ValueError(
-        f"the checkpoint's {key} is a {kind}, but for this tx it would be a {meaning.kind}. Resume "
-        f"with a tx that sets {key} in the same way. Or delete {key!r} from each of the "
-        f"checkpoint's param_groups, and do not load the state of any scheduler."
+        f"the checkpoint's {key} is a {kind}, but for this tx it is not. {remedy} "
+        f"{_how_to_drop(key)}"
+    )
+
+
+def _how_to_drop(key: str) -> str:
+    return (
+        f"Or delete {key!r} from each of the checkpoint's param_groups, and do not load the state "
+        f"of any scheduler."
     )
 
 
@@ -107,67 +159,9 @@ def _start(key: str, group: dict[str, Any]) -> Any:
 
 
 def _is_set(key: str, group: dict[str, Any]) -> bool:
-    return known_now(group[key]) != 1 or (key == "lr" and "initial_lr" in group)
+    idle = (1,) if key == "lr" else (0, 1)
+    return known_now(group[key]) not in idle or _start(key, group) not in idle
 
 
-def _inferred(key: str, saved: Groups, groups: Groups, meaning: Meaning) -> str:
-    """The kind in a checkpoint without a record, from where its numbers differ from ours."""
-    pairs = [(_start(key, old), _start(key, own)) for old, own in zip(saved, groups, strict=True)]
-    pairs = [(old, own) for old, own in pairs if old and own is not None and old != own]
-    if not (pairs and meaning.may_differ):
-        return meaning.kind
-    if meaning.kind != MULTIPLIER and any(old == 1 for old, _ in pairs):
-        return MULTIPLIER
-    # A value that has only been lowered is as it should be, and so is a multiplier of 1.
-    doubts = [old for old, own in pairs if (old != 1 if meaning.kind == MULTIPLIER else old > own)]
-    if doubts:
-        _warn(
-            f"the checkpoint does not record whether its {key} of {doubts[0]:g} is a value or a "
-            f"multiplier, and it is read as a {meaning.kind}. If tx has changed since, set {key} "
-            f"in optimizer.param_groups after loading."
-        )
-    return meaning.kind
-
-
-class MultiplierWatch:
-    """Warns once if a multiplier is evidently set to an absolute value.
-
-    Args:
-        numbers: The constants that it multiplies.
-    """
-
-    def __init__(self, key: str, numbers: list[float]) -> None:
-        self._key = key
-        self._numbers = numbers
-        self._last: dict[int, float] = {}  # by group, the last multiplier other than 0
-        self._has_warned = False
-
-    def accept(self, groups: Groups) -> None:
-        """Takes the groups' numbers to be meant as multipliers."""
-        for index, group in enumerate(groups):
-            self._last[index] = _start(self._key, group) or self._last.get(index, 1.0)
-
-    def look_at(self, groups: Groups) -> None:
-        found = [self._absolute(group, self._last.get(i, 1.0)) for i, group in enumerate(groups)]
-        self.accept(groups)
-        if any(found) and not self._has_warned:
-            self._has_warned = True
-            _warn(
-                f"a parameter group or a scheduler sets {self._key} to {max(found):g}, but tx has "
-                f"no one number for that, so it is a multiplier of what tx has. Set it relative to "
-                f"1, or give tx the value."
-            )
-
-    def _absolute(self, group: dict[str, Any], last: float) -> float:
-        """The number in a group that looks absolute, or 0."""
-        peaks = [known_now(group.get(key)) for key in SCHEDULER_KEYS[2:] if self._key == "lr"]
-        for peak in filter(None, peaks):
-            return peak if peak < _LIKELY_MULTIPLIER else 0.0
-        number = _start(self._key, group) or 0.0
-        has_fallen = number <= _STEEPEST_FALL[self._key] * last
-        is_repeated = last == 1 and number < _LIKELY_MULTIPLIER and number in self._numbers
-        return number if has_fallen or is_repeated else 0.0
-
-
-def _warn(message: str) -> None:
-    warnings.warn(message, stacklevel=4)
+def _is_scheduled(key: str, group: dict[str, Any]) -> bool:
+    return key == "lr" and "initial_lr" in group

@@ -5,7 +5,7 @@ from __future__ import annotations
 import contextlib
 import functools
 import re
-from collections.abc import Callable, Iterable, Mapping
+from collections.abc import Callable, Iterable, Mapping, Sequence
 from typing import Any, TypeVar, cast
 
 import torch
@@ -61,6 +61,9 @@ class Optimizer(torch.optim.Optimizer):
         params: Parameters, named parameters or groups. `tx` sees one list, or a dict by name.
         tx: The whole transformation, up to and including the optimizer. A group may also have an
             `"optimizer"` of its own, which follows `tx` for its parameters alone.
+        multipliers: Those of `"lr"` and `"weight_decay"` that multiply what `tx` has, and start at
+            1. Otherwise a group's number replaces that of `tx`, and is an error where `tx` has no
+            single one, as with a schedule.
 
     Examples:
         >>> weight = torch.zeros(2, requires_grad=True)
@@ -72,8 +75,8 @@ class Optimizer(torch.optim.Optimizer):
         (tensor([-0.3000, -0.4000]), tensor(5.))
     """
 
-    def __init__(self, params: Iterable[Any], tx: Pair) -> None:
-        lineup = Lineup(tx)
+    def __init__(self, params: Iterable[Any], tx: Pair, *, multipliers: Sequence[str] = ()) -> None:
+        lineup = Lineup(tx, multipliers)
         self._begin(params, lineup, lineup.defaults([]))
         self.defaults = lineup.defaults(self.param_groups)
 
@@ -234,30 +237,31 @@ class Optimizer(torch.optim.Optimizer):
 
     def __setstate__(self, state: dict[str, Any]) -> None:
         rest = dict(state)
-        given = rest.pop("state")
-        loaded = given.get(loading.LOADED)
+        loaded = rest["state"].get(loading.LOADED)
         if loaded is None:
-            loaded = Loaded(given, strict=True)
+            loaded = Loaded(rest["state"], strict=True)
             self._stepper = Stepper(self._lineup_from(rest))
+        del rest["state"]
         for group, kept in zip(rest["param_groups"], loaded.kept, strict=False):
             group |= kept
         stepper = self._stepper
-        rate = stepper.lineup.options.defaults["lr"]
         stepper.load(rest["param_groups"], loaded.entries, Filling(True, loaded.strict))
         super().__setstate__({**rest, TAKES_SCALER: stepper.flat_shards is None})
-        if stepper.lineup.options.defaults["lr"] != rate:
-            self.defaults["lr"] = stepper.lineup.options.defaults["lr"]
 
     def _lineup_from(self, pickled: dict[str, Any]) -> Lineup:
         """Takes the lineup's keywords out of what `__getstate__` returned."""
-        return Lineup(pickled.pop("tx"))
+        tx = pickled.pop("tx")
+        if "multipliers" in pickled:
+            return Lineup(tx, pickled.pop("multipliers"))
+        groups = pickled["param_groups"]
+        return Lineup(tx, loading.multipliers_of_a_pickle(Lineup(tx), groups, pickled["state"]))
 
 
 def _share_of(groups: Groups, lineup: Lineup) -> FlatShards | None:
     """How the ranks share the parameters, if a sharding optimizer has built this one."""
     zero = calling_zero()
     # Others of its kind, which name no group, also copy their keywords into the groups.
-    is_wrapped = zero is not None or any(key in x for x in groups for key in lineup.keywords)
+    is_wrapped = zero is not None or any(key in x for x in groups for key in lineup.of_all_groups)
     ranks = None if zero is None else zero.process_group
     if not (is_wrapped and dist.is_initialized() and dist.get_world_size(ranks) > 1):
         return None

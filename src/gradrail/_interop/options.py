@@ -2,8 +2,8 @@
 
 from __future__ import annotations
 
-import copy
 import functools
+import itertools
 from collections.abc import Collection
 from typing import Any, NamedTuple
 
@@ -19,21 +19,14 @@ from gradrail._core.rule import Rule
 from gradrail._core.series import Chain
 from gradrail._core.stage import Stage
 from gradrail._core.transformation import stage_of
+from gradrail._interop import meanings
 from gradrail._interop.groups import Groups, are_same
-from gradrail._interop.meanings import (
-    COMMON_VALUE,
-    MULTIPLIER,
-    VALUE,
-    Meaning,
-    MultiplierWatch,
-    recorded,
-)
+from gradrail._interop.meanings import COMMON_VALUE, MAY_MULTIPLY, MULTIPLIER, VALUE, Meaning
 from gradrail._tensors.arithmetic import ByLeaf, Operand
 from gradrail._tensors.call import Overrides
 from gradrail._transforms.scaling import scale
 
 RATES = {"scale": "step_size", "scale_by_learning_rate": "lr"}
-_MAY_MULTIPLY = "lr", "weight_decay"
 
 
 class _Option(NamedTuple):
@@ -54,6 +47,7 @@ class Options:
 
     Args:
         keys: The only options that count, if there is such a list.
+        multipliers: The keys that multiply what the transformation has.
 
     Attributes:
         stage: The transformation, with a last factor for the groups' `lr` if it needs one.
@@ -61,9 +55,10 @@ class Options:
         meanings: Whether `lr` and `weight_decay` are values or multipliers.
     """
 
-    def __init__(self, stage: Stage, keys: Collection[str] | None = None) -> None:
+    def __init__(
+        self, stage: Stage, keys: Collection[str] | None = None, multipliers: Collection[str] = ()
+    ) -> None:
         self.stage, rate = _with_a_rate(stage)
-        self._rates = {MULTIPLIER if rate.multiplies else VALUE: rate, **_users_rate(stage, rate)}
         self._options: dict[str, _Option] = {"lr": rate}
         owners = _owners_by_key(stage)
         decays = _targets(owners.pop("weight_decay", []), "weight_decay")
@@ -76,33 +71,19 @@ class Options:
             numbers = tuple(number_of(*target) for target in targets)
             if len(rules) == 1 and None not in numbers and (keys is None or key in keys):
                 self._options[key] = _Option(targets, numbers if numbers[1:] else numbers[0])
-        self._use(self._rate_for(None))
-
-    def _rate_for(self, record: Any) -> _Option:
-        """Over a user's rule, `lr` stays a multiplier in a run that began with it as one."""
-        is_a_value = record is None or recorded(record).get("lr", MULTIPLIER) != MULTIPLIER
-        return self._rates.get(VALUE if is_a_value else MULTIPLIER) or self._options["lr"]
-
-    def _use(self, rate: _Option) -> None:
-        self._options["lr"] = rate
-        self._last: dict[str, Any] = {}
+        self.meanings: dict[str, Meaning] = {}
+        for key in [key for key in MAY_MULTIPLY if key in self._options]:
+            option = usual = self._options[key]
+            if key in multipliers:
+                option = _Option(usual.targets, 1.0, multiplies=True)
+            elif key == "lr":
+                option = _users_rate(stage, usual) or usual
+            is_locked = option.multiplies and key not in multipliers
+            self.meanings[key] = Meaning(_kind(option), option.default, is_locked, _kind(usual))
+            self._options[key] = option
         self.defaults = {key: option.default for key, option in self._options.items()}
-        own = {key: option for key, option in self._options.items() if key in _MAY_MULTIPLY}
-        self.meanings = {key: _meaning(key, option) for key, option in own.items()}
-        self._watches = [
-            MultiplierWatch(key, [number_of(*target) or 0.0 for target in option.targets])
-            for key, option in own.items()
-            if option.multiplies
-        ]
-
-    def resumed_from(self, record: Any) -> Options:
-        """The options for a run that goes on from a checkpoint with this record of its meanings."""
-        if record is None or self._rate_for(record) is self._options["lr"]:
-            return self
-        other = copy.copy(self)
-        other._options = dict(self._options)
-        other._use(self._rate_for(record))
-        return other
+        self._locked = [key for key, meaning in self.meanings.items() if meaning.is_locked]
+        self._last: dict[str, Any] = {}
 
     def overrides(self, groups: Groups, members: list[list[int]]) -> Overrides:
         """How the groups differ from the defaults just now, given the indices of their leaves."""
@@ -116,8 +97,8 @@ class Options:
                 self._last[key] = last if all(map(_is_immutable, given)) else None
             for rule, name, setting in last[2]:
                 found.setdefault(rule, {})[name] = setting
-        for watch in self._watches:
-            watch.look_at(groups)
+        for key, group in itertools.product(self._locked, groups):
+            meanings.require_unset(key, group)
         return found
 
     def check(self, group: dict[str, Any]) -> None:
@@ -125,18 +106,17 @@ class Options:
         for key, option in self._options.items():
             _settings(key, option, [group.get(key, option.default)], [[]])
 
-    def accept(self, groups: Groups) -> None:
-        """For groups from a checkpoint, whose multipliers may have fallen step by step."""
-        for watch in self._watches:
-            watch.accept(groups)
+    def require_settable(self, given: dict[str, Any]) -> None:
+        """That a new group gives no number to a locked key. Even a 1 would be meant as a value."""
+        for key in self._locked:
+            if key in given and (key == "lr" or checks.known_now(given[key]) != 0):
+                raise meanings.locked(key)
 
 
-def _meaning(key: str, option: _Option) -> Meaning:
-    if not option.multiplies:
-        return Meaning(VALUE if len(option.targets) == 1 else COMMON_VALUE, option.default)
-    # How many rates there are, and where, shows in the state.
-    is_the_rate = [name for _, name in option.targets] == ["lr"]
-    return Meaning(MULTIPLIER, option.default, may_differ=key != "lr" or is_the_rate)
+def _kind(option: _Option) -> str:
+    if option.multiplies:
+        return MULTIPLIER
+    return VALUE if len(option.targets) == 1 else COMMON_VALUE
 
 
 def built_in_rules(stage: Stage) -> list[Rule]:
@@ -185,15 +165,15 @@ def _with_a_rate(stage: Stage) -> tuple[Stage, _Option]:
     return stage, _Option([(last, RATES[last.name])], 1.0, multiplies=True)
 
 
-def _users_rate(stage: Stage, last: _Option) -> dict[str, _Option]:
+def _users_rate(stage: Stage, last: _Option) -> _Option | None:
     """`lr` as a value, if a number given to a user's rule is the only rate."""
     rule, *others = [x for x in stage.walk() if has_a_rate(x)] or [stage]
     if others or not isinstance(rule, Rule) or rule.is_built_in():
-        return {}
+        return None
     if "lr" not in rule.hyperparameters or number_of(rule, "lr") is None:
-        return {}
+        return None
     last_factor = None if "lr" in rule.arguments.per_leaf else last.targets[0]
-    return {VALUE: _Option([(rule, "lr")], number_of(rule, "lr"), last_factor=last_factor)}
+    return _Option([(rule, "lr")], number_of(rule, "lr"), last_factor=last_factor)
 
 
 def _as_shares(rates: ByLeaf) -> tuple[Number, ByLeaf]:
@@ -225,7 +205,7 @@ def _settings(
         if isinstance(default, tuple):
             own = [_row(key, x, len(default))[position] for x in given]
             default = default[position]
-        low, high = (0.0, LARGEST) if key in _MAY_MULTIPLY else _range_of(rule, name)
+        low, high = (0.0, LARGEST) if key in MAY_MULTIPLY else _range_of(rule, name)
         value = _by_leaf([_checked(key, x, low, high) for x in own], members)
         if option.last_factor and isinstance(value, ByLeaf):
             value, shares = _as_shares(of_an_override(value))

@@ -133,11 +133,8 @@ class Stepper(Follower):
 
     def _check_meanings(self, groups: Groups) -> None:
         """For a checkpoint that was assigned to the state, as `ZeroRedundancyOptimizer` does."""
-        options = self.lineup.options
         own = [group for group in groups if self.lineup.own(group) is None]
-        defaults = [options.defaults] * len(own)
-        meanings.require_same(own, self._foreign_version, defaults, options.meanings)
-        self._arrangement.accept(groups)
+        meanings.require_same(own, self._foreign_version, self.lineup.options.meanings)
         self._foreign_version = None
 
 

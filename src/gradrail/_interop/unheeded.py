@@ -11,6 +11,7 @@ from gradrail._base.numbers import is_zero
 from gradrail._core.foreign import Foreign
 from gradrail._core.rule import Rule
 from gradrail._core.stage import Stage
+from gradrail._interop.meanings import MAY_MULTIPLY
 from gradrail._interop.options import RATES, Options, built_in_rules, number_of
 
 # The numbers that a group may only turn off, and only if they are off in the transformation.
@@ -26,9 +27,10 @@ def require_obeyed(options: Options, group: dict[str, Any]) -> None:
     for key in TORCHS_OPTIONS:
         is_idle = group.get(key) is not None and key not in options.defaults
         if is_idle and not _holds_anyway(options.stage, key, group[key]):
+            reach = ", nor a rule of gradrail's for multipliers to reach" * (key in MAY_MULTIPLY)
             raise ValueError(
-                f"a parameter group sets {key!r}, but tx has no one number for that; set it in tx, "
-                f"or give the group an 'optimizer' that has it."
+                f"a parameter group sets {key!r}, but tx has no one number for that{reach}; set it "
+                f"in tx, or give the group an 'optimizer' that has it."
             )
 
 

@@ -71,6 +71,8 @@ class TorchLineup(Lineup):
         options: The keys of the groups that `form_of` reads.
     """
 
+    of_all_groups = "max_grad_norm", "skip_nonfinite", "before", "process_group"
+
     def __init__(
         self, form_of: Callable[[Group], Form], options: Sequence[str], keywords: dict[str, Any]
     ) -> None:
@@ -93,9 +95,6 @@ class TorchLineup(Lineup):
         self._form_of = form_of
         self._forms: dict[Options, Form] = {}
         self._stages: dict[Options, Followed] = {}
-
-    def resumed_from(self, record: Any) -> Lineup:
-        return self
 
     def own(self, group: Group) -> Options:
         form = self._form_of({**group, "process_group": self.keywords["process_group"]})
