@@ -115,7 +115,14 @@ def stage(choose, depth, h):
 
 
 def a_chain(choose, depth=0, h=float):
-    return gradrail.chain(*(stage(choose, depth, h) for _ in range(choose([1, 2, 3, 4 - depth]))))
+    tx = gradrail.chain(*(stage(choose, depth, h) for _ in range(choose([1, 2, 3, 4 - depth]))))
+    if depth:
+        return tx
+    # A guard after moments needs one before them, and every leaf a rate if any has one.
+    has_a_guard = "skip_" in repr(tx) or "inner=" in repr(tx)
+    has_parts = "masked" in repr(tx) or "partition" in repr(tx)
+    first = [gradrail.skip_nonfinite()] * has_a_guard
+    return gradrail.chain(*first, tx, *[gradrail.scale(-1.0)] * has_parts)
 
 
 def a_problem(choose, has_a_guard):

@@ -101,7 +101,8 @@ def build(name, backend="auto", **overrides):
     factory = FACTORIES[name]
     wanted = inspect.signature(factory).parameters
     tx = factory(**{key: value for key, value in arguments.items() if key in wanted})
-    return gradrail.masked(tx, has_two_axes) if name in MUONS else tx
+    rest = gradrail.scale(-1.0, backend=backend)
+    return gradrail.partition({True: tx, False: rest}, has_two_axes) if name in MUONS else tx
 
 
 def tree(seed, scale=1.0, dtype=torch.float32):

@@ -101,14 +101,47 @@ def test_a_member_that_is_no_transformation_is_named(member, message):
         gradrail.chain(gradrail.skip_nonfinite(), member)
 
 
-@pytest.mark.parametrize("optimizer", [torchopt.sgd(0.1), torchopt.transform.scale_by_adam()])
-def test_a_bare_guard_after_an_optimizer_warns(optimizer):
-    with pytest.warns(UserWarning, match="put the guard first"):
-        gradrail.chain(optimizer, gradrail.skip_nonfinite()).init(PARAMS)
-    with warnings.catch_warnings(record=True) as caught:
-        warnings.simplefilter("always")
-        gradrail.chain(torchopt.nan_to_num(), gradrail.skip_nonfinite(), optimizer).init(PARAMS)
-    assert not caught
+def firsts(path, leaf):
+    return path == (0,)
+
+
+def others(path, leaf):
+    return path != (0,)
+
+
+@pytest.mark.parametrize(
+    "guard",
+    [
+        gradrail.skip_nonfinite(),
+        gradrail.skip_outliers(gradrail.clip_by_value(1.0)),
+        gradrail.accumulate(gradrail.masked(gradrail.skip_nonfinite(), firsts), 2),
+    ],
+)
+@pytest.mark.parametrize(
+    "moments",
+    [
+        gradrail.adam(0.1),
+        gradrail.masked(gradrail.ema(0.5), firsts),
+        torchopt.sgd(0.1, momentum=0.9),
+        torchopt.transform.scale_by_adam(),
+    ],
+)
+def test_a_guard_after_moments_that_no_earlier_guard_protects_is_refused(moments, guard):
+    params, first = [torch.zeros(2), torch.zeros(3)], gradrail.skip_nonfinite()
+    for before in (gradrail.chain(), gradrail.masked(first, others)):
+        with pytest.raises(ValueError, match="put the guard first"):
+            gradrail.chain(before, moments, guard).init(params)
+    for right in (gradrail.chain(first, moments), gradrail.skip_nonfinite(moments)):
+        assert "inner" in gradrail.chain(right, guard).init(params)
+
+
+@pytest.mark.parametrize(
+    "before", [gradrail.sgd(0.1), torchopt.sgd(0.1), gradrail.masked(gradrail.ema(0.5), others)]
+)
+def test_a_guard_may_follow_what_remembers_nothing_of_its_leaves(before):
+    tx = gradrail.chain(before, gradrail.masked(gradrail.skip_nonfinite(), firsts))
+    grads = [tensor([NAN]), tensor([1.0])]
+    assert tx.update(grads, tx.init(grads))[0][0] == 0
 
 
 @pytest.mark.parametrize("count", [0, tensor(0, torch.int64), tensor(0.0)])

@@ -136,12 +136,12 @@ def test_a_factory_keeps_its_metrics_under_a_built_in_name(fuse, name):
     assert once(chain(gradrail.factory(make)()), tensor([3.0, 4.0]))[1] == {f"{name}/n": 5}
 
 
-def test_a_users_guard_after_an_optimizer_gets_the_warning(fuse):
+def test_a_users_guard_after_an_optimizer_is_refused(fuse):
     def apply(grads, state):
         grads.keep_if_(grads.is_finite())
         return grads, {}
 
-    with pytest.warns(UserWarning, match=r"custom\(\) comes after an optimizer"):
+    with pytest.raises(ValueError, match=r"custom\(\) comes after scale_by_adam"):
         chain(adam(), custom(apply, fuse=fuse)).init(tensor(1.0))
 
 

@@ -126,14 +126,3 @@ def test_a_function_that_selects_no_leaf_warns_and_shows_the_paths(make):
     with pytest.warns(UserWarning, match=r"no leaf.*\(0,\), \(1,\)\. For names.*by_name=True"):
         tx.init([tensor(1.0), tensor(1.0)])
     tx.init({"head": tensor(1.0), "body": tensor(1.0)})
-
-
-@pytest.mark.parametrize("optimizer", [sgd(0.1), torchopt.sgd(0.1)])
-@pytest.mark.filterwarnings("error")
-def test_leaves_that_a_mask_leaves_to_ascend_get_a_warning(optimizer):
-    head, rest = {"a": True, "b": False}, {"a": False, "b": True}
-    with pytest.warns(UserWarning, match=r"params\['b'\]\['x'\].*ascend.*gradrail.freeze"):
-        masked(optimizer, head).init(params())
-    for other in (gradrail.freeze(rest), masked(adam(), rest), masked(gradrail.scale(-1.0), rest)):
-        chain(other, masked(optimizer, head)).init(params())
-        chain(masked(optimizer, head), other).init(params())

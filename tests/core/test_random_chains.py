@@ -35,6 +35,7 @@ def by_update(tx, params, steps, inplace=True):
 
 
 def by_optimizer(tx, params, steps):
+    tx = gradrail.chain(tx, gradrail.scale(-1.0), gradrail.scale(-1.0))  # in case it has no rate
     optimizer = gradrail.Optimizer([(key, x.requires_grad_()) for key, x in params.items()], tx)
     for grads in steps:
         for key, param in params.items():

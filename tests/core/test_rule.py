@@ -180,8 +180,8 @@ def test_moments_share_no_memory_with_each_other_or_the_updates(inplace):
     assert state["moments"]["last"] == 1
 
 
-def test_a_guard_after_an_optimizer_of_ones_own_warns():
-    with pytest.warns(UserWarning, match="put the guard first"):
+def test_a_guard_after_an_optimizer_of_ones_own_is_refused():
+    with pytest.raises(ValueError, match="put the guard first"):
         rmsprop(0.1, 0.9).chain(gradrail.skip_nonfinite()).init(torch.zeros(2))
 
 

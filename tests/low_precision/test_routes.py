@@ -51,7 +51,7 @@ def test_the_backends_agree(dtype, setting, backend, inplace):
 def test_any_rule_may_be_inside(name):
     def make(backend):
         inner = subjects.build(name, backend)
-        inner = inner if inner_is_last else chain(inner, gradrail.trace(0.5), gradrail.scale(0.01))
+        inner = inner if inner_is_last else chain(inner, gradrail.trace(0.5), gradrail.scale(-0.01))
         return low_precision(inner, **SETTINGS["both"])
 
     inner_is_last = name == "average_params"

@@ -239,11 +239,6 @@ def test_params_are_needed_only_for_a_decay():
     assert_close(once(guarded(adam(1.0)), grads)[0]["a"], -torch.ones(2))
 
 
-def test_a_guard_after_our_optimizer_is_warned_of():
-    with pytest.warns(UserWarning, match="put the guard first"):
-        chain(adam(), gradrail.skip_nonfinite()).init(pair())
-
-
 def test_an_optimizer_keeps_its_name_in_a_chain():
     assert (
         repr(guarded(adam(0.1))) == "chain(skip_nonfinite(), clip_by_global_norm(1.0), adam(0.1))"

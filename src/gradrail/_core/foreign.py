@@ -37,17 +37,16 @@ class Foreign(Stage):
                 "gradrail's optimizer or a Rule, or leave out moments=."
             )
         notes.changed(params._present, "another library's transformation")
-        notes.scaled(params._present, self.is_torchopt_optimizer)
+        notes.scaled(params._present)
+        if _has_moments(state, params):
+            notes.keep_moments(params._present, "another library's transformation")
         return state
 
-    def is_optimizer(self, params: Leaves) -> bool:
-        """A guess: it is one of torchopt's, or it keeps floats shaped like each parameter."""
-        if self.is_torchopt_optimizer:
-            return True
-        entries = [x for x in trees.flatten(self.init(params)) if isinstance(x, Tensor)]
-        kept = {x.shape for x in entries if x.is_floating_point() or x.is_complex()}
-        shapes = {x.shape for _, x in params.items() if isinstance(x, Tensor)}
-        return bool(shapes) and shapes <= kept
+    def has_a_rate(self) -> bool:
+        return self.is_torchopt_optimizer
+
+    def may_descend(self) -> bool:
+        return True
 
     def torchopt_arguments(self, name: str) -> list[Any]:
         """The values that torchopt's transformations within it have for an argument."""
@@ -95,6 +94,13 @@ class Foreign(Stage):
 
     def __repr__(self) -> str:
         return f"<{getattr(self._update, '__qualname__', type(self._update).__name__)}>"
+
+
+def _has_moments(state: State, params: Leaves) -> bool:
+    """Whether another library's state has floats in the shape of each parameter."""
+    entries = [x for x in trees.flatten(state) if isinstance(x, Tensor)]
+    kept = {tuple(x.shape) for x in entries if x.is_floating_point() or x.is_complex()}
+    return all(tuple(x.shape) in kept for _, x in params.items() if isinstance(x, Tensor))
 
 
 def _takes_inplace(update: Callable[..., Any]) -> bool:

@@ -126,11 +126,13 @@ class Rule(Stage):
         if self.fuses:
             self.settings = self.settings._replace(python_numbers=False)
 
-    def is_optimizer(self, params: Leaves) -> bool:
-        return "moments" in self.init(params)
+    def has_a_rate(self) -> bool:
+        return "lr" in self.hyperparameters
 
-    def is_a_guard(self) -> bool:
-        return not self.inners and self.apply.may_skip()
+    def may_descend(self) -> bool:
+        if "step_size" in self.hyperparameters and self.is_built_in():
+            return self.arguments.numbers.get("step_size", 0) <= 0
+        return self.has_a_rate() or not self.is_built_in()
 
     def tensors(self) -> list[Tensor]:
         return [tensor for own in self.arguments.tensors().values() for tensor in own]
@@ -173,8 +175,11 @@ class Rule(Stage):
             )
         first_moments, keys = moments.first(own, self._precise, notes)
         state: State = {self.name: first_fields(singles | keys, params)}
+        if self.apply.may_skip():
+            notes.guard(params._present, self.name)
         if own:
             state["moments"] = first_moments
+            notes.keep_moments(params._present, self.name)
         if self.inners:
             state["inner"] = self.inners[0].init(params)
         if by_leaf or declaration.declared(record, "any_shape") or not self._is_known_by(state):
@@ -185,9 +190,7 @@ class Rule(Stage):
         if by_leaf and not own:
             notes.positional.append(self)
         if self.hyperparameters.keys() & {"lr", "step_size"}:
-            notes.scaled(params._present, "lr" in self.hyperparameters)
-        elif not (self.is_built_in() or self.inners):
-            notes.handled.update(params._present)
+            notes.scaled(params._present)
         if self.comes_last:
             notes.finished |= dict.fromkeys(params._present, self.name)
         else:

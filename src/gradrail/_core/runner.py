@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import warnings
 from collections.abc import Callable, Sequence
 from typing import Any
 
@@ -15,6 +14,7 @@ from gradrail._base.numbers import Flag
 from gradrail._base.torch_internals import is_eager
 from gradrail._base.trees import ReorderedError, State, Tree
 from gradrail._core import pairing
+from gradrail._core.descent import PartialRates
 from gradrail._core.fused import Fused, Mode, Result
 from gradrail._core.pure import Pure, all_have_history
 from gradrail._core.stage import FACTORIES, Stage, plan_each
@@ -48,7 +48,9 @@ class Runner:
         self._reshapes = False
         self._needs_step = False
         self.backend = "auto"  # or else the first that a stage names
+        has_a_rate = False
         for inner in stage.walk():
+            has_a_rate |= inner.has_a_rate()
             self.extras.update(inner.extras)
             self._reshapes |= inner.reshapes
             self._needs_step |= inner.needs_step
@@ -56,6 +58,8 @@ class Runner:
                 self.backend = inner.settings.backend
             if self.process_group is None:
                 self.process_group = inner.settings.process_group
+        is_in_doubt = has_a_rate and not stage.surely_descends()
+        self._partial_rates = PartialRates(stage) if is_in_doubt else None
 
     def init(self, params: Tree) -> State:
         return self._records.added(*self.bare_init(params), params)
@@ -69,14 +73,6 @@ class Runner:
         notes.weights = weights
         leaves._call.names = names
         state = self.stage.init(leaves)
-        rest = [i for i in leaves._present if i not in notes.rated and i not in notes.handled]
-        if notes.rated and rest:
-            warnings.warn(
-                f"some leaves, such as {leaves.name(rest[0])}, pass no optimizer, so a step adds "
-                f"their gradients and they ascend. To keep them still use "
-                f"gradrail.freeze, and to give them an optimizer of their own gradrail.partition.",
-                stacklevel=3,
-            )
         return state, notes.positional
 
     def update(
@@ -100,6 +96,8 @@ class Runner:
     def step(
         self, params: Tree, grads: Tree, state: State, inplace: bool, extras: dict[str, Any]
     ) -> tuple[Tree, State]:
+        if self._partial_rates:
+            self._partial_rates.check(params, grads)
         return self._by_key(self._step, "grads", grads, state, params, inplace, extras)
 
     def _by_key(

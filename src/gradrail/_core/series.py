@@ -6,7 +6,6 @@ Both run as one flat list. They differ only in how their states nest, which chec
 from __future__ import annotations
 
 import copy
-import warnings
 
 from gradrail._base.trees import Path, State
 from gradrail._core.rule import Rule
@@ -107,12 +106,12 @@ class Chain(Series):
             raise ValueError(
                 f"a chain can hold up to {_MOST_GUARDS} guards; one guards all after it."
             )
-        self.members, self.inners, self._ends_in_bare_guard = members, tuple(members), False
+        self.members = members
+        self.inners = tuple(members)
         for index, member in enumerate(members):
             if isinstance(member, Guarded) and member.inner is None:
                 rest = Chain(members[index + 1 :]) if members[index + 1 :] else None
                 self.inners = (*members[:index], Guarded(member.rule, rest, member.any_norm))
-                self._ends_in_bare_guard = True
                 break
         if members:
             self.settings = self.inners[0].settings
@@ -122,15 +121,6 @@ class Chain(Series):
         self.recipe = recipe  # whatever it is called, its state is a chain's
 
     def init(self, params: Leaves) -> State:
-        guards = [index for index, stage in enumerate(self.inners) if stage.is_a_guard()]
-        guards += [len(self.inners) - 1] * self._ends_in_bare_guard
-        earlier = self.inners[: guards[-1]] if guards else ()
-        if any(stage.is_optimizer(params) for inner in earlier for stage in inner.walk()):
-            warnings.warn(
-                f"{self.inners[guards[-1]].name}() comes after an optimizer, whose state a bad "
-                f"step has spoiled by then; put the guard first in the chain.",
-                stacklevel=3,
-            )
         states = []
         for stage in self.inners:
             states.append(stage.init(params))

@@ -114,8 +114,25 @@ class Stage(ABC):
         """The stages that it wraps, each with the keys that lead from its state to theirs."""
         return [(("inner",), inner) for inner in self.inners]
 
-    def is_optimizer(self, params: Leaves) -> bool:
+    def reach(self, params: Leaves) -> Iterator[tuple[Stage, Leaves]]:
+        """This stage and all those inside it, each with the parameters that it is for."""
+        yield self, params
+        for inner in self.inners:
+            yield from inner.reach(params)
+            for stage in inner.flatten():
+                params = stage.passed_on(params)
+
+    def has_a_rate(self) -> bool:
+        """Whether it is known to turn the gradients downhill."""
         return False
+
+    def may_descend(self) -> bool:
+        """False if its updates are known to point uphill wherever it is given gradients."""
+        return self.has_a_rate()
+
+    def surely_descends(self) -> bool:
+        """Whether every leaf that it is given meets a stage that `may_descend`."""
+        return self.may_descend() or any(inner.surely_descends() for inner in self.inners)
 
     def tensors(self) -> list[Tensor]:
         """Those that it was given as hyperparameters."""
@@ -136,10 +153,6 @@ class Stage(ABC):
         """
         labels = [own.signature() for own in self.labels()]
         return type(self), self.name, self.settings, len(self.inners), *labels
-
-    def is_a_guard(self) -> bool:
-        """Whether it may skip the stages after it."""
-        return False
 
     def is_built_in(self) -> bool:
         """Whether a factory of ours made it. A user's may have the same name."""

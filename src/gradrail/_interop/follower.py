@@ -11,14 +11,19 @@ from torch import Tensor
 from torch.nn.parameter import is_lazy
 
 from gradrail._base.devices import is_host
+from gradrail._core.descent import require_descent
 from gradrail._core.runner import Runner
+from gradrail._core.stage import Stage
 from gradrail._interop import by_parameter
 from gradrail._interop.by_parameter import Filling
-from gradrail._interop.groups import Groups, are_same, listed, parameters_of
+from gradrail._interop.followed import Followed
+from gradrail._interop.groups import Groups, are_same, as_tree, listed, parameters_of
 from gradrail._interop.holder import Holder, first_state
 from gradrail._interop.layout import GROUP, OPTIMIZER, ByParameter, starting_with
 from gradrail._interop.lineup import Arrangement, Lineup
 from gradrail._interop.live_state import LiveState
+from gradrail._tensors.call import Call
+from gradrail._tensors.leaves import Leaves
 
 _SHAPE = operator.attrgetter("shape")
 
@@ -103,6 +108,8 @@ class Follower(Holder):
                 warnings.simplefilter("ignore")
                 for stage in [self.lineup.head, own.stage] if own else [self.lineup.head]:
                     first_state(Runner(stage), trained, names, None)
+            whole = Followed(self.lineup.head, own.stage) if own else self.lineup.head
+            _require_descent(whole, trained, names)
         except Exception:  # which may come only of its being out of its place in the tree
             self.refresh(groups)
         else:
@@ -164,6 +171,7 @@ class Follower(Holder):
         waits = arrangement.staged[1].is_torchs and not self.has_stepped
         has_entries = [by_parameter.has_own_entries(given.get(param, {})) for param in params]
         active = _awake(params, has_entries, waits)
+        _require_descent(arrangement.staged[0], active, names)
         self.adopt(params, active, names, given, how, staged=arrangement.staged)
         self._arrangement = arrangement
         self._members = list(listed(groups))
@@ -184,6 +192,12 @@ class Follower(Holder):
             return True
         awake = _awake(self.params, has_state, self.layout.is_torchs and not self.has_stepped)
         return are_same([None if x is None or is_lazy(x) else x for x in awake], self.active)
+
+
+def _require_descent(stage: Stage, active: list[Any], names: list[str] | None) -> None:
+    if not stage.surely_descends():
+        shaped = [None if is_lazy(param) else param for param in active]
+        require_descent(stage, Leaves(as_tree(shaped, names), Call(root="params")))
 
 
 def _awake(params: list[Tensor], has_entries: list[bool], waits: bool) -> list[Tensor | None]:

@@ -35,8 +35,8 @@ class Notes:
 
     Attributes:
         positional: The stages whose state holds a list or a vector with an entry for each leaf.
-        rated: The leaves that meet a learning rate.
-        handled: Those that are frozen, or meet something else that may turn them round.
+        guarded: The leaves that have met a guard.
+        exposed: For those that have met a rule with moments before any guard, its name.
         finished: For the leaves that have met a stage which must come last, its name.
         storage: Within `low_precision`, the format that is wanted for the moments, and the seed.
         dithers: How many tensors so far are to be rounded at random.
@@ -46,8 +46,8 @@ class Notes:
 
     def __init__(self) -> None:
         self.positional: list[Any] = []
-        self.rated: set[int] = set()
-        self.handled: set[int] = set()
+        self.guarded: set[int] = set()
+        self.exposed: dict[int, str] = {}
         self.finished: dict[int, str] = {}
         self.storage: tuple[Any, int] | None = None
         self.dithers = 0
@@ -62,14 +62,26 @@ class Notes:
                 f"{name} comes after it; put that inside low_precision."
             )
 
-    def scaled(self, leaves: Collection[int], is_a_rate: bool) -> None:
+    def scaled(self, leaves: Collection[int]) -> None:
         """Notes that some leaves meet a rate, or something else that may scale them."""
         for name in [self.finished[index] for index in leaves if index in self.finished]:
             raise ValueError(
                 f"{name} must see the updates that the parameters get, but they are scaled after "
                 f"it; put it at the very end of the outermost chain."
             )
-        (self.rated if is_a_rate else self.handled).update(leaves)
+
+    def keep_moments(self, leaves: Collection[int], name: str) -> None:
+        """Notes that a stage remembers the gradients of some leaves."""
+        self.exposed |= {index: name for index in leaves if index not in self.guarded}
+
+    def guard(self, leaves: Collection[int], name: str) -> None:
+        """Notes that a stage may skip the step of some leaves."""
+        for earlier in [self.exposed[index] for index in leaves if index in self.exposed]:
+            raise ValueError(
+                f"{name}() comes after {earlier}, whose moments a bad step has spoiled by then; "
+                f"put the guard first in the chain."
+            )
+        self.guarded.update(leaves)
 
 
 class Call:

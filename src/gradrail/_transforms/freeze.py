@@ -37,8 +37,7 @@ class Freeze(Stage):
         self._mask = mask
 
     def init(self, params: Leaves) -> State:
-        frozen = self._mask.warn_of_unused(params, SELECTING)
-        params._call.notes.handled.update([index for index in frozen if frozen[index]])
+        self._mask.warn_of_unused(params, SELECTING)
         return {self.name: {}}
 
     def labels(self) -> list[Labels[bool]]:

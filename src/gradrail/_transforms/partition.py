@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import functools
-from collections.abc import Callable, Hashable, Mapping
+from collections.abc import Callable, Hashable, Iterator, Mapping
 from typing import Any, cast
 
 from gradrail._base import trees
@@ -112,6 +112,15 @@ class Partition(Stage):
 
     def nested(self) -> list[tuple[trees.Path, Stage]]:
         return [(("inner", key), stage) for key, stage in self._stages.items()]
+
+    def reach(self, params: Leaves) -> Iterator[tuple[Stage, Leaves]]:
+        yield self, params
+        parts = self._split(params, self._keys.of(params))
+        for key, stage in self._stages.items():
+            yield from stage.reach(parts[key])
+
+    def surely_descends(self) -> bool:
+        return self.name != "masked" and all(inner.surely_descends() for inner in self.inners)
 
     def labels(self) -> list[Labels[str | None]]:
         return [self._keys]

@@ -5,7 +5,6 @@ from __future__ import annotations
 from gradrail._base import checks
 from gradrail._base.checks import LARGEST
 from gradrail._base.numbers import Number, root, widen
-from gradrail._base.trees import State
 from gradrail._core.hyperparameters import Schedulable
 from gradrail._core.rule import Rule, Values
 from gradrail._core.transformation import factory
@@ -49,11 +48,10 @@ def set_to_zero(*, backend: str = "auto") -> Rule:
 
 
 class _Still(Rule):
-    """Its leaves need no optimizer, so `init` does not warn that they lack one."""
+    """Its leaves need no optimizer."""
 
-    def init(self, params: Leaves) -> State:
-        params._call.notes.handled.update(params._present)
-        return super().init(params)
+    def may_descend(self) -> bool:
+        return True
 
 
 @factory

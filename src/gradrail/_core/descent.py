@@ -1,0 +1,68 @@
+"""Finds the leaves that a chain would certainly move uphill, by adding their gradients to them."""
+
+from __future__ import annotations
+
+from typing import Any
+
+from torch.compiler import is_compiling
+
+from gradrail._base import trees
+from gradrail._base.trees import Tree
+from gradrail._core.stage import Stage
+from gradrail._tensors.call import Call
+from gradrail._tensors.leaves import Leaves
+
+
+def require_descent(stage: Stage, params: Leaves) -> None:
+    """That each leaf may be turned downhill, as under an optimizer it must."""
+    climbing, is_any_rated = _survey(stage, params)
+    if climbing and is_any_rated:
+        raise _left_out(params.name(climbing[0]))
+    if climbing:
+        raise ValueError(
+            f"no rule turns the gradient of {params.name(climbing[0])} downhill, so a step would "
+            f"ascend. Add a rate, as with gradrail.scale_by_learning_rate(lr), or end the chain "
+            f"with an optimizer."
+        )
+
+
+class PartialRates:
+    """Refuses a `step` in which a rate reaches some leaves, and certainly not others."""
+
+    def __init__(self, stage: Stage) -> None:
+        self._stage = stage
+        self._structure: Any = None
+        self._climbing: set[trees.Path] = set()
+
+    def check(self, params: Tree, grads: Tree) -> None:
+        # torch.compile runs this once anyway, and cannot keep a structure.
+        structure = None if is_compiling() else trees.structure(params)
+        climbing = self._climbing
+        if structure is None or structure != self._structure:
+            indices, is_any_rated = _survey(self._stage, Leaves(params, Call()))
+            paths = trees.paths(params)
+            climbing = {paths[index] for index in indices if is_any_rated}
+        if structure is not None:
+            self._structure, self._climbing = structure, climbing
+        pairs = zip(trees.paths(grads), trees.flatten(grads), strict=True) if climbing else ()
+        for path in [path for path, grad in pairs if path in climbing and grad is not None]:
+            raise _left_out(f"params{trees.spell(path)}")
+
+
+def _survey(stage: Stage, params: Leaves) -> tuple[list[int], bool]:
+    """The leaves that meet nothing which may stop or turn them, and whether any meets a rate."""
+    climbing = set(params._present)
+    is_any_rated = False
+    for inner, seen in stage.reach(params):
+        passed = () if inner.may_descend() else inner.passed_on(seen)._present
+        climbing -= seen._present.keys() - passed
+        is_any_rated |= inner.has_a_rate() and bool(seen._present)
+    return sorted(climbing), is_any_rated
+
+
+def _left_out(name: str) -> ValueError:
+    return ValueError(
+        f"some leaves, such as {name}, pass no optimizer, so a step would add their gradients and "
+        f"they would ascend. To keep them still use gradrail.freeze, and to give them an optimizer "
+        f"of their own gradrail.partition."
+    )
