@@ -13,7 +13,7 @@ from benchmarks.measure import Contender, peak_extra_bytes
 from benchmarks.steps import RATE
 from benchmarks.workloads import Shapes
 
-PLAIN = "float32 moments"
+PLAIN, DEFAULT = "float32 moments", "stochastic"
 SETTINGS: dict[str, dict[str, Any]] = {
     PLAIN: {"weights": "nearest"},
     "bf16 moments": {"weights": "nearest", "moments": torch.bfloat16},
@@ -21,11 +21,12 @@ SETTINGS: dict[str, dict[str, Any]] = {
     "compensated": {"weights": "compensated"},
     "compensated, bf16 moments": {"weights": "compensated", "moments": torch.bfloat16},
     "compensated, 8-bit moments": {"weights": "compensated", "moments": "8bit"},
-    "stochastic": {"weights": "stochastic"},
-    "stochastic, bf16 moments": {"weights": "stochastic", "moments": torch.bfloat16},
-    "stochastic, 8-bit moments": {"weights": "stochastic", "moments": "8bit"},
+    DEFAULT: {},
+    "stochastic, bf16 moments": {"moments": torch.bfloat16},
+    "stochastic, 8-bit moments": {"moments": "8bit"},
 }
-SPEED = 0.7
+# The least speed beside the plain step. The default may take 1.15 times as long.
+SPEEDS = dict.fromkeys(SETTINGS, 0.7) | {DEFAULT: 1 / 1.15}
 
 
 def parameters(shapes: Shapes) -> list[Any]:

@@ -150,7 +150,7 @@ def low_precision_step(workloads: list[str]) -> Iterator[Row]:
         for workload, params in chosen.items():
             pair = {"plain": low.ours(low.PLAIN, params), "own": make(params)}
             times = race({key: Contender(x.step) for key, x in pair.items()})
-            speed = at_least(times["plain"] / times["own"], low.SPEED * (name in low.SETTINGS))
+            speed = at_least(times["plain"] / times["own"], low.SPEEDS.get(name, 0))
             row[workload] = f"{duration(times['own'])}, {speed}"
         yield row
 

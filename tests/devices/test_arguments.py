@@ -110,7 +110,9 @@ def test_a_rule_may_close_over_a_vector_on_the_device_and_take_another():
 def test_each_group_may_have_a_rate_on_the_device(taken):
     weights, rate = [torch.zeros(1, requires_grad=True) for _ in range(2)], tensor(2.0)
     groups = [{"params": weights[:1], "lr": rate}, {"params": weights[1:], "lr": 0.5}]
-    optimizer = gradrail.Optimizer(groups, sgd(gradrail.linear_schedule(4.0, 0.0, 4)))
+    optimizer = gradrail.Optimizer(
+        groups, sgd(gradrail.linear_schedule(4.0, 0.0, 4)), multipliers=["lr"]
+    )
     for weight in weights:
         weight.grad = torch.ones(1)
     with NoWaiting():

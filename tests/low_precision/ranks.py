@@ -76,7 +76,7 @@ def distance(found, expected):
 
 
 def ddp_replicas_stay_identical():
-    for options in [SETTINGS["both"], {"weights": "compensated", "moments": torch.bfloat16}]:
+    for options in [{}, SETTINGS["both"], {"weights": "compensated", "moments": torch.bfloat16}]:
         model = nn.parallel.DistributedDataParallel(a_model().bfloat16())
         torch.manual_seed(dist.get_rank())
         optimizer = a_class(model, **options)
@@ -100,8 +100,8 @@ def shards_step_in_the_kernel_as_the_whole_does():
 
 
 def shards_resume_through_distributed_checkpoint():
-    for number, make in enumerate([a_class, an_optimizer] * 2):
-        options = NARROWEST if number % 3 else SETTINGS["both"]
+    for number, make in enumerate([a_class, an_optimizer] * 3):
+        options = {} if number > 3 else NARROWEST if number % 3 else SETTINGS["both"]
         form, folder = {"flatten_optimizer_state_dict": number > 1}, f"{sys.argv[1]}/same-{number}"
         unbroken = started("line", make, options)
         fit(*unbroken, range(2))

@@ -1,7 +1,6 @@
 """`weights=` and `moments=` on the classes."""
 
 import copy as copying
-import warnings
 
 import pytest
 import torch
@@ -49,17 +48,6 @@ def test_a_class_takes_the_factorys_step_in_the_kernel(setting, taken):
     assert taken["steps"] == len(steps)
     tx = gradrail.low_precision(gradrail.adamw(0.01, weight_decay=0.01), **options)
     assert_same(found, train(tx, [x.detach() for x in matrices()], steps)[0])
-
-
-def test_half_precision_without_weights_warns_once():
-    first, second = matrices()
-    with pytest.warns(UserWarning, match="weights='compensated'") as said:
-        AdamW([first]).add_param_group({"params": [second]})
-    assert len(said) == 1
-    with warnings.catch_warnings():
-        warnings.simplefilter("error")
-        AdamW([first], weights="nearest")
-        AdamW([*matrices(torch.float32), second.detach()])
 
 
 def test_a_group_cannot_have_a_setting_of_its_own():

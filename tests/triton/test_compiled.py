@@ -1,5 +1,6 @@
 """The kernels of the built-in chains, compiled for three GPUs that need not be here."""
 
+import functools
 import re
 import subprocess
 
@@ -40,6 +41,7 @@ def every_function():
 SINGLE, MIXED = [torch.float32], [torch.float32, torch.bfloat16, torch.float16]
 CHAINS = {
     "adamw": (guarded(gradrail.adamw(SCHEDULE, mask=is_matrix)), MIXED),
+    "the class": (functools.partial(gradrail.optim.AdamW, max_grad_norm=1.0), MIXED),
     "adam in float64": (guarded(gradrail.adam()), [torch.float64]),
     "lion": (guarded(gradrail.lion()), MIXED),
     "sgd": (gradrail.accumulate(guarded(gradrail.sgd(0.1, 0.9)), 2), SINGLE),
@@ -71,7 +73,12 @@ def launches_of(tx, dtypes, monkeypatch):
     params["bias"] = torch.ones(4, dtype=dtypes[0])
     params["large"] = torch.ones(64, 64, dtype=dtypes[0])
     grads = {key: x.clone() for key, x in params.items()}
-    tx.step(params, grads, tx.init(params))
+    if isinstance(tx, functools.partial):
+        for key, param in params.items():
+            param.grad = grads[key]
+        tx(params.values()).step()
+    else:
+        tx.step(params, grads, tx.init(params))
     return [launch for launch in found[0] if isinstance(launch, Launch)]
 
 

@@ -59,6 +59,7 @@ def test_low_precision_adds_no_launch_and_moves_only_its_narrow_bytes():
         return kernels.count(prepare, torch.bfloat16, [(32, 128)])
 
     launches, moved = count_with(weights="nearest")
+    assert count_with() == (launches, moved)
     assert count_with(weights="compensated", moments=torch.bfloat16) == (launches, moved + 4 - 8)
     narrowest = count_with(weights="stochastic", moments="8bit")
     # Each entry's thread asks for its block's scale, although the cache serves most of them.
@@ -100,7 +101,7 @@ def test_a_captured_step_has_a_table_of_its_own_and_follows_schedules_and_groups
 
     with in_triton():
         tx = chain(guard(), sgd(gradrail.linear_schedule(8.0, 0.0, 4)))
-        optimizer = gradrail.Optimizer([{"params": [weight], "lr": rate}], tx)
+        optimizer = gradrail.Optimizer([{"params": [weight], "lr": rate}], tx, multipliers=["lr"])
         optimizer.step()
         with monkeypatch.context() as patch:
             patch.setattr("gradrail._base.devices.is_capturing", lambda device: True)

@@ -38,6 +38,22 @@ def test_weights_are_rounded_alike(way):
     assert_same(*on_both(lambda: low_precision(gradrail.scale(1.0), weights=way), params, steps))
 
 
+@pytest.mark.parametrize(("name", "options"), [("SGD", {}), ("Adagrad", {"eps": 0.0})])
+def test_so_are_those_of_an_optimizer_by_default(name, options):
+    def trained(params):
+        optimizer = getattr(gradrail.optim, name)(params, 2.0**-12, **options)
+        for absent in (0, 1):
+            for index, param in enumerate(params):
+                param.grad = None if index == absent else torch.ones_like(param)
+            optimizer.step()
+        return params
+
+    params = [hard_entries(5200).to(dtype) for dtype in [*HALVES, torch.bfloat16]]
+    with in_triton():
+        found = trained(sent(params))
+    assert_agree(fetched(found), trained(params))
+
+
 @pytest.mark.parametrize("moments", [torch.bfloat16, "8bit"])
 def test_moments_are_stored_alike(moments):
     steps = [[hard_entries(plan.PIECE + 131)] for _ in range(2)]

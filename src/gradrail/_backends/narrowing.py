@@ -6,7 +6,7 @@ docs/low-precision.md describes the formats. An integer travels as a float, whic
 
 from __future__ import annotations
 
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from functools import partial
 from typing import Any, TypeAlias
 
@@ -36,11 +36,24 @@ LARGEST = {torch.bfloat16: 0x7F7F, torch.float16: 0x7BFF}
 REBIAS, SMALLEST_NORMAL, FINEST_STEP = (127 - 15) << 23, 2.0**-14, 2.0**-40
 
 
-def dither(key: Tensor, leaf: int, start: int, count: int) -> Tensor:
-    """16 random bits for each of some entries of a leaf, from an even `start` on."""
-    pairs = torch.arange(start // 2, (start + count + 1) // 2, device=key.device)
-    bits = mixed(pairs ^ mixed(mixed(key.long() + 1) + leaf))
-    return torch.stack([bits % STEPS, bits >> 16], -1).flatten()[:count].float()
+def dithers(key: Tensor, stretches: Sequence[tuple[int, int, int]]) -> list[Tensor]:
+    """16 random bits for each entry of some stretches.
+
+    Args:
+        key: One, or a vector with one for each leaf.
+        stretches: Each has the index of its leaf, an even start, and its number of entries.
+    """
+    count = len(key) if key.dim() else 1 + max(leaf for leaf, _, _ in stretches)
+    keys = mixed(mixed(key.long() + 1) + torch.arange(count, device=key.device))
+    pairs = [
+        torch.arange(start // 2, (start + size + 1) // 2, device=key.device)
+        for _, start, size in stretches
+    ]
+    spread_keys = [keys[x[0]].expand(len(own)) for x, own in zip(stretches, pairs, strict=True)]
+    bits = mixed(torch.cat(pairs) ^ torch.cat(spread_keys))
+    halves = torch.stack([(bits % STEPS).float(), (bits >> 16).float()], -1).flatten()
+    parts = halves.split([2 * len(own) for own in pairs])
+    return [part[:size] for part, (_, _, size) in zip(parts, stretches, strict=True)]
 
 
 # Half precision. A value's fine steps count from 0, with STEPS from one half to the next.
@@ -120,13 +133,6 @@ def _decoded(code: Tensor, scale: Tensor) -> Tensor:
 
 
 POSITIONAL = "dither", "block_scale"
-
-
-def at(operation: str, operand: Tensor, leaf: int, start: int, count: int) -> Tensor:
-    """One of the `POSITIONAL` operations, on a stretch of a leaf that starts at a block."""
-    if operation == "dither":
-        return dither(operand, leaf, start, count).to(operand.dtype)
-    return block_scale(operand)
 
 
 def for_each_half(

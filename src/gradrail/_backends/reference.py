@@ -103,8 +103,9 @@ class Evaluation:
         if operation not in narrowing.POSITIONAL:
             return computed(operation, operands)
         rows = as_rows(self._slots[0][index], "unit")
-        operand = operands[0] if operation == "dither" else operands[0].expand(rows.shape).flatten()
-        return narrowing.at(operation, operand, index, 0, shape.numel()).view(rows.shape)
+        if operation == "dither":
+            return narrowing.dithers(operands[0], [(index, 0, shape.numel())])[0].view(rows.shape)
+        return narrowing.block_scale(operands[0].expand(rows.shape).flatten()).view(rows.shape)
 
     def _single(self, single: Single, index: int) -> Tensor | None:
         value = self.values[single.value]

@@ -15,6 +15,8 @@ from gradrail._tensors.leaves import Leaves
 
 def require_descent(stage: Stage, params: Leaves) -> None:
     """That each leaf may be turned downhill, as under an optimizer it must."""
+    if stage.surely_descends():
+        return
     climbing, is_any_rated = _survey(stage, params)
     if climbing and is_any_rated:
         raise _left_out(params.name(climbing[0]))

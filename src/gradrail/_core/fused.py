@@ -18,11 +18,12 @@ from gradrail._base.numbers import Flag
 from gradrail._base.torch_internals import increment_versions, needs_grad
 from gradrail._base.trees import Path, State, Tree
 from gradrail._core.stage import Stage, trace_each
-from gradrail._program.entries import LeafSet, members
+from gradrail._program.entries import Entry, LeafSet, members
 from gradrail._program.program import PARAMS, UPDATES, UnfitError
 from gradrail._tensors import aliasing, shards
 from gradrail._tensors.arithmetic import wide_empty
 from gradrail._tensors.grouping import Present
+from gradrail._tensors.stochastic import Rounding, key_from
 from gradrail._tracing.inputs import DeclinedError, Given
 from gradrail._tracing.link import Link, both
 from gradrail._tracing.traced import Traced
@@ -47,6 +48,7 @@ class Mode(NamedTuple):
         has_factor, has_skip: Whether a factor is pending, and a skip that the host cannot see.
         ends_skips: Whether a skip whose reach ends among the stages may turn into zeros.
         is_pure: Whether all the results are new tensors, with derivatives. See `Pure`.
+        rounding: Which parameters are rounded at random.
     """
 
     output: Output
@@ -62,6 +64,7 @@ class Mode(NamedTuple):
     ends_skips: bool = True
     is_pure: bool = False
     target: Target = NATIVE
+    rounding: Rounding | None = None
 
     def routed(self, count: int) -> LeafSet:
         return (1 << count) - 1 if self.leaves is None else self.leaves
@@ -107,7 +110,7 @@ def traced(stages: Sequence[Stage], paths: Sequence[Path], link: Link, mode: Mod
         leaves.end_skip(True)
     program.tape.condition = None
     link.require_units_if_mixed(routed)
-    _write_updates(leaves, mode.output)
+    _write_updates(leaves, mode)
     went_ahead: Flag = True
     for keep in link.keeps:
         went_ahead = both(went_ahead, keep)
@@ -115,24 +118,45 @@ def traced(stages: Sequence[Stage], paths: Sequence[Path], link: Link, mode: Mod
     return leaves
 
 
-def _write_updates(leaves: Traced, output: Output) -> None:
+def _write_updates(leaves: Traced, mode: Mode) -> None:
     link, program = leaves.link, leaves.link.program
+    output = mode.output
     params = link.params(leaves.leaves) if output == "params" else None
     slot = PARAMS if params else UPDATES
     if output == "new":
         slot = link.renew(slot, link.widened(slot))
     elif link.is_pure:
         slot = link.renew(slot)
+    rounded = _rounder(link, mode, leaves.leaves)
     for own, condition, entry in link.cases(leaves.wide(), leaves.leaves, leaves.keep):
         if params:
             if entry is not program.graph.zero:
-                link.store(slot, own, program.graph.entry("add", entry, params), condition)
+                link.store(slot, own, rounded(program.graph.entry("add", entry, params)), condition)
         elif slot != UPDATES:
             link.store(slot, own, entry, condition)
         elif entry is not program.load(UPDATES):
             is_scaled = entry.operands[:1] == (program.load(UPDATES),)
             changes = link.changes.get(entry, True) if is_scaled else True
             link.store(UPDATES, own, entry, both(condition, changes))
+
+
+def _rounder(link: Link, mode: Mode, leaves: LeafSet) -> Callable[[Entry], Entry]:
+    """A function from exact new weights to those to store, which rounds any others to nearest."""
+    program, graph = link.program, link.program.graph
+    halves = link.by_half(leaves & mode.rounding.leaves) if mode.rounding else {}
+    if not (mode.rounding and any(halves.values())):
+        return lambda exact: exact
+    if mode.is_whole:
+        counts = [program.tape.value_at(program.fields[x].old) for x in mode.rounding.counts]
+    else:
+        counts = link.feed(lambda given: list(given.counts))
+    dither = link.dither(key_from(counts))
+
+    def rounded(exact: Entry) -> Entry:
+        choices = [(own, graph.entry(f"rounded_{x}", exact, dither)) for x, own in halves.items()]
+        return graph.either([(leaves & ~sum(halves.values()), exact), *choices])
+
+    return rounded
 
 
 def linked(given: Given, mode: Mode) -> Link:

@@ -16,7 +16,7 @@ from torch import Tensor
 from gradrail._base import trees
 from gradrail._base.hashing import key_of
 from gradrail._base.trees import Path, State, Tree
-from gradrail._program.entries import Entry, LeafSet, leaf_set
+from gradrail._program.entries import KEYS, Entry, LeafSet, leaf_set
 from gradrail._tensors import stored
 from gradrail._tensors.call import Notes
 from gradrail._tensors.constants import Constant
@@ -30,8 +30,6 @@ CODES, SCALES, REMAINDERS, DITHER = "@codes1", "@scales1", "@remainders1", "@dit
 MARK = re.compile(r"@(codes|scales|remainders|dither)\d+")
 # What the keys that serve the weights start with.
 WEIGHT = "weight"
-# A key goes to a kernel as a float32.
-_KEYS = 1 << 24
 
 
 def dither_field(name: str) -> str:
@@ -41,11 +39,11 @@ def dither_field(name: str) -> str:
 def first_key(notes: Notes, seed: int) -> int:
     """Each tensor that is rounded gets bits of its own."""
     notes.dithers += 1
-    return key_of([seed, notes.dithers]) % _KEYS
+    return key_of([seed, notes.dithers]) % KEYS
 
 
 def next_keys(fields: dict[str, Any]) -> dict[str, Any]:
-    return {name: (key + 1) % _KEYS for name, key in fields.items() if name.endswith(DITHER)}
+    return {name: (key + 1) % KEYS for name, key in fields.items() if name.endswith(DITHER)}
 
 
 def without_keys(fields: dict[str, Any]) -> dict[str, Any]:
@@ -169,7 +167,7 @@ class Slots:
         if self._key is None:
             link.write_slot(self._slot, leaves, entry, keep, link.overwrites)
             return
-        dither = graph.entry("dither", link.program.single(self._key))
+        dither = link.dither(self._key)
         parts = {form: stored.narrowed(graph.entry, form, entry, dither) for form in self._sets}
         coded = leaves & self._sets["8bit"]
         rest = graph.either((x, parts[form][0]) for form, x in self._sets.items() if form != "8bit")

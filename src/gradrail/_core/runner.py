@@ -28,7 +28,6 @@ from gradrail._tracing.inputs import Given
 
 _UPDATE = Mode("updates")
 _STEP = Mode("params")
-_OWNERS_STEP = Mode("params", owns_state=True)
 _PURE_UPDATE = Mode("updates", overwrites=False, is_pure=True)
 _PURE_STEP = Mode("params", overwrites=False, is_pure=True)
 
@@ -144,7 +143,7 @@ class Runner:
         self, grads: Tree, state: State, params: Tree, inplace: bool, extras: dict[str, Any]
     ) -> tuple[Tree, State]:
         given = Given(grads, params, state, extras, None, {}, inplace)
-        done = self.quick_step(given, owns_state=False) if inplace else None
+        done = self.quick_step(given, _STEP) if inplace else None
         if done:
             return params, done[0]
         if extras:
@@ -157,15 +156,15 @@ class Runner:
         call.known = given.known if is_eager() else None
         return self.checked_step(grads, states, call)
 
-    def quick_step(self, given: Given, owns_state: bool) -> tuple[State, Sequence[Flag]] | None:
+    def quick_step(self, given: Given, mode: Mode) -> tuple[State, Sequence[Flag]] | None:
         """A whole step in place, on trees that only a kernel checks, if one takes it.
 
-        Returns the next state, and flags that all hold if the step was applied. With `owns_state`,
-        that state may be the given one, with new values.
+        Returns the next state, and flags that all hold if the step was applied. If the mode
+        `owns_state`, that state may be the given one, with new values.
         """
         if given.extras:
             self._check_extras(given.extras)
-        done = self._in_one_program(given, _OWNERS_STEP if owns_state else _STEP)
+        done = self._in_one_program(given, mode)
         return (done.state, done.exports[:2]) if done else None
 
     def _in_one_program(self, given: Given, mode: Mode) -> Result | None:

@@ -114,6 +114,12 @@ class Stage(ABC):
         """The stages that it wraps, each with the keys that lead from its state to theirs."""
         return [(("inner",), inner) for inner in self.inners]
 
+    def located(self) -> Iterator[tuple[trees.Path, Stage]]:
+        """This stage and those that it wraps, however deeply, each with the path of its state."""
+        yield (), self
+        for outer, inner in self.nested():
+            yield from (((*outer, *path), stage) for path, stage in inner.located())
+
     def reach(self, params: Leaves) -> Iterator[tuple[Stage, Leaves]]:
         """This stage and all those inside it, each with the parameters that it is for."""
         yield self, params

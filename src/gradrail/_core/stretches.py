@@ -151,6 +151,7 @@ def _mode(leaves: Leaves, ending: Ending, is_pure: bool, target: Target) -> Mode
         ends_skips=not call.skips_as_none,
         is_pure=is_pure,
         target=target,
+        rounding=call.rounding if output == "params" else None,
     )
 
 
@@ -167,6 +168,7 @@ def _given(leaves: Leaves, states: list[State], target: Target) -> Given:
     given.inplace = call.inplace
     given.factor = halves
     given.keep = leaves._keep
+    given.counts = call.counts
     return given
 
 

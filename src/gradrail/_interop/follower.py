@@ -12,8 +12,8 @@ from torch.nn.parameter import is_lazy
 
 from gradrail._base.devices import is_host
 from gradrail._core.descent import require_descent
+from gradrail._core.fused import Mode
 from gradrail._core.runner import Runner
-from gradrail._core.stage import Stage
 from gradrail._interop import by_parameter
 from gradrail._interop.by_parameter import Filling
 from gradrail._interop.followed import Followed
@@ -22,8 +22,10 @@ from gradrail._interop.holder import Holder, first_state
 from gradrail._interop.layout import GROUP, OPTIMIZER, ByParameter, starting_with
 from gradrail._interop.lineup import Arrangement, Lineup
 from gradrail._interop.live_state import LiveState
+from gradrail._interop.rounding import with_a_setting
 from gradrail._tensors.call import Call
 from gradrail._tensors.leaves import Leaves
+from gradrail._tensors.stochastic import Rounding
 
 _SHAPE = operator.attrgetter("shape")
 
@@ -109,7 +111,7 @@ class Follower(Holder):
                 for stage in [self.lineup.head, own.stage] if own else [self.lineup.head]:
                     first_state(Runner(stage), trained, names, None)
             whole = Followed(self.lineup.head, own.stage) if own else self.lineup.head
-            _require_descent(whole, trained, names)
+            require_descent(whole, _as_leaves(trained, names))
         except Exception:  # which may come only of its being out of its place in the tree
             self.refresh(groups)
         else:
@@ -171,8 +173,12 @@ class Follower(Holder):
         waits = arrangement.staged[1].is_torchs and not self.has_stepped
         has_entries = [by_parameter.has_own_entries(given.get(param, {})) for param in params]
         active = _awake(params, has_entries, waits)
-        _require_descent(arrangement.staged[0], active, names)
+        stage, leaves = arrangement.staged[0], _as_leaves(active, names)
+        require_descent(stage, leaves)
         self.adopt(params, active, names, given, how, staged=arrangement.staged)
+        chosen = with_a_setting(stage, leaves) | arrangement.with_a_setting()
+        rounding = Rounding(~chosen, tuple(self.layout.counts(stage, self.state)))
+        self._mode = Mode("params", owns_state=True, rounding=rounding)
         self._arrangement = arrangement
         self._members = list(listed(groups))
         self._is_on_host = all(is_host(param.device) for param in params)
@@ -194,10 +200,9 @@ class Follower(Holder):
         return are_same([None if x is None or is_lazy(x) else x for x in awake], self.active)
 
 
-def _require_descent(stage: Stage, active: list[Any], names: list[str] | None) -> None:
-    if not stage.surely_descends():
-        shaped = [None if is_lazy(param) else param for param in active]
-        require_descent(stage, Leaves(as_tree(shaped, names), Call(root="params")))
+def _as_leaves(active: list[Any], names: list[str] | None) -> Leaves:
+    shaped = [None if is_lazy(param) else param for param in active]
+    return Leaves(as_tree(shaped, names), Call(root="params"))
 
 
 def _awake(params: list[Tensor], has_entries: list[bool], waits: bool) -> list[Tensor | None]:

@@ -12,10 +12,12 @@ from typing import Any, TypeAlias
 
 from torch import Tensor
 
-from gradrail._base.trees import State
+from gradrail._base.trees import Path, State
 from gradrail._core import checkpoint
 from gradrail._core.entries import is_optional
 from gradrail._core.kinds import OPTIMIZERS_VERSION
+from gradrail._core.stage import Stage
+from gradrail._interop.rounding import counts_of_rates
 
 ByParameter: TypeAlias = Mapping[Any, dict[str, Any]]
 # The index of a parameter, or None for what belongs to none, and a key.
@@ -64,6 +66,10 @@ class Layout:
     def is_stray(self, key: Any) -> bool:
         """Whether a key that the state has no use for is a mistake, and not a user's own."""
         return is_a_path(key)
+
+    def counts(self, stage: Stage, state: State) -> list[Path]:
+        """Where the state has the counts that weights are rounded by. A checkpoint holds them."""
+        return counts_of_rates(stage)
 
     def first_state(self, fresh: State) -> State:
         """What `init` returned, as it is to be kept."""

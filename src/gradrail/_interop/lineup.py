@@ -18,6 +18,7 @@ from gradrail._interop.groups import Groups, as_tree, members_of
 from gradrail._interop.layout import GroupsLayout, Layout
 from gradrail._interop.meanings import SCHEDULER_KEYS
 from gradrail._interop.options import Options, has_a_rate
+from gradrail._program.entries import LeafSet
 from gradrail._tensors.call import Overrides
 from gradrail._transforms.partition import partition
 
@@ -163,6 +164,10 @@ class Arrangement:
         self._rates: list[Any] | None = None
         self._rest: list[list[Any]] | None = None
         self.last_read: Overrides = {}
+
+    def with_a_setting(self) -> LeafSet:
+        """The leaves whose groups say how their weights are rounded."""
+        return -1 if self.lineup.keywords.get("weights") else 0
 
     def fits(self, groups: Groups) -> bool:
         """Whether the groups still have the same optimizers, given the same list of parameters."""

@@ -92,7 +92,7 @@ class Stepper(Follower):
     def _step_quickly(self, given: Given) -> bool:
         # One call of the CPU kernel cannot be interrupted. A device's step is several.
         with contextlib.nullcontext() if self._is_on_host else uninterrupted():
-            done = self.runner.quick_step(given, owns_state=True)
+            done = self.runner.quick_step(given, self._mode)
             if done:
                 if done[0] is not given.state:
                     self.fixed.become(done[0])
@@ -104,6 +104,8 @@ class Stepper(Follower):
         call = self.call(extras)
         call.overrides = overrides
         call.is_an_optimizers = True
+        call.rounding = rounding = self._mode.rounding
+        call.counts = [trees.at(self.state, path) for path in rounding.counts] if rounding else []
         call.known = known if is_eager() else None
         with torch.no_grad(), uninterrupted():
             moved, state = self.runner.checked_step(

@@ -16,6 +16,8 @@ CONDITIONS = "lt", "le", "gt", "ge", "eq", "ne", "logical_and", "logical_or", "i
 HALVES = {torch.bfloat16: "bf16", torch.float16: "f16"}
 # How many entries share a scale.
 BLOCK = 128
+# The key of a dither is below this, since it goes to a kernel as a float32.
+KEYS = 1 << 24
 
 
 def blocks_in(entries: int) -> int:

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+from functools import partial
 from typing import Any
 
 import torch
@@ -12,11 +13,13 @@ from gradrail._base import trees
 from gradrail._base.checks import COMMON_DTYPES, leaf_fault
 from gradrail._base.torch_internals import is_computed, is_eager, is_transformed, needs_grad
 from gradrail._base.trees import Tree
+from gradrail._program.entries import HALVES
 from gradrail._tensors import aliasing, shards, sparse
 from gradrail._tensors.arithmetic import working_dtype
 from gradrail._tensors.call import Call
 from gradrail._tensors.grouping import Present
 from gradrail._tensors.leaves import Leaves
+from gradrail._tensors.stochastic import key_from, rounded_sum
 
 
 def apply_updates(params: Tree, updates: Tree, *, inplace: bool = True) -> Tree:
@@ -89,18 +92,23 @@ class Target:
         # A multi-tensor kernel would race on parameters that share memory.
         shared = set(aliasing.overlapping_any(self._flat, []) if inplace else ())
         are_writable = inplace and choice.are_known_writable(self._flat)
+        chosen = leaves._call.rounding.leaves if leaves._call.rounding else 0
+        rounded = {i for i in updates if chosen >> i & 1 and self._flat[i].dtype in HALVES}
+        key: Any = key_from(leaves._call.counts) if rounded else None
         with torch.set_grad_enabled(torch.is_grad_enabled() and not inplace):
             for index, update in updates.items():
                 param = results[index]
+                add = partial(rounded_sum, key=key, index=index) if index in rounded else _sum
+                is_plain = add is _sum and {param.dtype, update.dtype}.issubset(COMMON_DTYPES)
                 if not (are_writable or (inplace and not aliasing.is_unwritable(param))):
-                    results[index] = _sum(param, update)
-                elif index not in shared and {param.dtype, update.dtype}.issubset(COMMON_DTYPES):
+                    results[index] = add(param, update)
+                elif index not in shared and is_plain:
                     traits = type(param), type(update), param.device, param.dtype, update.dtype
                     targets, terms = in_batches.setdefault(traits, ([], []))
                     targets.append(param)
                     terms.append(update)
                 else:
-                    param.copy_(_sum(param, update))
+                    param.copy_(add(param, update))
             for targets, terms in in_batches.values():
                 choice.choose(targets[0])[0].add(targets, terms)
         for index, first in self._repeats.items():

@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import contextlib
-from collections.abc import Collection, Iterator
+from collections.abc import Collection, Iterator, Sequence
 from typing import Any, NamedTuple, TypeAlias
 
 from torch import Tensor
@@ -12,6 +12,7 @@ from gradrail._base import trees
 from gradrail._base.trees import Tree
 from gradrail._tensors import shards
 from gradrail._tensors.flat_shards import FlatShards
+from gradrail._tensors.stochastic import Rounding
 
 FIRST_NORM = "first norm"
 
@@ -106,9 +107,12 @@ class Call:
         by_leaf: The vectors that `full` has made for it.
         group_weight: Inside an `accumulate`, the total weight of the group that it is passing on.
         overwritable: The caller's tensors that are to end up holding the result, by index.
+        rounding, counts: How an optimizer rounds the weights, and the counts that this names.
     """
 
     notes: Notes  # only in `init`
+    rounding: Rounding | None = None
+    counts: Sequence[Tensor] = ()
     flat_shards: FlatShards | None = None
     names: list[str] | None = None
     is_an_optimizers = False

@@ -67,7 +67,7 @@ def in_stretches(
     """The joined results of a function of a dither and of some leaves' entries on this rank.
 
     Args:
-        key: That of the random bits, or None if the function needs no dither.
+        key: As for `dithers`, or None if the function needs no dither.
         index: The leaves' own.
     """
     vectors = [shards.local(leaf).reshape(-1) for leaf in leaves]
@@ -77,7 +77,7 @@ def in_stretches(
         own = [vector[start : start + _STRETCH].float() for vector in vectors]
         dither = None
         if key is not None:
-            dither = narrowing.dither(move(key, device), index, start, len(own[0]))
+            (dither,) = narrowing.dithers(move(key, device), [(index, start, len(own[0]))])
         results.append(function(dither, *own))
     return [torch.cat(parts) for parts in zip(*results, strict=True)]
 

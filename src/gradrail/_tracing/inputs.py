@@ -38,6 +38,7 @@ class Given:
         known: As in `Call`.
         factor: The two halves of a factor that is pending on the updates.
         keep: The flag of a skip that is pending on them.
+        counts: As in `Call`, for stages whose `state` is only a part of the whole.
         stages: All those that take the step. A program may have been traced from others like them,
             so it finds each by its place here.
         numbers: The `numbers` of all those stages, in order.
@@ -53,6 +54,7 @@ class Given:
     inplace: bool = True
     factor: Sequence[Any] = ()
     keep: Flag = True
+    counts: Sequence[Tensor] = ()
     stages: Sequence[Any] = ()
     numbers: Sequence[float] = ()
     target: Target = NATIVE

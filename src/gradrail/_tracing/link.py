@@ -18,7 +18,7 @@ from gradrail._base.devices import CPU
 from gradrail._base.numbers import Flag, as_tensor, where
 from gradrail._base.torch_internals import first_task, require, within_levels
 from gradrail._base.trees import Path
-from gradrail._program.entries import Entry, LeafSet, leaf_set, members, split
+from gradrail._program.entries import HALVES, Entry, LeafSet, leaf_set, members, split
 from gradrail._program.program import PARAMS, UPDATES, Field, Program, Reduction, Store, UnfitError
 from gradrail._program.steps import is_entrywise
 from gradrail._program.tape import Value, ones_like
@@ -175,12 +175,24 @@ class Link:
         return slot
 
     def begin_to_round(self) -> None:
-        """Makes the program one that counts the entries of a leaf."""
+        """Requires each leaf's entries to lie in their order, for a stored format's random bits."""
         if self.is_pure:
             raise UnfitError("it rounds its results")
         if self.program.rows is not None:
             raise UnfitError(_UNITS_AND_BLOCKS)
         self.program.counts_entries = True
+
+    def dither(self, key: Any) -> Entry:
+        """Random bits for each entry, from one key or from a vector with one for each leaf."""
+        return self.program.graph.entry("dither", self.program.single(key, "leaf"))
+
+    def by_half(self, leaves: LeafSet) -> dict[str, LeafSet]:
+        """By the name of each half-precision dtype, those of some leaves whose weights have it."""
+        dtypes = self.program.dtypes[PARAMS]
+        return {
+            name: leaf_set(index for index in members(leaves) if dtypes[index] == dtype)
+            for dtype, name in HALVES.items()
+        }
 
     def params(self, leaves: LeafSet) -> Entry:
         self._require_partners(trees.flatten(self.given.params), leaves)

@@ -39,7 +39,8 @@ def low_precision(
         inner: Any of gradrail's transformations or your own, up to and including the optimizer.
         weights: What becomes of a step that a bf16 or fp16 weight cannot hold. `"compensated"`
             keeps the 16 bits that the weight lacks. `"stochastic"` rounds up or down at random,
-            without bias. Both need `tx.step` or an optimizer. None and `"nearest"` lose the step.
+            without bias. Both need `tx.step` or an optimizer. `"nearest"` loses the step.
+            None leaves it to the caller: an optimizer rounds at random, and `tx.step` to nearest.
         moments: `torch.bfloat16`, or `"8bit"` for blocks of 128 bytes with a scale each. Both round
             at random. None leaves them as they are.
         seed: With the step, the leaf and the entry, it decides the random bits. Give every rank the
@@ -55,9 +56,8 @@ def low_precision(
         [tensor([0.7500], dtype=torch.bfloat16)]
     """
     check_settings(weights, moments)
-    way = None if weights == "nearest" else weights
     seed = checks.integer("seed", seed, 0)
-    return LowPrecision(stage_of(inner, "inner"), way, _FORMATS[moments], seed)
+    return LowPrecision(stage_of(inner, "inner"), weights, _FORMATS[moments], seed)
 
 
 def check_settings(weights: Any, moments: Any) -> None:
@@ -69,7 +69,9 @@ def check_settings(weights: Any, moments: Any) -> None:
 class LowPrecision(Stage):
     """The stages of `inner` and then `Weights`, which a skip among them reaches too."""
 
-    def __init__(self, inner: Stage, way: str | None, form: Format | None, seed: int) -> None:
+    def __init__(self, inner: Stage, weights: str | None, form: Format | None, seed: int) -> None:
+        way = None if weights == "nearest" else weights
+        self.sets_weights = weights is not None
         self.inners = (inner,)
         self.settings = inner.settings
         self.comes_last = self.needs_step = way is not None

@@ -149,7 +149,7 @@ class Weights(Stage):
         if not olds:
             return []
         slots = [link.narrow_slot_at((*path, "moments", name), torch.uint8) for name in _BYTES]
-        sets = _by_half(link, leaves.leaves & _with_tensors(olds))
+        sets = link.by_half(leaves.leaves & _with_tensors(olds))
         given = [link.params(leaves.leaves), *map(link.program.load, slots)]
         wholes = [(own, _whole(graph.entry, half, *given)) for half, own in sets.items()]
         link.weights = graph.either([(leaves.leaves & ~sum(sets.values()), given[0]), *wholes])
@@ -170,7 +170,7 @@ class Weights(Stage):
         link.require_backend(self.settings.backend)
         link.has_arithmetic = True
         leaves.enter(self.settings)
-        sets = _by_half(link, leaves.leaves)
+        sets = link.by_half(leaves.leaves)
         halves = sum(sets.values())
         if slots:
             lacking = halves & ~_with_tensors(self._bytes(link.state_at(path)))
@@ -189,7 +189,7 @@ class Weights(Stage):
         fields = link.fields_at((*path, self.name))
         written = write_fields(fields, narrow.next_keys(fields), on_host=False)
         link.write_fields((*path, self.name), fields, written, keep)
-        return link.program.graph.entry("dither", link.program.single(fields[_KEY]))
+        return link.dither(fields[_KEY])
 
 
 def _is_a_float8(weight: Any) -> bool:
@@ -214,12 +214,3 @@ def _half_weights(leaves: Leaves) -> Present:
 def _with_tensors(lists: list[list[Any]]) -> LeafSet:
     pairs = enumerate(zip(*lists, strict=True))
     return leaf_set(index for index, own in pairs if all(x is not None for x in own))
-
-
-def _by_half(link: Link, leaves: LeafSet) -> dict[str, LeafSet]:
-    """By the name of each half-precision dtype, those of some leaves whose weights have it."""
-    dtypes = link.program.dtypes[PARAMS]
-    return {
-        name: leaf_set(index for index in members(leaves) if dtypes[index] == dtype)
-        for dtype, name in HALVES.items()
-    }

@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import warnings
 from typing import Any, ClassVar
 
 import torch
@@ -15,6 +14,7 @@ from gradrail._interop.groups import listed
 from gradrail._interop.lineup import Lineup
 from gradrail._interop.optimizer import Optimizer
 from gradrail._program.entries import HALVES
+from gradrail.optim._layout import CLOCK
 from gradrail.optim._lineup import Form, Group, TorchLineup
 
 _KEYWORDS = "max_grad_norm", "skip_nonfinite", "before", "process_group", "weights", "moments"
@@ -34,7 +34,6 @@ class TorchClass(Optimizer):
     _options: ClassVar[tuple[str, ...]]
     _marks: ClassVar[tuple[str, ...]]
     _aliens: ClassVar[tuple[str, ...]] = ()
-    _has_warned = False
 
     def __init__(self, arguments: dict[str, Any]) -> None:
         """Takes the `locals()` of a subclass's constructor."""
@@ -55,17 +54,6 @@ class TorchClass(Optimizer):
         keywords = {key: pickled.pop(key) for key in _KEYWORDS}
         return TorchLineup(self._form, self._options, keywords)
 
-    def add_param_group(self, param_group: dict[str, Any]) -> None:
-        super().add_param_group(param_group)
-        halves = [x.dtype for x in param_group["params"] if x.dtype in HALVES and x.requires_grad]
-        if halves and self._stepper.lineup.keywords["weights"] is None and not self._has_warned:
-            self._has_warned = True
-            warnings.warn(
-                f"a {halves[0]} parameter loses any step under half of its spacing. Pass "
-                f"weights='compensated' or 'stochastic', or 'nearest' if that is meant.",
-                stacklevel=2,
-            )
-
     def _packed(self, saved: dict[str, Any]) -> dict[str, Any]:
         saved = super()._packed(saved)
         # torch keeps the counts on the host unless it is asked not to, and would wait for each.
@@ -77,7 +65,8 @@ class TorchClass(Optimizer):
         return saved
 
     def _apart(self, shared: dict[str, Any]) -> dict[str, Any]:
-        return shared
+        rounds = any(param.dtype in HALVES for param in self._stepper.params)
+        return {key: entry for key, entry in shared.items() if rounds or key != CLOCK}
 
     def _prepared(self, saved: dict[str, Any], strict: bool) -> dict[str, Any]:
         """As in torch, the parameters go by position, and the options are the checkpoint's."""

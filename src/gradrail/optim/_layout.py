@@ -2,16 +2,20 @@
 
 from __future__ import annotations
 
+import math
 from collections.abc import Hashable, Mapping
 from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor
 
+from gradrail._base import trees
 from gradrail._base.devices import CPU
-from gradrail._base.trees import State
+from gradrail._base.trees import Path, State
 from gradrail._core.entries import map_entries
 from gradrail._core.narrow import CODES, MARK, WEIGHT
+from gradrail._core.rule import Rule
+from gradrail._core.stage import Stage
 from gradrail._interop import by_parameter
 from gradrail._interop.layout import SHARED, ByParameter, Layout, Place, is_a_path, starting_with
 
@@ -19,6 +23,8 @@ BEFORE = "before/"
 COUNTS = "_counts"
 # The key of a parameter's number of steps, where torch keeps none. It is seldom shown.
 _HIDDEN_COUNT = "gradrail/step"
+# The key of the optimizer's own number of steps, which weights are rounded by if torch keeps none.
+CLOCK = SHARED + "rounding/step"
 # torch keeps these in its default dtype.
 _SCALARS = COUNTS, "_products"
 
@@ -47,17 +53,29 @@ class TorchLayout(Layout):
         prefixes: For each stage, what its paths start with, and what its keys do. That is None for
             the stages of the optimizer.
         lodgings: One for each parameter.
+        clock: The path of a count of all the steps.
     """
 
     is_torchs = True
 
-    def __init__(self, prefixes: dict[str, str | None], lodgings: list[Lodging]) -> None:
+    def __init__(
+        self, prefixes: dict[str, str | None], lodgings: list[Lodging], clock: Path
+    ) -> None:
         super().__init__()
         # A guard's path is also the start of those of the stages after it.
         self._prefixes = sorted(prefixes.items(), key=lambda pair: -len(pair[0]))
         self._lodgings = lodgings
         self._keys = [lodging.keys for lodging in lodgings]
         self._all_keys = {key for own in self._keys for key in own.values()}
+        self._clock = None if all(COUNTS in own for own in self._keys) else clock
+
+    def counts(self, stage: Stage, state: State) -> list[Path]:
+        """Each parameter's `step` if there is one, since every kind of checkpoint holds that."""
+        if self._clock:
+            return [self._clock]
+        fields = [(*path, own.name) for path, own in stage.located() if isinstance(own, Rule)]
+        paths = [(*path, COUNTS) for path in fields if COUNTS in trees.at(state, path)]
+        return [path for path in paths if self._renamed(_joined(path)) is None]
 
     def _renamed(self, path: str) -> str | None:
         old, new = next(pair for pair in self._prefixes if f"{path}/".startswith(pair[0]))
@@ -67,6 +85,8 @@ class TorchLayout(Layout):
         renamed = self._renamed(path)
         if renamed is not None:
             return super().places(index, renamed)
+        if index is None and self._clock and path == _joined(self._clock):
+            return [(None, CLOCK)]
         name = path.rpartition("/")[2]
         if MARK.search(name):
             return self._narrow_places(index, path, name)
@@ -122,6 +142,8 @@ class TorchLayout(Layout):
                 "gradrail.Optimizer(params, tx) that has the same tx."
             )
         found = dict(given)
+        if is_loaded and self._clock:
+            found[None] = {CLOCK: _most_steps(given)} | found.get(None, {})
         for index, (param, keys) in enumerate(zip(params, self._keys, strict=True)):
             own = {key: x for key, x in given.get(param, {}).items() if x is not None}
             # torch's momentum is sparse if the gradients are.
@@ -171,6 +193,17 @@ class TorchLayout(Layout):
         for host in [param for param in begun if param.requires_grad][:1]:
             shown[host] |= starting_with(SHARED + BEFORE, found[None])
         return {param: own for param, own in shown.items() if own}
+
+
+def _joined(path: Path) -> str:
+    return "/".join(map(str, path))
+
+
+def _most_steps(given: ByParameter) -> int:
+    """The optimizer's number of steps, as far as a checkpoint without `CLOCK` shows it."""
+    counts = [own.get(key) for own in given.values() for key in ("step", _HIDDEN_COUNT)]
+    known = [x for x in counts if x is not None and not getattr(x, "is_meta", False)]
+    return max((int(x) for x in known if 0 <= x < math.inf), default=0)
 
 
 def _keys_of(entries: Mapping[Any, Any]) -> set[str]:

@@ -23,6 +23,7 @@ from gradrail._interop.followed import Followed, refuse_accumulation
 from gradrail._interop.layout import Layout
 from gradrail._interop.lineup import Lineup, is_a_transformation, prefixes, require_in_place, routed
 from gradrail._interop.options import Options
+from gradrail._interop.rounding import counts_of_rates
 from gradrail._transforms.global_norm import clip_by_global_norm
 from gradrail._transforms.guards import skip_nonfinite
 from gradrail._transforms.low_precision import check_settings, low_precision
@@ -152,7 +153,7 @@ class TorchLineup(Lineup):
             else Lodging(homes[part_of[index]], "", form.keys)
             for index, form in enumerate(forms)
         ]
-        return stage, TorchLayout(self._prefixes(stage), lodgings)
+        return stage, TorchLayout(self._prefixes(stage), lodgings, counts_of_rates(stage)[-1])
 
     def _prefixes(self, stage: Stage) -> dict[str, str | None]:
         count_of_before = len(self.head.flatten()) - self._count_of_own

@@ -115,12 +115,11 @@ class Entries:
 
     def _piece_by_piece(self, entry: Entry) -> Batch:
         part, (operand,) = self._part, entry.operands
-        if isinstance(operand, Single):
-            operands = [self._as_a_vector(operand)] * len(self._sizes)
-        else:
-            operands = self.take(operand).tensors
-        pieces = zip(operands, part.indices, part.starts, self._sizes, strict=True)
-        return Batch([narrowing.at(entry.operation, *piece) for piece in pieces], True)
+        if not isinstance(operand, Single):
+            return Batch(list(map(narrowing.block_scale, self.take(operand).tensors)), True)
+        stretches = list(zip(part.indices, part.starts, self._sizes, strict=True))
+        dithers = narrowing.dithers(self._values.tensor(operand.value), stretches)
+        return Batch([dither.to(part.working) for dither in dithers], True)
 
     def _as_a_vector(self, operand: Entry | Single) -> Tensor:
         if isinstance(operand, Single) and operand.per == "tree":

@@ -13,6 +13,13 @@ from gradrail._program.entries import Entry, Single, reachable
 from gradrail._program.passes import Pass
 from gradrail._program.program import UPDATES, Program
 
+# The operations that have a form which writes a slot of this dtype.
+_STORING = {
+    "rounded_bf16": torch.bfloat16,
+    "nearest_bf16": torch.bfloat16,
+    "rounded_f16": torch.float16,
+}
+
 
 class Instruction(NamedTuple):
     """As in csrc/program.h, but with entries for registers.
@@ -219,8 +226,7 @@ class Code(Work):
 
     def _may_store_itself(self, entry: Entry, slot: int) -> bool:
         """Whether an instruction has a form that writes its result in a slot's narrow dtype."""
-        is_a_bf16 = entry.operation in ("rounded_bf16", "nearest_bf16")
-        return is_a_bf16 and self.dtype(slot) == torch.bfloat16 and self._uses[entry] == 1
+        return _STORING.get(entry.operation) == self.dtype(slot) and self._uses[entry] == 1
 
     def _conditions(self, sinks: int) -> set[int | None]:
         return {x.condition for number, x in enumerate(self.sinks) if sinks >> number & 1}

@@ -19,7 +19,8 @@
 
 HALF_CASES(bf16, BF16);
 HALF_CASES(f16, F16);
-NARROW_CASE(rounded_bf16_stored, uint16_t, bits_of_f32(rounded(BF16, (float)a[i], dither_at(b, i))) >> 16);
+NARROW_CASE(rounded_bf16_stored, uint16_t, rounded_bits(BF16, (float)a[i], dither_at(b, i)));
+NARROW_CASE(rounded_f16_stored, uint16_t, rounded_bits(F16, (float)a[i], dither_at(b, i)));
 NARROW_CASE(nearest_bf16_stored, uint16_t, bits_of_f32(nearest(BF16, (float)a[i])) >> 16);
 
 case TILE_dither: {

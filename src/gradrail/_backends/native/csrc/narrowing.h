@@ -59,16 +59,27 @@ static inline float value_of(Format format, uint32_t steps, uint32_t sign, float
     if (format == F16)
         size = choose(steps < 1u << 26, bits_of_f32((float)(int32_t)steps * 0x1p-40f), (steps >> 3) + F16_REBIAS);
     const int is_finite = size_bits(source) < (int32_t)INFINITE_BITS;
-    return f32_of_bits(is_finite ? size | (sign & SIGN_BIT) : bits_of_f32(source));
+    return f32_of_bits(choose(is_finite, size | (sign & SIGN_BIT), bits_of_f32(source)));
 }
 
 static inline float value_of_fine(Format format, int32_t fine, float source) {
     return value_of(format, (uint32_t)(fine < 0 ? -fine : fine), (uint32_t)fine, source);
 }
 
+/* The bits of a value that is rounded at random. A finite one does not become inf. */
+static inline uint32_t rounded_bits(Format format, float x, int32_t dither) {
+    const uint32_t bits = bits_of_f32(x);
+    const int32_t size = size_bits(x);
+    if (format == BF16) return (bits + choose(size < top_of(BF16), (uint32_t)dither, 0)) >> 16;
+    const int32_t finite = (least(steps_of(F16, x), top_of(F16)) + dither) >> 16;
+    /* inf and a quiet NaN keep the top of their significands. */
+    const int32_t special = (size >> 13) - ((int32_t)(INFINITE_BITS >> 13) - 0x7c00);
+    return (bits >> 16 & 0x8000u) | choose(size < (int32_t)INFINITE_BITS, (uint32_t)finite, (uint32_t)special);
+}
+
 static inline float rounded(Format format, float x, int32_t dither) {
-    const int32_t steps = (least(steps_of(format, x), top_of(format)) + dither) & -STEPS;
-    return value_of(format, (uint32_t)steps, bits_of_f32(x), x);
+    const uint16_t bits = (uint16_t)rounded_bits(format, x, dither);
+    return format == BF16 ? widen_bf16(bits) : widen_f16(bits);
 }
 
 static inline float nearest(Format format, float x) {

@@ -81,8 +81,8 @@ typedef struct {
     X(a_over_s) X(as_plus_bt) X(as_plus_btc) X(a_over_root) X(a_if_s) X(dither) X(rounded_bf16)   \
     X(rounded_f16) X(nearest_bf16) X(nearest_f16) X(high_bf16) X(high_f16) X(low_bf16) X(low_f16) \
     X(extended_bf16) X(extended_f16) X(rounded_bf16_stored) X(nearest_bf16_stored) X(change)      \
-    X(block_scale) X(encoded) X(decoded) X(norm) X(sum) X(dot) X(max) X(outside) X(piece_norm)    \
-    X(piece_scale) X(piece_hold) X(piece_zero)
+    X(rounded_f16_stored) X(block_scale) X(encoded) X(decoded) X(norm) X(sum) X(dot) X(max)       \
+    X(outside) X(piece_norm) X(piece_scale) X(piece_hold) X(piece_zero)
 
 #define AS_TILE_OPERATION(name) TILE_##name,
 typedef enum { TILE_OPERATIONS(AS_TILE_OPERATION) } TileOperation;

@@ -1,0 +1,25 @@
+"""Which of an optimizer's weights are rounded at random, and by what counts."""
+
+from __future__ import annotations
+
+from gradrail._base.trees import Path
+from gradrail._core.rule import Rule
+from gradrail._core.stage import Stage
+from gradrail._interop.options import has_a_rate
+from gradrail._program.entries import LeafSet, leaf_set
+from gradrail._tensors.leaves import Leaves
+from gradrail._transforms.low_precision import LowPrecision
+
+
+def with_a_setting(stage: Stage, params: Leaves) -> LeafSet:
+    """The leaves for which a `low_precision` says how the weights are rounded."""
+    if not any(isinstance(inner, LowPrecision) for inner in stage.walk()):
+        return 0
+    reached = [x for inner, x in stage.reach(params) if getattr(inner, "sets_weights", False)]
+    return leaf_set({index for leaves in reached for index in leaves._present})
+
+
+def counts_of_rates(stage: Stage) -> list[Path]:
+    """Where a state has the number of steps of each rule with a rate."""
+    rules = [(path, x) for path, x in stage.located() if isinstance(x, Rule) and has_a_rate(x)]
+    return [(*path, rule.name, "_step") for path, rule in rules]
