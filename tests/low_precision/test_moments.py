@@ -93,6 +93,45 @@ def test_beside_a_huge_entry_none_takes_a_huge_step(make, moments, route):
     assert largest_step(low_precision(inner, moments=moments)) < 2.5 * largest_step(inner)
 
 
+def moved_rows(odd_rows, moments, backend):
+    """How far AdamW moves the odd rows of a matrix, whose even rows get gradients of size 1."""
+    generator = torch.Generator().manual_seed(0)
+    tx = low_precision(gradrail.adamw(1e-3, backend=backend), moments=moments)
+    steps = [[torch.randn(128, 64, generator=generator)] for _ in range(300)]
+    for step, (grad,) in enumerate(steps):
+        grad[1::2] = odd_rows(step, grad[1::2])
+    return train(tx, [torch.zeros(128, 64)], steps)[0][0][1::2]
+
+
+@pytest.mark.parametrize(
+    ("size", "backend"), [(1e-3, "auto"), (1e-3, "per_leaf"), (3e-3, "auto"), (1e-2, "auto")]
+)
+def test_an_idle_row_comes_to_rest(size, backend):
+    found = moved_rows(lambda step, noise: noise.sign() * size * (step == 0), "8bit", backend)
+    assert found.abs().max() < 3 * 0.006  # which is how far it goes in float32
+
+
+def test_a_row_with_small_steady_gradients_moves_as_in_float32():
+    found, expected = (
+        moved_rows(lambda step, noise: 0.01 + 0.01 * noise, x, "auto") for x in ("8bit", None)
+    )
+    assert 0.95 < found.mean() / expected.mean() < 1.05
+
+
+@pytest.mark.parametrize(
+    "inner", [adam(1e-3, amsgrad=True), gradrail.adamax(1e-3)], ids=["amsgrad", "adamax"]
+)
+@pytest.mark.parametrize("moments", FORMATS)
+def test_a_maximum_does_not_creep_up_on_rounding_noise(inner, moments):
+    sizes = torch.logspace(-1, 0, 128).repeat(32)
+    steps = [[(torch.randn(4096) + 0.3) * sizes] for _ in range(3000)]
+    found, expected = (
+        train(tx, [torch.zeros(4096)], steps)[0][0].mean()
+        for tx in (low_precision(inner, moments=moments), inner)
+    )
+    assert abs(found / expected - 1) < 0.002
+
+
 def test_what_is_not_finite_stays_within_its_block(route):
     values = torch.ones(4096)
     values[[0, 128, 256]] = torch.tensor([NAN, INF, -3e38])
@@ -133,6 +172,7 @@ def lookahead():
         (gradrail.prodigy(), ["start"], "mu"),
         (gradrail.chain(adam(), gradrail.average_params()), ["average"], "mu"),
         (gradrail.rmsprop(momentum=0.9, centered=True), ["mu", "nu"], "trace"),
+        (adam(amsgrad=True), ["nu", "nu_max"], "mu"),
         (lookahead(), ["slow", "sum"], "mu"),
     ],
 )

@@ -30,6 +30,9 @@ LEAST_SCALE, MOST_SCALE = 2.0**-126, 2.0**126
 OFFSETS = {1: 86 << 23, 2: 119 << 23}
 # Below this code the root is not linear between codes, and a signed entry becomes 0.
 LEAST_SIGNED = 2
+# Below this one a signed entry that is shrinking is rounded toward 0. The codes there are so far
+# apart that chance could keep a dying mean alive, and its row moving, for hundreds of steps.
+LEAST_LINGERING = 6
 # The bits of each format's largest finite value.
 LARGEST = {torch.bfloat16: 0x7F7F, torch.float16: 0x7BFF}
 # Of fp16: what its exponent's bias lacks, in the bits of a float32, and where its subnormals end.
@@ -113,12 +116,14 @@ def spread(scales: Tensor, count: int) -> Tensor:
     return scales.reshape(-1, 1).expand(-1, BLOCK).flatten()[:count]
 
 
-def _encoded(x: Tensor, scale: Tensor, dither: Tensor) -> Tensor:
+def _encoded(x: Tensor, scale: Tensor, dither: Tensor, old: Tensor) -> Tensor:
     share = (x.float() * scale.float().reciprocal()).abs().nan_to_num(PEAK).clamp(max=PEAK)
     is_signed = scale < 0
     square, fourth = ((share.view(torch.int32) >> x) + offset for x, offset in OFFSETS.items())
     fine = torch.where(is_signed, square, fourth).view(torch.float32).int()
-    signed = torch.where(fine < LEAST_SIGNED * STEPS, 0, torch.where(x < 0, -fine, fine))
+    is_fading = (fine < LEAST_LINGERING * STEPS) & (x.abs() < old.abs())
+    size = torch.where(is_fading, fine & -STEPS, fine)
+    signed = torch.where(fine < LEAST_SIGNED * STEPS, 0, torch.where(x < 0, -size, size))
     code = (torch.where(is_signed, signed, fine) + dither.int()) >> 16
     return torch.where(is_signed, code & 255, code.maximum((x > 0).int())).to(x.dtype)
 

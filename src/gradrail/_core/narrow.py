@@ -109,11 +109,13 @@ class Moment:
         """`flat`, with float32 for these leaves if they are narrow."""
         flat = list(self.flat)
         for index in indices if self.key is not None else ():
-            if self.format_of(index) == "8bit":
-                flat[index] = stored.decoded(flat[index], (self.scales or [])[index])
-            elif self.format_of(index) == "bf16":
-                flat[index] = flat[index].float()
+            flat[index] = self._wide(index)
         return flat
+
+    def _wide(self, index: int) -> Tensor:
+        if self.format_of(index) == "8bit":
+            return stored.decoded(self.flat[index], (self.scales or [])[index])
+        return self.flat[index].float() if self.format_of(index) == "bf16" else self.flat[index]
 
     def narrowed(self, news: Present) -> dict[str, Present]:
         """Its next tensors for each of its trees."""
@@ -121,7 +123,9 @@ class Moment:
             return {self.name: news}
         forms = {index: self.format_of(index) for index in news}
         parts = {
-            i: [x] if forms[i] == "wide" else stored.encoded(forms[i], x, self.key, i)
+            i: [x]
+            if forms[i] == "wide"
+            else stored.encoded(forms[i], x, self._wide(i), self.key, i)
             for i, x in news.items()
         }
         return _by_tree(self.name, parts, self.scales is not None)
@@ -168,7 +172,7 @@ class Slots:
             link.write_slot(self._slot, leaves, entry, keep, link.overwrites)
             return
         dither = link.dither(self._key)
-        parts = {form: stored.narrowed(graph.entry, form, entry, dither) for form in self._sets}
+        parts = {x: stored.narrowed(graph.entry, x, entry, dither, self.entry) for x in self._sets}
         coded = leaves & self._sets["8bit"]
         rest = graph.either((x, parts[form][0]) for form, x in self._sets.items() if form != "8bit")
         link.write_slot(self._slot, leaves & ~coded, rest, keep, link.overwrites)

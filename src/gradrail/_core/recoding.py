@@ -11,12 +11,8 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from gradrail._base.devices import CPU
 from gradrail._core.narrow import CODES, DITHER, MARK, REMAINDERS, SCALES
 from gradrail._tensors import stored
-
-# The same bits for any load, so that replicas stay identical.
-_KEY = 0
 
 
 def _renamed(key: Any, old: str, new: str) -> Any:
@@ -80,8 +76,7 @@ class Recoding:
     def _as_codes(self, entry: Tensor, number: int) -> list[Tensor]:
         if self._are_codes(entry):
             return [entry, self._scales[entry]]
-        with torch.no_grad():
-            return stored.encoded("8bit", entry, torch.tensor(_KEY, device=CPU), number)
+        return stored.as_codes(entry, number)
 
 
 def _is_for_codes(key: Any, entry: Any) -> bool:

@@ -72,7 +72,7 @@ class Entry:
     - `extended_bf16`: the inverse of those three. All five also exist for `f16`.
     - `change`: the first operand less the second, which is 0 even between equal infinities.
     - `block_scale`: the scale for the operand's block.
-    - `encoded`: the byte for an entry, given its scale and a dither.
+    - `encoded`: the byte for an entry, given its scale, a dither and its old value.
     - `decoded`: the entry for a byte and a scale.
 
     Attributes:

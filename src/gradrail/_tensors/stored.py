@@ -11,6 +11,7 @@ from torch import Tensor
 
 from gradrail._backends import narrowing
 from gradrail._backends.reference import computed
+from gradrail._base.devices import CPU
 from gradrail._base.numbers import move
 from gradrail._program.entries import BLOCK, blocks_in
 from gradrail._tensors import shards
@@ -47,12 +48,12 @@ def scales_shape(shape: Sequence[int]) -> tuple[int, ...]:
     return *shape[:axis], blocks_in(math.prod(shape[axis:]))
 
 
-def narrowed(operate: Operate, form: Format, x: Any, dither: Any) -> list[Any]:
+def narrowed(operate: Operate, form: Format, x: Any, dither: Any, old: Any) -> list[Any]:
     """What is stored of some entries: their codes and scales, or else they themselves."""
     if form != "8bit":
         return [operate("rounded_bf16", x, dither) if form == "bf16" else x]
     scale = operate("block_scale", x)
-    return [operate("encoded", x, scale, dither), scale]
+    return [operate("encoded", x, scale, dither, old), scale]
 
 
 def on_tensors(operation: str, *operands: Tensor) -> Tensor:
@@ -82,20 +83,26 @@ def in_stretches(
     return [torch.cat(parts) for parts in zip(*results, strict=True)]
 
 
-def encoded(form: Format, wide: Tensor, key: Tensor, index: int) -> list[Tensor]:
-    """A leaf's moment in a narrow format."""
+def encoded(form: Format, wide: Tensor, old: Tensor, key: Tensor, index: int) -> list[Tensor]:
+    """A leaf's moment in a narrow format, given what it was before this step."""
 
-    def convert(dither: Tensor, x: Tensor) -> list[Tensor]:
-        return _as_stored(narrowed(on_tensors, form, x, dither))
+    def convert(dither: Tensor, x: Tensor, before: Tensor) -> list[Tensor]:
+        return _as_stored(narrowed(on_tensors, form, x, dither, before))
 
-    return _shaped_like(wide, in_stretches(convert, [wide], key, index))
+    return _shaped_like(wide, in_stretches(convert, [wide, old], key, index))
+
+
+def as_codes(wide: Tensor, index: int) -> list[Tensor]:
+    """Codes and scales for a moment from elsewhere. Every replica gets the same."""
+    with torch.no_grad():
+        return encoded("8bit", wide, wide, torch.zeros((), device=CPU), index)
 
 
 def filled(form: Format, leaf: Tensor, value: float) -> list[Tensor]:
     """`encoded` for entries that all have one value. It takes no more memory than its result."""
     shard = shards.local(leaf)
     entry = torch.full((1,), value, dtype=torch.float32, device=shard.device)
-    firsts = _as_stored(narrowed(on_tensors, form, entry, torch.full_like(entry, _NEAREST)))
+    firsts = _as_stored(narrowed(on_tensors, form, entry, torch.full_like(entry, _NEAREST), entry))
     counts = shard.numel(), blocks_in(shard.numel())
     return _shaped_like(leaf, [x.repeat(count) for x, count in zip(firsts, counts, strict=False)])
 

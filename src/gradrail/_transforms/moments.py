@@ -141,6 +141,8 @@ def scale_by_adam(
         hyperparameters={"b1": b1, "b2": b2, "eps": eps, "eps_root": eps_root},
         ranges={"b1": (0, BELOW_ONE), "b2": (0, BELOW_ONE)},
         options={"betas": ["b1", "b2"], "eps": "eps"},
+        # A maximum would keep each upward error of rounding, and none of the others.
+        precise=["nu", "nu_max"] if amsgrad else (),
         backend=backend,
         fuse=True,
         python_numbers=True,

@@ -251,7 +251,7 @@ class _Assembler:
                 )
             free += spare * (not may_share)
             # An operand that is not used must still be safe to read.
-            operands += [operands[0] if operands else result] * (3 - len(operands))
+            operands += [operands[0] if operands else result] * (4 - len(operands))
             own = [singles.setdefault(x, len(singles)) for x in op.singles]
             words += [
                 self._tile_codes[op.operation],

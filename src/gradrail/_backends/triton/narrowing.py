@@ -11,6 +11,7 @@ import torch
 from gradrail._backends.narrowing import (
     FINEST_STEP,
     LARGEST,
+    LEAST_LINGERING,
     LEAST_SCALE,
     LEAST_SIGNED,
     MOST_SCALE,
@@ -122,12 +123,14 @@ def _block_scale(source: Source, x: str) -> str:
     return f"tl.where({has_a_negative} > 0, -{size}, {size})"
 
 
-def _encoded(source: Source, x: str, scale: str, dither: str) -> str:
+def _encoded(source: Source, x: str, scale: str, dither: str, old: str) -> str:
     share = _size_bits(source.let(f"{x} * tl.div_rn(1.0, {scale})"))
     share = source.let(f"tl.minimum({share}, {_PEAK})")
     roots = ", ".join(f"({share} >> {shift}) + {offset}" for shift, offset in OFFSETS.items())
     fine = source.let(f"{_from_bits(f'tl.where({scale} < 0, {roots})')}.to(tl.int32)")
-    signed = f"tl.where({fine} < {LEAST_SIGNED * STEPS}, 0, tl.where({x} < 0, -{fine}, {fine}))"
+    is_fading = f"({fine} < {LEAST_LINGERING * STEPS}) & (tl.abs({x}) < tl.abs({old}))"
+    size = source.let(f"tl.where({is_fading}, {fine} & {-STEPS}, {fine})")
+    signed = f"tl.where({fine} < {LEAST_SIGNED * STEPS}, 0, tl.where({x} < 0, -{size}, {size}))"
     code = source.let(f"(tl.where({scale} < 0, {signed}, {fine}) + {dither}.to(tl.int32)) >> 16")
     return f"tl.where({scale} < 0, {code} & 255, tl.maximum({code}, ({x} > 0).to(tl.int32)))"
 

@@ -42,10 +42,11 @@ case TILE_block_scale: {
 }
 case TILE_encoded: {
     const float scale = scale_in(b), inverse = 1 / scale;
+    const REAL *old = (REAL *)registers[op->d];
     if (scale < 0) {
-        ON_THE_TILE(uint8_t, code_of(SIGNED, (float)a[i], inverse, dither_at(c, i)));
+        ON_THE_TILE(uint8_t, code_of(SIGNED, (float)a[i], inverse, dither_at(c, i), (float)old[i]));
     } else {
-        ON_THE_TILE(uint8_t, code_of(UNSIGNED, (float)a[i], inverse, dither_at(c, i)));
+        ON_THE_TILE(uint8_t, code_of(UNSIGNED, (float)a[i], inverse, dither_at(c, i), 0));
     }
     break;
 }

@@ -113,10 +113,15 @@ static inline float scale_in(const void *place) {
     return scale;
 }
 
-static inline int32_t code_of(Root root, float x, float inverse, int32_t dither) {
+static inline int32_t code_of(Root root, float x, float inverse, int32_t dither, float old) {
     const uint32_t share = (uint32_t)least(size_bits(x * inverse), size_bits(PEAK));
     uint32_t fine = (share >> root) + offset_of(root);
-    if (root == SIGNED) fine = choose((int32_t)fine >= size_bits(2 * STEPS), fine | (bits_of_f32(x) & SIGN_BIT), 0);
+    if (root == SIGNED) {
+        /* A faint entry that is shrinking gets the dither that takes it toward 0. */
+        const int is_fading = ((int32_t)fine < size_bits(6 * STEPS)) & (size_bits(x) < size_bits(old));
+        dither = (int32_t)choose(is_fading, choose((int32_t)bits_of_f32(x) < 0, STEPS - 1, 0), (uint32_t)dither);
+        fine = choose((int32_t)fine >= size_bits(2 * STEPS), fine | (bits_of_f32(x) & SIGN_BIT), 0);
+    }
     const int32_t code = ((int32_t)f32_of_bits(fine) + dither) >> 16;
     return root == SIGNED ? code : most(code, x > 0);
 }

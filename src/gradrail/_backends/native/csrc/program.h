@@ -72,7 +72,7 @@ typedef struct {
     Word joins, joins_at;
 } Pass;
 
-/* `s` and `t` below are single values, and `a`, `b` and `c` are registers: first the slots' own
+/* `s` and `t` below are single values, and `a` to `d` are registers: first the slots' own
  * memory, and then scratch. The last few operations take a whole piece of a slot at once. */
 #define TILE_OPERATIONS(X)                                                                        \
     X(load) X(store) X(copy) X(fill) X(narrow) X(add) X(sub) X(mul) X(div) X(pow) X(atan2)        \
@@ -89,7 +89,7 @@ typedef enum { TILE_OPERATIONS(AS_TILE_OPERATION) } TileOperation;
 
 /* `result` is a register, or else an accumulator. It runs only if one of its `sinks` is active. */
 typedef struct {
-    Word operation, result, a, b, c, s, t, sinks;
+    Word operation, result, a, b, c, d, s, t, sinks;
 } Instruction;
 
 /* A single value. `first_at`, for one that goes by unit, says where each leaf's stretch starts. */

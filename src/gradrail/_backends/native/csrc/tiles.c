@@ -53,7 +53,7 @@ static Active activate(const Program *program, const Code *code, const double *a
         if (!(op->sinks & sinks)) continue;
         *free++ = *op;
         active.stop = free;
-        active.touched |= 1ull << op->a | 1ull << op->b | 1ull << op->c;
+        active.touched |= 1ull << op->a | 1ull << op->b | 1ull << op->c | 1ull << op->d;
         if (op->operation < TILE_norm) active.touched |= 1ull << op->result;
         if (op->operation <= TILE_piece_norm) active.end = free;
         if (op->operation == TILE_piece_norm) active.first = free;
