@@ -50,9 +50,44 @@ def test_a_class_takes_the_factorys_step_in_the_kernel(setting, taken):
     assert_same(found, train(tx, [x.detach() for x in matrices()], steps)[0])
 
 
-def test_a_group_cannot_have_a_setting_of_its_own():
-    with pytest.raises(ValueError, match="group sets 'moments'"):
-        AdamW([{"params": matrices(torch.float32), "moments": None}], moments="8bit")
+@pytest.mark.parametrize("kind", [AdamW, gradrail.optim.Prodigy])
+def test_a_group_may_keep_its_moments_wide_and_resumes_so(kind):
+    def start(params):
+        return kind(
+            [{"params": params[:1], "moments": None}, {"params": params[1:]}], moments="8bit"
+        )
+
+    first, second = params = matrices(torch.float32)
+    optimizer, steps = start(params), some_steps(params, 4)
+    fit(optimizer, steps[:2])
+    assert dict(optimizer.state[first])["exp_avg"].dtype == torch.float32
+    assert optimizer.state[second]["exp_avg@codes1"].dtype == torch.uint8
+    resumed = start(copying.deepcopy(params))
+    resumed.load_state_dict(optimizer.state_dict())
+    assert_same(fit(resumed, steps[2:]), fit(optimizer, steps[2:]))
+    assert "exp_avg@codes1" not in resumed.state_dict()["state"][0]
+    wide = fit(kind(matrices(torch.float32)), steps)
+    torch.testing.assert_close(first, wide[0], rtol=1e-6, atol=1e-6)
+
+
+@pytest.mark.parametrize("backend", ["auto", "fallback", "accelerator"], indirect=True)
+def test_each_group_may_round_its_weights_in_its_own_way(backend):
+    params = [torch.ones(999, dtype=torch.bfloat16, requires_grad=True) for _ in range(4)]
+    settings = [{}, {"weights": "nearest"}, {"weights": "stochastic"}, {"weights": None}]
+    groups = [{"params": [param], **own} for param, own in zip(params, settings, strict=True)]
+    optimizer = SGD(groups, 2.0**-10, weights="compensated")
+    compensated, nearest, *random = fit(optimizer, [[torch.ones(999)] * 4] * 16)
+    assert (set(compensated.tolist()), set(nearest.tolist())) == ({1 - 2**-6}, {1})
+    for weight in random:
+        assert weight.double().mean().item() == pytest.approx(1 - 2**-6, abs=1e-3)
+        assert weight.std() > 0
+    optimizer.param_groups[1]["weights"] = "compensated"
+    assert set(fit(optimizer, [[torch.ones(999)] * 4] * 16)[1].tolist()) == {1 - 2**-6}
+
+
+def test_a_wrong_setting_is_named():
+    with pytest.raises(ValueError, match="moments must be one of"):
+        AdamW([{"params": matrices(), "moments": 8}])
     with pytest.raises(ValueError, match="weights must be one of"):
         AdamW(matrices(), weights=True)
 

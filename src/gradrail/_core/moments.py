@@ -64,8 +64,8 @@ def first(
     for name, value in values.items():
         storage = None if name in precise else notes.storage
         if storage and isinstance(value, Constant) and value.value is not None:
-            form, seed = storage
-            found |= narrow.first(name, value, form)
+            forms, seed = storage
+            found |= narrow.first(name, value, forms)
             keys[narrow.dither_field(name)] = narrow.first_key(notes, seed)
         else:
             found[name] = value._like(value._give_away())._as_tree()

@@ -8,6 +8,7 @@ more trees beside it, and each leaf is None either in them or in the moment's ow
 from __future__ import annotations
 
 import re
+from collections.abc import Mapping
 from typing import Any
 
 import torch
@@ -56,14 +57,18 @@ def moments_in(state: State, owner: str) -> dict[str, Moment]:
     return {name: Moment(state, owner, name) for name in names}
 
 
-def first(name: str, start: Constant, wanted: Format) -> dict[str, Tree]:
-    """The trees of a first moment."""
+def first(name: str, start: Constant, wanted: Mapping[Format, LeafSet]) -> dict[str, Tree]:
+    """The trees of a first moment, given the leaves that want each narrow format."""
     model = start.model
-    forms = {index: stored.format_for(leaf, wanted) for index, leaf in model._present.items()}
+    forms: dict[int, Format] = dict.fromkeys(model._present, "wide")
+    for form, leaves in wanted.items():
+        forms |= {
+            i: stored.format_for(x, form) for i, x in model._present.items() if leaves >> i & 1
+        }
     parts = {i: [x] for i, x in start.made_for([i for i in forms if forms[i] == "wide"]).items()}
     for index in [index for index in forms if index not in parts]:
         parts[index] = stored.filled(forms[index], model._present[index], start.value or 0.0)
-    found = _by_tree(name, parts, has_codes=wanted == "8bit")
+    found = _by_tree(name, parts, has_codes="8bit" in wanted)
     return {key: model._like(own)._as_tree() for key, own in found.items()}
 
 

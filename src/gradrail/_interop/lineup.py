@@ -4,7 +4,7 @@ from __future__ import annotations
 
 from collections import Counter
 from collections.abc import Collection, Sequence
-from typing import Any
+from typing import Any, NamedTuple
 
 from torch import Tensor
 
@@ -18,9 +18,30 @@ from gradrail._interop.groups import Groups, as_tree, members_of
 from gradrail._interop.layout import GroupsLayout, Layout
 from gradrail._interop.meanings import SCHEDULER_KEYS
 from gradrail._interop.options import Options, has_a_rate
-from gradrail._program.entries import LeafSet
+from gradrail._program.entries import LeafSet, leaf_set
 from gradrail._tensors.call import Overrides
+from gradrail._transforms.low_precision import Storage
 from gradrail._transforms.partition import partition
+
+_AS_TX_SAYS = Storage(None, None)
+
+
+class Roster(NamedTuple):
+    """All that a stage for some groups depends on.
+
+    Attributes:
+        owns: What each group sets in its own optimizer, or None.
+        storages: How each group's tensors are stored.
+        members: The indices of each group's parameters.
+        names: Those of the parameters, if they have any.
+        axes: How many each parameter has.
+    """
+
+    owns: list[Any]
+    storages: list[Storage]
+    members: list[list[int]]
+    names: list[str] | None
+    axes: list[int]
 
 
 class Lineup:
@@ -60,6 +81,10 @@ class Lineup:
             self._known[id(given), multipliers] = self._watched_options(stage, multipliers), given
         return self._known[id(given), multipliers][0]
 
+    def storage(self, group: dict[str, Any]) -> Storage:
+        """How a group asks for its weights and moments to be stored."""
+        return _AS_TX_SAYS
+
     def _multipliers_of(self, group: dict[str, Any]) -> tuple[str, ...]:
         return meanings.checked_multipliers(group.get("multipliers", self._multipliers))
 
@@ -96,10 +121,9 @@ class Lineup:
             )
         unheeded.require_obeyed(self.own(group) or self.options, group)
 
-    def staged(
-        self, owns: list[Any], members: list[list[int]], names: list[str] | None, axes: list[int]
-    ) -> tuple[Stage, Layout]:
-        """The stage for groups with these optimizers and these leaves, which have so many axes."""
+    def staged(self, roster: Roster) -> tuple[Stage, Layout]:
+        """The stage for some groups, and the keys of its state."""
+        owns, members = roster.owns, roster.members
         version = meanings.record_of(self.options.meanings)
         if not any(owns):
             return self.options.stage, Layout(version)
@@ -112,7 +136,7 @@ class Lineup:
             refuse_accumulation(self.head, "tx")
         parts = [transformation_of(own.stage) if own else chain() for own in owns]
         head = self.options.stage if None in owns else self.head
-        stage = Followed(head, routed(parts, members, names))
+        stage = Followed(head, routed(parts, members, roster.names))
         versions = [own and meanings.record_of(own.meanings) for own in owns]
         # The keys are those of `options.stage`, which may have put `tx` first in a chain.
         prefix = "inner/0/" if head is self.options.stage or isinstance(head, Chain) else ""
@@ -145,10 +169,12 @@ class Arrangement:
         self.lineup = lineup
         self.owns = list(map(lineup.own, groups))
         self.members = members_of(groups, params)
-        self._form = self.owns, self.members, names, [param.ndim for param in params]
-        is_known = previous is not None and previous._form == self._form
+        storages = list(map(lineup.storage, groups))
+        axes = [param.ndim for param in params]
+        self._roster: Roster = Roster(self.owns, storages, self.members, names, axes)
+        is_known = previous is not None and previous._roster == self._roster
         self.staged: tuple[Stage, Layout] = (
-            previous.staged if previous and is_known else lineup.staged(*self._form)
+            previous.staged if previous and is_known else lineup.staged(self._roster)
         )
         # For each transformation that groups drive: those groups' positions, and their leaves.
         self._driven: dict[Options, tuple[list[int], list[list[int]]]] = {}
@@ -167,12 +193,14 @@ class Arrangement:
 
     def with_a_setting(self) -> LeafSet:
         """The leaves whose groups say how their weights are rounded."""
-        return -1 if self.lineup.keywords.get("weights") else 0
+        pairs = zip(self._roster.storages, self.members, strict=True)
+        return leaf_set({index for storage, own in pairs if storage.weights for index in own})
 
     def fits(self, groups: Groups) -> bool:
         """Whether the groups still have the same optimizers, given the same list of parameters."""
         sizes = [len(group["params"]) for group in groups]
         is_same = sizes == list(map(len, self.members))
+        is_same = is_same and list(map(self.lineup.storage, groups)) == self._roster.storages
         return is_same and list(map(self.lineup.own, groups)) == self.owns
 
     def overrides(self, groups: Groups) -> Overrides | None:

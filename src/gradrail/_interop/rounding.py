@@ -15,8 +15,11 @@ def with_a_setting(stage: Stage, params: Leaves) -> LeafSet:
     """The leaves for which a `low_precision` says how the weights are rounded."""
     if not any(isinstance(inner, LowPrecision) for inner in stage.walk()):
         return 0
-    reached = [x for inner, x in stage.reach(params) if getattr(inner, "sets_weights", False)]
-    return leaf_set({index for leaves in reached for index in leaves._present})
+    found = 0
+    for inner, leaves in stage.reach(params):
+        if isinstance(inner, LowPrecision):
+            found |= inner.chosen & leaf_set(leaves._present)
+    return found
 
 
 def counts_of_rates(stage: Stage) -> list[Path]:

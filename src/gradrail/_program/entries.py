@@ -9,6 +9,7 @@ import torch
 
 # A set of leaves, with the bit of each one's index.
 LeafSet: TypeAlias = int
+ALL: LeafSet = -1
 
 # The entrywise operations whose result is a truth value.
 CONDITIONS = "lt", "le", "gt", "ge", "eq", "ne", "logical_and", "logical_or", "isfinite"

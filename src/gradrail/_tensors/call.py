@@ -39,7 +39,7 @@ class Notes:
         guarded: The leaves that have met a guard.
         exposed: For those that have met a rule with moments before any guard, its name.
         finished: For the leaves that have met a stage which must come last, its name.
-        storage: Within `low_precision`, the format that is wanted for the moments, and the seed.
+        storage: Within `low_precision`, the leaves that want each format of moments, and the seed.
         dithers: How many tensors so far are to be rounded at random.
         rounded: The leaves whose updates have been fitted to their weights.
         weights: The parameters, if the tree has their gradients' dtypes in place of their own.

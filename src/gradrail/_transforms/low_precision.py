@@ -2,8 +2,8 @@
 
 from __future__ import annotations
 
-from collections.abc import Hashable
-from typing import Any, Literal
+from collections.abc import Hashable, Mapping
+from typing import Any, Literal, NamedTuple
 
 import torch
 
@@ -11,19 +11,27 @@ from gradrail._base import checks, trees
 from gradrail._base.torch_internals import needs_grad
 from gradrail._base.trees import Path, State
 from gradrail._core.rule import treats_as_constants
-from gradrail._core.stage import Run, Stage, plan_each, trace_each
+from gradrail._core.stage import Recipe, Run, Stage, plan_each, trace_each
 from gradrail._core.stretches import Stretches
-from gradrail._core.transformation import Pair, factory, stage_of
+from gradrail._core.transformation import Pair, factory, stage_of, transformation_of
+from gradrail._program.entries import ALL, LeafSet
 from gradrail._tensors.leaves import Leaves
 from gradrail._tensors.stored import Format
 from gradrail._tracing.traced import Traced
-from gradrail._transforms.weights import Weights
+from gradrail._transforms.weights import WAYS, Weights
 
 WeightsSetting = Literal["compensated", "stochastic", "nearest"] | None
 MomentsSetting = torch.dtype | Literal["8bit"] | None
 
 _WEIGHTS = "compensated", "stochastic", "nearest", None
 _FORMATS: dict[Any, Format | None] = {torch.bfloat16: "bf16", "8bit": "8bit", None: None}
+
+
+class Storage(NamedTuple):
+    """The two settings of `low_precision`."""
+
+    weights: WeightsSetting
+    moments: MomentsSetting
 
 
 @factory
@@ -57,7 +65,16 @@ def low_precision(
     """
     check_settings(weights, moments)
     seed = checks.integer("seed", seed, 0)
-    return LowPrecision(stage_of(inner, "inner"), weights, _FORMATS[moments], seed)
+    return LowPrecision(stage_of(inner, "inner"), {Storage(weights, moments): ALL}, seed)
+
+
+def stored_by_leaf(inner: Stage, storages: Mapping[Storage, LeafSet]) -> Stage:
+    """`low_precision` with other settings for other leaves, unless none of them needs it."""
+    if not any(x.moments or x.weights in WAYS for x in storages):
+        return inner
+    stage = LowPrecision(inner, storages, seed=0)
+    stage.label(Recipe(low_precision, (transformation_of(inner),), {}))
+    return stage
 
 
 def check_settings(weights: Any, moments: Any) -> None:
@@ -67,28 +84,39 @@ def check_settings(weights: Any, moments: Any) -> None:
 
 
 class LowPrecision(Stage):
-    """The stages of `inner` and then `Weights`, which a skip among them reaches too."""
+    """The stages of `inner` and then `Weights`, which a skip among them reaches too.
 
-    def __init__(self, inner: Stage, weights: str | None, form: Format | None, seed: int) -> None:
-        way = None if weights == "nearest" else weights
-        self.sets_weights = weights is not None
+    Attributes:
+        chosen: The leaves for which it says how the weights are rounded.
+    """
+
+    def __init__(self, inner: Stage, storages: Mapping[Storage, LeafSet], seed: int) -> None:
         self.inners = (inner,)
         self.settings = inner.settings
-        self.comes_last = self.needs_step = way is not None
-        self._way = way
-        self._rounds = bool(way or form)
-        self._storage = form and (form, seed)
-        self._weights = Weights(way, seed, inner.settings)
+        self._storages = storages
+        self._seed = seed
+        self._forms: dict[Format, LeafSet] = {}
+        ways: dict[str, LeafSet] = {}
+        for (weights, moments), leaves in storages.items():
+            if weights:
+                ways[weights] = ways.get(weights, 0) | leaves
+            if form := _FORMATS[moments]:
+                self._forms[form] = self._forms.get(form, 0) | leaves
+        self.chosen = sum(ways.values())
+        ways.pop("nearest", None)
+        self.comes_last = self.needs_step = bool(ways)
+        self._rounds = bool(ways or self._forms)
+        self._weights = Weights(ways, seed, inner.settings)
         self._stretches = Stretches(inner.flatten())
         self._ending = Stretches([self._weights])
 
     def signature(self) -> tuple[Hashable, ...]:
-        return *super().signature(), self._way, self._rounds
+        return *super().signature(), *self._storages.items()
 
     def init(self, params: Leaves) -> State:
         notes = params._call.notes
         outer = notes.storage
-        notes.storage = self._storage or outer
+        notes.storage = (self._forms, self._seed) if self._forms else outer
         inner = self.inners[0].init(params)
         notes.storage = outer
         for stage in self._stretches.stages:
@@ -103,7 +131,7 @@ class LowPrecision(Stage):
         ending = plan_each([self._weights], leaves, [state])
         if self._rounds:
             _refuse_derivatives(leaves)
-        if self._storage and self._storage[0] == "8bit":
+        if "8bit" in self._forms:
             leaves._group_for("leaf")  # which refuses flat shards
 
         def run(leaves: Leaves) -> State:

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import contextlib
+from collections.abc import Mapping
 from functools import partial
 from typing import Any
 
@@ -26,6 +27,8 @@ from gradrail._tensors.stored import Operate
 from gradrail._tracing.inputs import DeclinedError
 from gradrail._tracing.link import Link
 from gradrail._tracing.traced import Traced
+
+WAYS = "compensated", "stochastic"
 
 _KEY = narrow.dither_field(narrow.WEIGHT)
 # A remainder is two bytes in two trees, since neither NCCL nor Gloo can send an int16.
@@ -51,13 +54,14 @@ class Weights(Stage):
     """Its state is part of that of `low_precision`.
 
     Args:
-        way: `"compensated"`, `"stochastic"`, or None to leave the updates as they are.
+        ways: The leaves that each of the `WAYS` serves. It leaves other updates as they are.
     """
 
     name = "low_precision"
 
-    def __init__(self, way: str | None, seed: int, settings: Settings) -> None:
-        self._way = way
+    def __init__(self, ways: Mapping[str, LeafSet], seed: int, settings: Settings) -> None:
+        self._compensated, self._stochastic = (ways.get(way, 0) for way in WAYS)
+        self._served = self._compensated | self._stochastic
         self._seed = seed
         self.settings = settings
 
@@ -66,16 +70,17 @@ class Weights(Stage):
         fields = {_KEY: narrow.first_key(notes, self._seed)}
         state: State = {self.name: first_fields(fields, params)}
         weights = notes.weights or params._flat()
-        if self._way:
-            for index in [i for i in params._present if _is_a_float8(weights[i])]:
-                raise TypeError(
-                    f"weights= serves bf16 and fp16, but {params.name(index)} is "
-                    f"{weights[index].dtype}; freeze it, or keep it in one of those."
-                )
-            notes.changed(params._present, "another low_precision")
-            notes.rounded.update(params._present)
-        if self._way == "compensated":
-            halves = [i for i in params._present if getattr(weights[i], "dtype", None) in HALVES]
+        served = [index for index in params._present if self._served >> index & 1]
+        for index in [index for index in served if _is_a_float8(weights[index])]:
+            raise TypeError(
+                f"weights= serves bf16 and fp16, but {params.name(index)} is "
+                f"{weights[index].dtype}; freeze it, or keep it in one of those."
+            )
+        notes.changed(served, "another low_precision")
+        notes.rounded.update(served)
+        if self._compensated:
+            own = [index for index in served if self._compensated >> index & 1]
+            halves = [i for i in own if getattr(weights[i], "dtype", None) in HALVES]
             state["moments"] = {
                 name: params._like({i: _zero_bytes(weights[i]) for i in halves})._as_tree()
                 for name in _BYTES
@@ -85,7 +90,7 @@ class Weights(Stage):
     def _bytes(self, state: State) -> list[list[Any]]:
         """The leaves of the remainders' two trees, if there are any."""
         self.fields_of(state)
-        if ("moments" in state) != (self._way == "compensated"):
+        if ("moments" in state) != bool(self._compensated):
             raise self.wrong_state(state)
         return [trees.flatten(state["moments"][name]) for name in _BYTES if "moments" in state]
 
@@ -93,12 +98,14 @@ class Weights(Stage):
 
     def plan(self, leaves: Leaves, state: State) -> Run:
         olds = self._bytes(state)
-        weights = _half_weights(leaves) if olds else {}
+        weights = _half_weights(leaves, self._compensated)
         for name, flat in zip(_BYTES, olds, strict=False):
             checks.leaf_count(len(leaves), len(flat))
             moments.check_alike(leaves, state["moments"][name], "what init saw")
-            for index, weight in weights.items():
-                if getattr(flat[index], "shape", None) != weight.shape:
+            for index in leaves._present:
+                wanted = weights[index].shape if index in weights else None
+                if getattr(flat[index], "shape", None) != wanted:
+                    weight = leaves._flat_params()[index]
                     raise ValueError(
                         f"the weight for {leaves.name(index)} is {weight.dtype} of shape "
                         f"{tuple(weight.shape)}, but init saw another; call init again."
@@ -107,22 +114,25 @@ class Weights(Stage):
 
     def _run(self, state: State, olds: list[list[Any]], leaves: Leaves) -> State:
         keep, fields = leaves._keep, state[self.name]
-        if keep is False or self._way is None:
+        if keep is False or not self._served:
             return state
         leaves._use(self.settings)
         updates = dict(leaves._wide())
         news: dict[str, Present] = {name: {} for name in _BYTES}
-        for index, weight in _half_weights(leaves).items():
-            given = [shards.local_like(updates[index], weight), weight, *(x[index] for x in olds)]
+        for index, weight in _half_weights(leaves, self._served).items():
+            held = [own[index] for own in olds if own[index] is not None]
+            given = [shards.local_like(updates[index], weight), weight, *held]
             function = partial(_fitted, stored.on_tensors, HALVES[weight.dtype])
-            vectors = stored.in_stretches(function, given, None if olds else fields[_KEY], index)
+            vectors = stored.in_stretches(function, given, None if held else fields[_KEY], index)
             updates[index], *remainder = (shards.cut_like(weight, x, weight.shape) for x in vectors)
             for name, tensor in zip(_BYTES, remainder, strict=False):
                 news[name][index] = tensor
         if updates:
             leaves._become(leaves._like(updates, fresh=leaves._is_fresh))
         if olds:
-            return {**state, "moments": moments.following(leaves, state["moments"], news, keep)}
+            state = {**state, "moments": moments.following(leaves, state["moments"], news, keep)}
+        if not self._stochastic:
+            return state
         written = write_fields(fields, narrow.next_keys(fields), on_host=False)
         written = unless_skipped(leaves._is_a_step(), written, fields)
         return {**state, self.name: unless_skipped(keep, written, fields)}
@@ -133,7 +143,7 @@ class Weights(Stage):
         if not olds or leaves._keep is False:
             return contextlib.nullcontext()
         flat = list(leaves._flat_params())
-        for index, weight in _half_weights(leaves).items():
+        for index, weight in _half_weights(leaves, self._compensated).items():
             given = [weight, *(own[index] for own in olds)]
             function = partial(_whole_vector, HALVES[weight.dtype])
             (vector,) = stored.in_stretches(function, given, None, index)
@@ -156,7 +166,7 @@ class Weights(Stage):
         return slots
 
     def trace(self, leaves: Traced, path: Path) -> None:
-        if self._way is None:
+        if not self._served:
             raise UnfitError("it has nothing to do")
         leaves.link.begin_to_round()
         self.close(leaves, path, self.open(leaves, path))
@@ -164,26 +174,33 @@ class Weights(Stage):
     def close(self, leaves: Traced, path: Path, slots: list[int]) -> None:
         link, keep = leaves.link, leaves.keep
         program, graph = link.program, link.program.graph
-        if self._way is None:
+        if not self._served:
             return
         link.weights = program.load(PARAMS)
         link.require_backend(self.settings.backend)
         link.has_arithmetic = True
         leaves.enter(self.settings)
-        sets = link.by_half(leaves.leaves)
-        halves = sum(sets.values())
+        compensated = link.by_half(leaves.leaves & self._compensated)
+        with_bytes = sum(compensated.values())
         if slots:
-            lacking = halves & ~_with_tensors(self._bytes(link.state_at(path)))
-            if any(link.flat[index] is not None for index in members(lacking)):
+            misfits = with_bytes ^ (leaves.leaves & _with_tensors(self._bytes(link.state_at(path))))
+            if any(link.flat[index] is not None for index in members(misfits)):
                 raise DeclinedError
-        dither = None if slots else self._dither(link, path, keep)
-        given = [leaves.wide(), link.params(leaves.leaves), *map(program.load, slots)]
-        results = [(own, _fitted(graph.entry, half, dither, *given)) for half, own in sets.items()]
-        updates = [(leaves.leaves & ~halves, given[0]), *((own, x[0]) for own, x in results)]
-        leaves.become(leaves.like(graph.either(updates)))
+        given = [leaves.wide(), link.params(leaves.leaves)]
+        results = [
+            (own, _fitted(graph.entry, half, None, *given, *map(program.load, slots)))
+            for half, own in (compensated.items() if slots else ())
+        ]
         for place, slot in enumerate(slots, start=1):
             following = graph.either((own, x[place]) for own, x in results)
-            link.write_slot(slot, halves, following, keep, link.overwrites)
+            link.write_slot(slot, with_bytes, following, keep, link.overwrites)
+        if self._stochastic:
+            dither = self._dither(link, path, keep)
+            sets = link.by_half(leaves.leaves & self._stochastic)
+            results += [(own, _fitted(graph.entry, x, dither, *given)) for x, own in sets.items()]
+        others = leaves.leaves & ~sum(own for own, _ in results)
+        updates = [(others, given[0]), *((own, x[0]) for own, x in results)]
+        leaves.become(leaves.like(graph.either(updates)))
 
     def _dither(self, link: Link, path: Path, keep: Flag) -> Entry:
         fields = link.fields_at((*path, self.name))
@@ -204,10 +221,11 @@ def _whole_vector(half: str, dither: None, *given: Tensor) -> list[Tensor]:
     return [_whole(stored.on_tensors, half, *given)]
 
 
-def _half_weights(leaves: Leaves) -> Present:
-    """The parameters that have a gradient and are in half precision."""
-    params = leaves._flat_params()
-    halves = [i for i in leaves._present if getattr(params[i], "dtype", None) in HALVES]
+def _half_weights(leaves: Leaves, among: LeafSet) -> Present:
+    """Those of some parameters that have a gradient and are in half precision."""
+    own = [index for index in leaves._present if among >> index & 1]
+    params = leaves._flat_params() if own else []
+    halves = [index for index in own if getattr(params[index], "dtype", None) in HALVES]
     return {index: params[index].detach() for index in halves}
 
 

@@ -14,6 +14,7 @@ from gradrail._interop.groups import listed
 from gradrail._interop.lineup import Lineup
 from gradrail._interop.optimizer import Optimizer
 from gradrail._program.entries import HALVES
+from gradrail._transforms.low_precision import Storage
 from gradrail.optim._layout import CLOCK
 from gradrail.optim._lineup import Form, Group, TorchLineup
 
@@ -58,6 +59,8 @@ class TorchClass(Optimizer):
         saved = super()._packed(saved)
         # torch keeps the counts on the host unless it is asked not to, and would wait for each.
         for group in saved["param_groups"]:
+            for key in Storage._fields:  # a checkpoint loads into any setting
+                group.pop(key, None)
             for key in () if group.get("fused") or group.get("capturable") else group["params"]:
                 step = saved["state"].get(key, {}).get("step")
                 if isinstance(step, Tensor) and not step.is_meta:
@@ -86,7 +89,8 @@ class TorchClass(Optimizer):
     def _loaded_group(self, saved: Group, present: Group) -> Group:
         """An older torch lacks some options, and `ZeroRedundancyOptimizer` adds the keywords."""
         lacking = {key: present[key] for key in [*self.defaults, *self._options] if key in present}
-        return {key: x for key, x in (lacking | saved).items() if key not in _KEYWORDS}
+        loaded = {key: x for key, x in (lacking | saved).items() if key not in _KEYWORDS}
+        return loaded | {key: present[key] for key in Storage._fields if key in present}
 
     def _require_own_kind(self, saved: dict[str, Any]) -> None:
         name = f"gradrail.optim.{type(self).__name__}"

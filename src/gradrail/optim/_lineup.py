@@ -21,12 +21,20 @@ from gradrail._core.transformation import (
 )
 from gradrail._interop.followed import Followed, refuse_accumulation
 from gradrail._interop.layout import Layout
-from gradrail._interop.lineup import Lineup, is_a_transformation, prefixes, require_in_place, routed
+from gradrail._interop.lineup import (
+    Lineup,
+    Roster,
+    is_a_transformation,
+    prefixes,
+    require_in_place,
+    routed,
+)
 from gradrail._interop.options import Options
 from gradrail._interop.rounding import counts_of_rates
+from gradrail._program.entries import ALL, LeafSet, leaf_set
 from gradrail._transforms.global_norm import clip_by_global_norm
 from gradrail._transforms.guards import skip_nonfinite
-from gradrail._transforms.low_precision import check_settings, low_precision
+from gradrail._transforms.low_precision import Storage, check_settings, stored_by_leaf
 from gradrail._transforms.moments import count_steps
 from gradrail.optim._layout import BEFORE, COUNTS, Lodging, TorchLayout
 
@@ -35,7 +43,7 @@ Group: TypeAlias = dict[str, Any]
 # Stands in for a tensor, which is read at every step anyway. It is in every option's range.
 _ANY_NUMBER = 0.5
 # The keywords that a group may repeat, but not change.
-_SHARED = "max_grad_norm", "skip_nonfinite", "weights", "moments"
+_SHARED = "max_grad_norm", "skip_nonfinite"
 
 
 class Form(NamedTuple):
@@ -92,10 +100,10 @@ class TorchLineup(Lineup):
             own.append(before)
         super().__init__(chain(*own))
         self.keywords = keywords
-        self.watched = [*options, "differentiable", *_SHARED]
+        self.watched = [*options, "differentiable", *_SHARED, *Storage._fields]
         self._form_of = form_of
         self._forms: dict[Options, Form] = {}
-        self._stages: dict[Options, Followed] = {}
+        self._stages: dict[Any, Followed] = {}
 
     def own(self, group: Group) -> Options:
         form = self._form_of({**group, "process_group": self.keywords["process_group"]})
@@ -107,12 +115,14 @@ class TorchLineup(Lineup):
         paths = entries_of(tx.init([torch.zeros(1, 1, device=CPU)]))
         if form.keys and not any(path.endswith(COUNTS) for path in paths):
             tx = chain(tx, count_steps())
-        storage = {key: self.keywords[key] for key in ("weights", "moments")}
-        if storage["weights"] not in (None, "nearest") or storage["moments"]:
-            tx = low_precision(tx, **storage)
         options = Options(stage_of(tx, "tx"), form.numbers)
         self._forms[options] = form
         return options
+
+    def storage(self, group: Group) -> Storage:
+        storage = Storage(*(group.get(key, self.keywords[key]) for key in Storage._fields))
+        check_settings(*storage)
+        return storage
 
     def require_shared(self, group: Group) -> None:
         for key in ("before", "process_group"):
@@ -124,6 +134,7 @@ class TorchLineup(Lineup):
 
     def check(self, group: Group) -> None:
         require_in_place(group)
+        self.storage(group)
         if is_a_transformation(group.get("optimizer")):
             raise ValueError("only in a gradrail.Optimizer can a group have an 'optimizer'.")
         for key in _SHARED:
@@ -131,24 +142,28 @@ class TorchLineup(Lineup):
             if given is not self.keywords[key] and given != self.keywords[key]:
                 raise _not_shared(key)
 
-    def staged(
-        self, owns: list[Any], members: list[list[int]], names: list[str] | None, axes: list[int]
-    ) -> tuple[Stage, Layout]:
-        parts: dict[Options, list[int]] = {own: [] for own in owns}
-        for own, indices in zip(owns, members, strict=True):
+    def staged(self, roster: Roster) -> tuple[Stage, Layout]:
+        parts: dict[Options, list[int]] = {own: [] for own in roster.owns}
+        storages: dict[Options, dict[Storage, LeafSet]] = {own: {} for own in parts}
+        for own, storage, indices in zip(roster.owns, roster.storages, roster.members, strict=True):
             parts[own] += indices
+            storages[own][storage] = storages[own].get(storage, 0) | leaf_set(set(indices))
+        storages = {own: x if len(x) > 1 else dict.fromkeys(x, ALL) for own, x in storages.items()}
+        optimizers = [stored_by_leaf(own.stage, storages[own]) for own in parts]
         if len(parts) == 1:
+            (own,) = parts
             # With the same stage, the programs that have been traced go on serving.
-            stage = self._stages.setdefault(owns[0], Followed(self.head, owns[0].stage))
-            homes = {owns[0]: ""}
+            key = own, *storages[own].items()
+            stage = self._stages.setdefault(key, Followed(self.head, optimizers[0]))
+            homes = {own: ""}
         else:
-            optimizers = [transformation_of(own.stage) for own in parts]
-            stage = Followed(self.head, routed(optimizers, list(parts.values()), names))
+            routing = routed([*map(transformation_of, optimizers)], [*parts.values()], roster.names)
+            stage = Followed(self.head, routing)
             homes = {own: f"{prefixes(stage)[-1]}inner/{i}/" for i, own in enumerate(parts)}
         part_of = {index: own for own, indices in parts.items() for index in indices}
         forms = [self._forms[part_of[index]] for index in range(len(part_of))]
         lodgings = [
-            Lodging(homes[part_of[index]], *form.part_for(axes[index]))
+            Lodging(homes[part_of[index]], *form.part_for(roster.axes[index]))
             if form.part_for
             else Lodging(homes[part_of[index]], "", form.keys)
             for index, form in enumerate(forms)
