@@ -1,6 +1,7 @@
 """`weights=` and `moments=` on the classes."""
 
 import copy as copying
+import weakref
 
 import pytest
 import torch
@@ -116,7 +117,51 @@ def test_an_entry_can_be_deleted_or_replaced():
     before = [x.detach().clone() for x in params]
     after = fit(optimizer, [[torch.ones_like(x) for x in params]])
     torch.testing.assert_close(after, [before[0] - 1, before[1] - 3])
-    assert "momentum_buffer" not in optimizer.state[params[1]]
+    assert "momentum_buffer" not in list(optimizer.state[params[1]])
+
+
+def zero_it(entries):
+    entries["exp_avg"].zero_()
+
+
+def prune_it(entries):
+    if "exp_avg" in entries:
+        entries.get("exp_avg").data[::2] = 0
+
+
+def halve_it(entries):
+    entries["exp_avg"] *= -0.5
+
+
+@pytest.mark.parametrize("edit", [zero_it, prune_it, halve_it])
+def test_a_coded_moment_can_be_edited_under_torchs_key(edit):
+    def last_move(optimizer):
+        first, second, third = some_steps(matrices(torch.float32))
+        fit(optimizer, [first, second])
+        before = [x.clone() for x in fit(optimizer, [])]
+        for entries in optimizer.state.values():
+            edit(entries)
+        return torch.cat(
+            [(x - y).flatten() for x, y in zip(fit(optimizer, [third]), before, strict=True)]
+        )
+
+    found = last_move(AdamW(matrices(torch.float32), moments="8bit"))
+    expected = last_move(torch.optim.AdamW(matrices(torch.float32)))
+    assert (found - expected).norm() < 0.03 * expected.norm()
+
+
+def test_reading_a_coded_moment_changes_nothing_and_one_that_is_held_stays_live():
+    params, steps = matrices(), some_steps(matrices(), 4)
+    optimizer = AdamW(params, moments="8bit")
+    fit(optimizer, steps[:1])
+    held = optimizer.state[params[0]]["exp_avg"]
+    dropped = weakref.ref(optimizer.state[params[1]]["exp_avg"])
+    assert_same(fit(optimizer, steps[1:]), fit(AdamW(matrices(), moments="8bit"), steps))
+    assert dropped() is None
+    expected = sum(0.1 * 0.9**age * grads[0].float() for age, grads in enumerate(steps[::-1]))
+    assert (held - expected).norm() < 0.03 * expected.norm()
+    held.zero_()
+    assert not optimizer.state_dict()["state"][0]["exp_avg@codes1"].any()
 
 
 def test_torchs_checkpoint_loads_and_ours_goes_back_through_float32():

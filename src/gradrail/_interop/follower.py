@@ -68,6 +68,8 @@ class Follower(Holder):
     def _after_a_step(self) -> None:
         if self.live.is_out:
             self._keep_shown()
+            if self.live.decoded:
+                self.live.decoded.follow_a_step()
         elif self._shown_state is not None and self._shown_state is not self.state:
             # The step has replaced some tensors, and the old ones are not to be kept alive.
             self.live.show({}, (), self.live.by_parameter())
@@ -93,6 +95,8 @@ class Follower(Holder):
 
     def _has_changed_unseen(self, groups: Groups) -> bool:
         """Whether there is a change that a kernel, which checks every leaf, would not notice."""
+        if self.live.decoded:
+            return True
         if self._unchecked and list(map(_SHAPE, self._unchecked)) != self._shapes:
             return True
         return not are_same(listed(groups), self._members) or self.live.has_edits()
@@ -122,6 +126,8 @@ class Follower(Holder):
 
     def refresh(self, groups: Groups) -> None:
         """Follows any change to the groups, the parameters or `optimizer.state`."""
+        if self.live.decoded:
+            self.live.decoded.write_back()
         if self.state is None:
             self._start(groups, {}, Filling())
             self.show()

@@ -11,6 +11,7 @@ from torch import Tensor
 
 from gradrail._base.torch_internals import base_of
 from gradrail._core.narrow import CODES, MARK
+from gradrail._interop.decoded import Decoded, EntriesWithCodes
 from gradrail._interop.groups import are_same
 from gradrail._interop.layout import ByParameter, is_a_path
 
@@ -29,11 +30,13 @@ class LiveState:
     Attributes:
         entries: What `optimizer.state` returns.
         is_out: Whether anyone has asked for it. Until then a step spends no time on it.
+        decoded: The copies of 8-bit moments that have been asked for.
     """
 
     def __init__(self) -> None:
         self.entries: dict[Any, Any] = _Entries(dict)
         self.is_out = False
+        self.decoded = Decoded()
         self._was_emptied = False
         self._keys: Collection[str] = ()
         self._settle()
@@ -95,6 +98,8 @@ class LiveState:
 
     def _update(self, param: Tensor, own: dict[str, Any]) -> None:
         held = self.entries.setdefault(param, {})
+        if type(held) is dict and any(key.endswith(CODES) for key in own):
+            held = self.entries[param] = EntriesWithCodes(held, self.decoded)
         shown = self._shown.get(param, {})
         for key in [key for key in held if key not in own and _is_outdated(key, own)]:
             del held[key]
