@@ -161,8 +161,7 @@ OPTIMIZERS = [
     ("prodigy", {"lr": RISING, "beta3": 0.5, "estim_lr0": 0.01, "estim_lr_coef": 0.5, **NUMBERS}),
     ("prodigy", {"lr": 0.5, "safeguard_warmup": True, "weight_decay_mask": MASK, **NUMBERS}),
     ("schedule_free_adamw", {}),
-    ("schedule_free_adamw", {"lr": 0.125, "warmup_steps": 8, "weight_lr_power": 1.0, **NUMBERS}),
-    ("schedule_free_adamw", {"lr": RISING, "weight_lr_power": 0.5}),
+    ("schedule_free_adamw", {"lr": 0.125, "weight_lr_power": 1.0, **NUMBERS}),
 ]
 
 

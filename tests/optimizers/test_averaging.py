@@ -10,7 +10,8 @@ import torchopt
 
 import gradrail
 from gradrail import average_params, chain, eval_params, sgd
-from tests.optim.twins import advance, parameters
+from tests.optim.test_checkpoints import by_distributed_checkpoint, by_pickle, by_state_dict
+from tests.optim.twins import advance, parameters, params_of
 from tests.support import NAN, assert_close, assert_same, copy, tensor
 
 
@@ -70,9 +71,7 @@ def test_a_groups_rate_comes_before_it(optimizer):
 @pytest.mark.parametrize("dtype", [torch.float32, torch.bfloat16])
 def test_after_evaluating_the_run_goes_on_bit_for_bit(dtype):
     params, unbroken = parameters(dtype), parameters(dtype)
-    optimizer, other = (
-        gradrail.optim.ScheduleFreeAdamW(x, 0.5, weights="nearest") for x in (params, unbroken)
-    )
+    optimizer, other = (gradrail.optim.ScheduleFreeAdamW(x, 0.5) for x in (params, unbroken))
     advance(other, range(8))
     with optimizer.evaluating():
         assert_same(params, parameters(dtype))
@@ -122,3 +121,123 @@ def test_mistakes_are_named():
             chain(average_params(), optimizer).init(params)
     with pytest.raises(ValueError, match="average_params must follow the optimizer"):
         gradrail.attach(torch.optim.SGD(params), average_params())
+
+
+def a_weight(value=0.0):
+    return torch.full((1,), value, requires_grad=True)
+
+
+def descend(optimizer, steps, params=None):
+    for _ in range(steps):
+        optimizer.zero_grad()
+        sum(params or params_of(optimizer)).backward()
+        optimizer.step()
+
+
+def evaluated(optimizer):
+    with optimizer.evaluating():
+        return [param.item() for param in params_of(optimizer)]
+
+
+@pytest.mark.parametrize("first", [0.0, NAN])
+def test_it_starts_from_the_weights_at_its_first_step(route, first):
+    params = [a_weight(first), a_weight(first)]
+    optimizer = gradrail.Optimizer(params, chain(sgd(0.1), average_params(0.999, backend=route)))
+    for param in params:
+        param.data.fill_(5)
+    assert evaluated(optimizer) == [5, 5]
+    descend(optimizer, 1, params[:1])
+    assert evaluated(optimizer) == pytest.approx([4.9999, 5], abs=1e-6)
+
+
+def test_that_of_a_leaf_without_gradients_converges_to_the_leaf(route):
+    params = [a_weight(), a_weight()]
+    optimizer = gradrail.Optimizer(params, chain(sgd(1.0), average_params(0.9, backend=route)))
+    expected = 0.0
+    for count, moves in [(5, True), (3, False), (2, True), (200, False)]:
+        for _ in range(count):
+            descend(optimizer, 1, params if moves else params[1:])
+            expected = 0.9 * expected + 0.1 * params[0].item()
+        assert evaluated(optimizer)[0] == pytest.approx(expected, rel=1e-6)
+
+
+def test_schedule_free_weighs_each_step_by_its_own_rate(route):
+    """With gradients of 1, the latest weight falls by the rate."""
+    rates = torch.arange(1, 11, dtype=torch.float64) / 100
+    expected = (rates**2 * -rates.cumsum(0)).sum() / (rates**2).sum()
+    for options in [{"lr": lambda step: (step + 1) / 100}, {"lr": 0.1, "warmup_steps": 10}]:
+        tx = gradrail.schedule_free_adamw(**options, backend=route)
+        descend(optimizer := gradrail.Optimizer([a_weight()], tx), 10)
+        assert evaluated(optimizer) == pytest.approx([expected.item()], rel=1e-5)
+
+
+AVERAGING = {
+    "schedule-free": lambda params: gradrail.optim.ScheduleFreeAdamW(params, 0.5),
+    "moving": lambda params: gradrail.Optimizer(params, chain(sgd(0.5), average_params(0.8))),
+}
+averaging = pytest.mark.parametrize("make", AVERAGING.values(), ids=AVERAGING)
+
+
+@averaging
+def test_eval_and_train_may_each_be_called_twice(make):
+    optimizer = make(params := parameters(torch.bfloat16))
+    advance(optimizer, range(4))
+    trained = copy(params)
+    with optimizer.evaluating():
+        averages = copy(params)
+    assert not torch.equal(averages[0], trained[0])
+    for switch, expected in [(optimizer.eval, averages), (optimizer.train, trained)] * 2:
+        for _ in range(2):
+            switch()
+            assert_same(params, expected)
+    optimizer.eval()
+    with optimizer.evaluating():
+        pass
+    assert_same(params, averages)
+
+
+def test_without_an_average_they_do_nothing():
+    optimizer = gradrail.optim.SGD([weight := a_weight()], 1.0)
+    optimizer.eval()
+    descend(optimizer, 1)
+    optimizer.train()
+    assert evaluated(optimizer) == [weight] == [-1]
+
+
+@pytest.mark.filterwarnings("ignore:torch.distributed is (disabled|unavailable)|TypedStorage")
+@averaging
+@pytest.mark.parametrize("carry", [by_state_dict, by_distributed_checkpoint, by_pickle])
+@pytest.mark.parametrize("mode", ["eval", "train"])
+def test_a_checkpoint_from_either_mode_goes_on_as_the_unbroken_run(make, carry, mode, tmp_path):
+    unbroken, first = (make(parameters(torch.float32)) for _ in range(2))
+    advance(unbroken, range(8))
+    advance(first, range(4))
+    getattr(first, mode)()
+    second = make(params_of(first))
+    second = carry(first, second, tmp_path) or second
+    if mode == "eval":
+        with pytest.raises(RuntimeError, match=r"optimizer\.train\(\)"):
+            second.step()
+        second.train()
+    advance(second, range(4, 8))
+    for optimizer in (second, unbroken):
+        optimizer.eval()
+    # A distributed checkpoint does not hold the training weights that can be computed.
+    is_computed = (carry, mode) == (by_distributed_checkpoint, "eval") and len(second.defaults) > 2
+    (assert_close if is_computed else assert_same)(params_of(second), params_of(unbroken))
+
+
+@averaging
+@pytest.mark.parametrize("loads_the_model", [False, True])
+def test_loading_in_eval_mode_never_leaves_the_average_to_train_on(make, loads_the_model):
+    optimizer = make([weight := a_weight()])
+    descend(optimizer, 3)
+    saved, earlier = copy(optimizer.state_dict()), weight.item()
+    descend(optimizer, 3)
+    later = weight.item()
+    optimizer.eval()
+    if loads_the_model:
+        weight.data.fill_(earlier)
+    optimizer.load_state_dict(saved)
+    optimizer.train()
+    assert weight.item() == (earlier if loads_the_model else later)

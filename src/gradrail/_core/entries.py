@@ -19,6 +19,8 @@ Entries: TypeAlias = Mapping[str, Any]
 EMPTY = "<empty>"
 # The metrics that some checkpoints of format 1 have, and others do not.
 _OPTIONAL = ("scale_by_learning_rate/lr",)
+# The fields that some of them lack, and whose first value is then the right one.
+_ADDED = ("average_params/_missed",)
 
 
 def map_entries(
@@ -72,8 +74,13 @@ def is_optional(path: Any) -> bool:
 
 
 def may_be_unmatched(path: Any) -> bool:
-    """Whether an entry is optional, or comes and goes with the setting of `low_precision`."""
-    return is_optional(path) or DITHER in str(path) or REMAINDERS in str(path)
+    """Whether an entry may be absent or extra, as some are with the setting of `low_precision`."""
+    return (
+        is_optional(path)
+        or str(path).endswith(_ADDED)
+        or DITHER in str(path)
+        or REMAINDERS in str(path)
+    )
 
 
 def entries_of(state: State) -> dict[str, Any]:

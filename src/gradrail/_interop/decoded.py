@@ -51,7 +51,7 @@ class Decoded:
 class EntriesWithCodes(dict[Any, Any]):
     """One parameter's entries. A moment that has codes is not listed, but can be asked for."""
 
-    get = Mapping.get
+    get = Mapping.get  # type: ignore[assignment]
     setdefault = MutableMapping.setdefault
 
     def __init__(self, entries: Mapping[Any, Any], decoded: Decoded) -> None:

@@ -16,6 +16,7 @@ from gradrail._core.fused import Mode
 from gradrail._core.runner import Runner
 from gradrail._interop import by_parameter
 from gradrail._interop.by_parameter import Filling
+from gradrail._interop.evaluation import TRAINING, Evaluation, training_weights_in
 from gradrail._interop.followed import Followed
 from gradrail._interop.groups import Groups, are_same, as_tree, listed, parameters_of
 from gradrail._interop.holder import Holder, first_state
@@ -43,6 +44,7 @@ class Follower(Holder):
         super().__init__(lineup.head)
         self.lineup = lineup
         self.live = LiveState()
+        self.evaluation = Evaluation()
         self.has_stepped = False
         self.has_one_host = False
         self.has_grown = False
@@ -91,6 +93,10 @@ class Follower(Holder):
         self._shown_state = self.state
         self._unshown = self.layout.waiting(found, shown)
 
+    def beside_the_state(self, has_fixed_keys: bool = False) -> ByParameter:
+        """The entries that a checkpoint has for some parameters, and `optimizer.state` has not."""
+        return self.evaluation.entries(self.state, self.tree, has_fixed_keys)
+
     # Following changes
 
     def _has_changed_unseen(self, groups: Groups) -> bool:
@@ -137,12 +143,17 @@ class Follower(Holder):
             given = self._carried(groups)
             edited = given.keys() if self.layout.is_torchs else self.live.edited()
             self._start(groups, given, Filling(edited=edited))
+            self.evaluation.mark(self.state)
             self.show()
 
     def load(self, groups: Groups, saved: ByParameter, how: Filling) -> None:
         """Starts from a checkpoint's entries. As in torch, `optimizer.state` is then a new dict."""
         given = {key: own for key, own in saved.items() if key is None or isinstance(key, Tensor)}
+        training = training_weights_in(given)
+        given = {key: {k: x for k, x in own.items() if k != TRAINING} for key, own in given.items()}
+        averaged = self.evaluation.still_averaged(self.state, self.tree) if self.state else {}
         self._start(groups, given, how)
+        self.evaluation.resume(self.state, training, averaged)
         self._foreign_version = None
         self.has_one_host &= self.has_stepped  # a run that rolls back may do so again
         self._is_new = self.has_stepped = False

@@ -5,7 +5,7 @@ from __future__ import annotations
 import contextlib
 import functools
 import re
-from collections.abc import Callable, Iterable, Mapping, Sequence
+from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from typing import Any, TypeVar, cast
 
 import torch
@@ -25,7 +25,7 @@ from gradrail._core.metrics import metrics
 from gradrail._core.transformation import Pair
 from gradrail._interop import amp, loading, saving
 from gradrail._interop.by_parameter import Filling
-from gradrail._interop.groups import Groups
+from gradrail._interop.groups import Groups, listed
 from gradrail._interop.layout import SHARED
 from gradrail._interop.lineup import Lineup
 from gradrail._interop.loading import Loaded
@@ -97,9 +97,11 @@ class Optimizer(torch.optim.Optimizer):
             closure: Computes the gradients.
             extras: The further arguments that `tx` takes, such as the `weight=` of `accumulate`.
         """
-        if self._stepper.is_evaluating:
+        if self._stepper.evaluation.is_on:
             raise RuntimeError(
-                "a step within optimizer.evaluating() would be undone; leave it first."
+                "the parameters hold averaged weights, so a step would be undone. Call "
+                "optimizer.train() before the forward pass, also after loading a checkpoint that "
+                "was saved in eval mode."
             )
         loss = None
         if closure is not None:
@@ -136,11 +138,21 @@ class Optimizer(torch.optim.Optimizer):
         """The parameters behind `monitor`'s peak, as `gradrail.culprits` gives them."""
         return self._stepper.culprits()
 
-    def evaluating(self) -> contextlib.AbstractContextManager[None]:
-        """Within this context the parameters hold the weights that `gradrail.eval_params` gives.
+    def eval(self) -> None:
+        """Puts the weights that `gradrail.eval_params` gives into the parameters.
 
-        Afterwards they have their own bits again, of which it keeps a copy. A step within it is an
-        error.
+        It keeps a copy of the training weights, which a checkpoint then holds too, and a step is an
+        error until `train`. It does nothing without an average, or in eval mode.
+        """
+        self._stepper.begin_to_evaluate(self.param_groups)
+
+    def train(self) -> None:
+        """Puts the training weights back, bit for bit, if `eval` has replaced them."""
+        self._stepper.end_evaluating()
+
+    @contextlib.contextmanager
+    def evaluating(self) -> Iterator[None]:
+        """Calls `eval`, and at the end `train`, unless the optimizer was in eval mode already.
 
         Examples:
             >>> weight = torch.zeros(1, requires_grad=True)
@@ -152,7 +164,13 @@ class Optimizer(torch.optim.Optimizer):
             ...     weight.item()
             -1.0
         """
-        return self._stepper.evaluating(self.param_groups)
+        was_evaluating = self._stepper.evaluation.is_on
+        try:
+            self.eval()
+            yield
+        finally:
+            if not was_evaluating:
+                self.train()
 
     def add_param_group(self, param_group: dict[str, Any]) -> None:
         """Adds parameters, whose moments start at zero. The others keep theirs."""
@@ -195,7 +213,11 @@ class Optimizer(torch.optim.Optimizer):
         if shared:
             paths = {key.removeprefix(SHARED): entry for key, entry in shared.items()}
             saved[loading.APART] = {"version": checkpoint.VERSION, "state": paths}
-        if is_for_distributed_checkpoint():
+        is_distributed = is_for_distributed_checkpoint()
+        keys = dict(zip(listed(self.param_groups), listed(saved["param_groups"]), strict=True))
+        for param, entries in stepper.beside_the_state(is_distributed).items():
+            saved["state"].setdefault(keys[param], {}).update(entries)
+        if is_distributed:
             # The same dict may be what a load fills, and must then ask for no key that was not
             # saved. So it has no copies before a step, nor after it was once given out without.
             stepper.has_one_host |= not stepper.has_stepped
@@ -232,6 +254,8 @@ class Optimizer(torch.optim.Optimizer):
         stepper.refresh(self.param_groups)
         stepper.show()
         state = {**stepper.live.entries, None: stepper.split()[None]}
+        for param, entries in stepper.beside_the_state().items():
+            state[param] = state.get(param, {}) | entries
         own = {"defaults": self.defaults, "state": state, "param_groups": self.param_groups}
         return own | stepper.lineup.keywords
 

@@ -4,11 +4,9 @@ from __future__ import annotations
 
 import contextlib
 import operator
-from collections.abc import Iterator
 from typing import Any
 
 import torch
-from torch import Tensor
 
 from gradrail._base import trees
 from gradrail._base.interrupts import uninterrupted
@@ -19,7 +17,6 @@ from gradrail._interop.dropins import gradients_of
 from gradrail._interop.follower import Follower
 from gradrail._interop.groups import Groups, as_tree
 from gradrail._interop.holder import has_no_rate
-from gradrail._optimizers.averaging import eval_params
 from gradrail._tensors.arithmetic import ByLeaf
 from gradrail._tensors.call import Overrides
 from gradrail._tensors.leaves import Leaves
@@ -31,27 +28,15 @@ _GRAD = operator.attrgetter("grad")
 class Stepper(Follower):
     """Takes the steps."""
 
-    is_evaluating = False
+    def begin_to_evaluate(self, groups: Groups) -> None:
+        if not self.evaluation.is_on:
+            with torch.inference_mode(False):
+                self.refresh(groups)
+            self.evaluation.begin(self.state, self.tree)
 
-    @contextlib.contextmanager
-    def evaluating(self, groups: Groups) -> Iterator[None]:
-        if self.is_evaluating:
-            yield
-            return
-        # A validation loop may enter in inference mode, whose tensors could not be written later.
-        with torch.inference_mode(False), torch.no_grad():
-            self.refresh(groups)
-            averages = trees.flatten(eval_params(self.state, self.tree))
-            pairs = zip(self.active, averages, strict=True)
-            # Parameters that share memory get one average, which must be swapped in only once.
-            others = {other: param for param, other in pairs if other is not param}
-        try:
-            self.is_evaluating = True
-            _swap(list(others.items()))
-            yield
-        finally:
-            _swap(list(reversed(others.items())))
-            self.is_evaluating = False
+    def end_evaluating(self) -> None:
+        if self.evaluation.is_on:
+            self.evaluation.end(self.state, self.tree)
 
     def step(self, groups: Groups, extras: dict[str, Any]) -> None:
         if self._has_changed_unseen(groups):
@@ -138,12 +123,3 @@ class Stepper(Follower):
         own = [group for group in groups if self.lineup.own(group) is None]
         meanings.require_same(own, self._foreign_version, self.lineup.options.meanings)
         self._foreign_version = None
-
-
-def _swap(pairs: list[tuple[Tensor, Tensor]]) -> None:
-    """Exchanges the entries of each pair."""
-    with torch.no_grad(), uninterrupted():
-        for other, param in pairs:
-            own = param.clone()
-            param.copy_(other)
-            other.copy_(own)

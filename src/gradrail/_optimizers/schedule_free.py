@@ -15,7 +15,6 @@ from gradrail._core.hyperparameters import Schedulable
 from gradrail._core.labels import Mask
 from gradrail._core.rule import Rule, Values
 from gradrail._core.transformation import factory
-from gradrail._optimizers.curves import Delayed
 from gradrail._optimizers.parts import checked_betas
 from gradrail._tensors import shards
 from gradrail._tensors.leaves import Leaves
@@ -43,7 +42,7 @@ def schedule_free_adamw(
 
     Args:
         lr: The rate: a number, a 0-d tensor or a schedule.
-        warmup_steps: Over so many steps, each leaf's rate rises in a line from 0.
+        warmup_steps: Step number `n` of a leaf has `n / warmup_steps` of the rate, up to all.
         betas: The average's share in the parameters, above 0, and the decay of the mean square.
         eps: Is added to the root of the mean square.
         weight_decay: Each step takes `lr` times this, times the parameters, off the latest weights.
@@ -74,7 +73,6 @@ def schedule_free_adamw(
         eps: Number,
         weight_decay: Number,
         params: Leaves,
-        next_lr: Number | None = None,
     ) -> tuple[Leaves, Values]:
         count = widen(state["_counts"] + 1)
         nu = average_square(state["nu"], grads, b2)
@@ -82,11 +80,11 @@ def schedule_free_adamw(
         direction = grads / (nu.sqrt() + eps * correction) * correction
         if not is_zero(weight_decay):
             direction = direction + params * weight_decay
-        step = direction * -_warmed(lr, count - 1, warmup)
+        rate = lr * minimum(count / warmup, 1.0) if warmup else lr
+        step = direction * -rate
         # Not taken in `init`, since weights may be loaded between that and the first step.
         latest = params.where(state["_counts"] == 0, state["latest"])
-        # As in optax, a step is weighted by the rate of the next.
-        peak = maximum(state["_peaks"], _warmed(lr if next_lr is None else next_lr, count, warmup))
+        peak = maximum(state["_peaks"], rate)
         weight = where(peak > 0, where(peak > 0, peak, 1.0) ** power, 0.0**power)
         total = state["_totals"] + weight
         # Of the way from the latest weights to the average, the new parameters go this share.
@@ -97,8 +95,6 @@ def schedule_free_adamw(
         return updates, {"nu": nu, "latest": latest + step} | by_leaf | counted(state, grads)
 
     hyperparameters = {"lr": lr, "b1": b1, "b2": b2, "eps": eps, "weight_decay": weight_decay}
-    if callable(lr):
-        hyperparameters["next_lr"] = Delayed(lr, -1)
     ranges = dict.fromkeys(hyperparameters, (0.0, LARGEST))
     return Rule(
         init,
@@ -115,11 +111,8 @@ def schedule_free_adamw(
     )
 
 
-def _warmed(lr: Number, count: Number, warmup: int) -> Number:
-    return lr * minimum(count / warmup, 1.0) if warmup else lr
-
-
-def average_of(param: Tensor, latest: Tensor, share: Tensor) -> Tensor:
-    """The average, given the `share` of the way to it from `latest` at which `param` lies."""
-    beyond = (1 / share - 1).to(param.real.dtype)
-    return param + (param - latest) * shards.spread_like(move(beyond, param.device), param)
+def along_the_line(latest: Tensor, point: Tensor, factor: Tensor) -> Tensor:
+    """The point that lies `factor` times as far from the `latest` weights as another does."""
+    beyond = (factor - 1).to(latest.real.dtype)
+    point = point.to(latest.dtype)
+    return point + (point - latest) * shards.spread_like(move(beyond, point.device), point)

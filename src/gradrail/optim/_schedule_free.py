@@ -26,14 +26,14 @@ _KEYS = {
 class ScheduleFreeAdamW(TorchClass):
     """`gradrail.schedule_free_adamw` as a class.
 
-    Evaluate and export the model within `with optimizer.evaluating():`. Save a checkpoint to resume
-    from outside it.
+    Call `optimizer.eval()` before you evaluate or export the model, and `optimizer.train()` before
+    you go on training. The Hugging Face Trainer calls both when it evaluates.
 
     Args:
         params: Parameters, named parameters or groups. A group may set any of the options before
             the last four.
         lr: The learning rate.
-        warmup_steps: Over so many steps, each leaf's rate rises in a line from 0.
+        warmup_steps: Step number `n` of a leaf has `n / warmup_steps` of the rate, up to all.
         betas: The average's share in the parameters, above 0, and the decay of the mean square.
         eps: Is added to the root of the mean square.
         weight_decay: Each step takes `lr` times this, times the parameters, off the latest weights.
