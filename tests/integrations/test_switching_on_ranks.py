@@ -95,6 +95,17 @@ def a_process_group_joins_the_norms_of_pipeline_stages():
     assert weight.item() == pytest.approx([-0.12, -0.16][dist.get_rank()])
 
 
+def the_rules_of_before_span_that_group_too():
+    weight = torch.zeros((), requires_grad=True)
+    before = gradrail.clip_by_quantile(0.0).chain(gradrail.clip_by_zscore(max_norm=4.0))
+    optimizer = gradrail.optim.SGD([weight], 1.0, before=before, process_group=dist.group.WORLD)
+    for grads in [(3.0, 4.0), (40.0, 30.0)]:
+        weight.grad = torch.tensor(grads[dist.get_rank()])
+        optimizer.step()
+    assert weight.item() == pytest.approx(-2.4 - 3.2)
+    assert optimizer.metrics()["clip_by_quantile/norm"] == 50
+
+
 CHECKS = {
     check.__name__: check
     for check in [
@@ -102,6 +113,7 @@ CHECKS = {
         fsdp2_with_whole_tensors,
         zero_redundancy_optimizer,
         a_process_group_joins_the_norms_of_pipeline_stages,
+        the_rules_of_before_span_that_group_too,
     ]
 }
 

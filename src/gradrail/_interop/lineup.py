@@ -20,6 +20,7 @@ from gradrail._interop.meanings import SCHEDULER_KEYS
 from gradrail._interop.options import Options, has_a_rate
 from gradrail._program.entries import LeafSet, leaf_set
 from gradrail._tensors.call import Overrides
+from gradrail._tensors.flat_shards import FlatShards
 from gradrail._transforms.low_precision import Storage
 from gradrail._transforms.partition import partition
 
@@ -52,9 +53,11 @@ class Lineup:
         watched: The keys beside `lr` that a step depends on.
         keywords: The arguments of the constructor that hold for all groups.
         of_all_groups: Those of them that no user would put in a group.
+        share: How the parameters are dealt out among some ranks, if its keywords say so.
     """
 
     of_all_groups: tuple[str, ...] = ("tx",)
+    share: FlatShards | None = None
 
     def __init__(self, tx: Pair, multipliers: Any = ()) -> None:
         self._multipliers = meanings.checked_multipliers(multipliers)

@@ -84,7 +84,7 @@ class Optimizer(torch.optim.Optimizer):
         # Lightning's wrapper is a subclass that reads our attributes, but would set its own.
         self._stepper = Stepper(lineup)
         super().__init__(params, defaults)
-        self._stepper.share = _share_of(self.param_groups, lineup)
+        self._stepper.share = _share_of(self.param_groups, lineup) or lineup.share
         self._stepper.refresh(self.param_groups)
         # FSDP1's scaler lets the ranks agree on an overflow only if it does the unscaling itself.
         setattr(self, TAKES_SCALER, self._stepper.flat_shards is None)

@@ -32,6 +32,7 @@ from gradrail._interop.lineup import (
 from gradrail._interop.options import Options
 from gradrail._interop.rounding import counts_of_rates
 from gradrail._program.entries import ALL, LeafSet, leaf_set
+from gradrail._tensors.flat_shards import FlatShards
 from gradrail._transforms.global_norm import clip_by_global_norm
 from gradrail._transforms.guards import skip_nonfinite
 from gradrail._transforms.low_precision import Storage, check_settings, stored_by_leaf
@@ -98,6 +99,8 @@ class TorchLineup(Lineup):
         if before is not None:
             refuse_accumulation(stage_of(before, "before"), "before")
             own.append(before)
+        if before is not None and group is not None:  # so that its rules span the group too
+            self.share = FlatShards(is_split=True, group=group, exempt=(), are_whole=True)
         super().__init__(chain(*own))
         self.keywords = keywords
         self.watched = [*options, "differentiable", *_SHARED, *Storage._fields]
