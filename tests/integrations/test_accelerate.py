@@ -15,7 +15,7 @@ pytestmark = pytest.mark.filterwarnings("ignore:::accelerate", "ignore:::lightni
 
 def start():
     accelerator, model = Accelerator(cpu=True), mlp()
-    optimizer = gradrail.Optimizer(model.parameters(), muon_and_adamw())
+    optimizer = gradrail.Optimizer(model.parameters(), muon_and_adamw(), multipliers=["lr"])
     scheduler = torch.optim.lr_scheduler.ExponentialLR(optimizer, 0.9)
     return accelerator, *accelerator.prepare(model, optimizer, scheduler)
 

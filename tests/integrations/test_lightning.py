@@ -98,6 +98,25 @@ class AttachedByHand(lightning.LightningModule):
         return optimizer
 
 
+class WithAClass(AttachedByHand):
+    def configure_optimizers(self):
+        return gradrail.optim.SGD(self.parameters(), lr=1)
+
+
+@pytest.mark.parametrize("precision", ["bf16-mixed", "16-mixed"])
+def test_a_class_allows_lightnings_clip_under_mixed_precision(tmp_path, precision):
+    scaler = torch.amp.GradScaler("cpu") if precision == "16-mixed" else None
+    trainer = lightning.Trainer(
+        accelerator="cpu",
+        max_epochs=1,
+        gradient_clip_val=1.0,
+        default_root_dir=tmp_path,
+        plugins=MixedPrecision(precision, "cpu", scaler),
+    )
+    trainer.fit(module := WithAClass(), torch.utils.data.DataLoader(torch.tensor([[3.0, 4.0]])))
+    assert_close(module.weight.detach(), torch.tensor([-0.6, -0.8]))
+
+
 def test_attach_by_hand_allows_lightnings_clip_under_mixed_precision(tmp_path):
     module = AttachedByHand()
     trainer = lightning.Trainer(

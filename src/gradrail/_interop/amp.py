@@ -36,9 +36,15 @@ class Scaling(NamedTuple):
     found_inf: Any
     is_undone: bool = False
 
+    def inverse(self, device: torch.device) -> Tensor | None:
+        """What the gradients are yet to be multiplied by, if anything."""
+        if self.scale is None or self.is_undone:
+            return None
+        return as_tensor(self.scale.reshape(()), device).reciprocal()
+
     def unscale_later(self, leaves: Leaves) -> None:
-        if self.scale is not None and not self.is_undone:
-            inverse = as_tensor(self.scale.reshape(()), leaves.device).reciprocal()
+        inverse = self.inverse(leaves.device)
+        if inverse is not None:
             leaves._factor = Factor(inverse, 1.0, True)
 
     def overflowed(self, leaves: Leaves, sees_all: bool) -> Flag:

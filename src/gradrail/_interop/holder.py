@@ -166,6 +166,7 @@ class Holder:
         self.overflows.record(overflowed, counts, self.state)
         self.keeps = [*leaves._call.keeps, leaves._is_a_step()]
 
+    @torch.no_grad()
     def undo(self, scaling: Scaling) -> None:
         """Undoes a scale in the gradients themselves."""
         grads = gradients_of(self.params)

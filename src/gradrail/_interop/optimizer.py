@@ -15,6 +15,7 @@ from torch import Tensor
 from gradrail._base import checks
 from gradrail._base.torch_internals import (
     TAKES_SCALER,
+    calling_scaler,
     calling_zero,
     is_for_distributed_checkpoint,
     is_step_watched,
@@ -86,8 +87,12 @@ class Optimizer(torch.optim.Optimizer):
         super().__init__(params, defaults)
         self._stepper.share = _share_of(self.param_groups, lineup) or lineup.share
         self._stepper.refresh(self.param_groups)
+
+    def _unscales_itself(self) -> bool:
+        """Whether a `GradScaler` is to leave unscaling and skipping to `step`."""
         # FSDP1's scaler lets the ranks agree on an overflow only if it does the unscaling itself.
-        setattr(self, TAKES_SCALER, self._stepper.flat_shards is None)
+        pieces = self._stepper.flat_shards
+        return pieces is None or pieces.are_whole
 
     @_with_hooks
     def step(self, closure: Callable[[], Any] | None = None, **extras: Any) -> Any:
@@ -112,9 +117,9 @@ class Optimizer(torch.optim.Optimizer):
             return loss
         taken = amp.take(self)
         scaling = amp.scaling_in(taken)
-        if scaling is None or self._stepper.screen(self.param_groups, extras, scaling):
+        if scaling is None:
             self._stepper.step(self.param_groups, extras)
-        else:
+        elif not self._stepper.step_scaled(self.param_groups, extras, scaling):
             amp.tell_accelerate(self)
         vars(self).update(taken)
         return loss
@@ -270,7 +275,7 @@ class Optimizer(torch.optim.Optimizer):
             group |= kept
         stepper = self._stepper
         stepper.load(rest["param_groups"], loaded.entries, Filling(True, loaded.strict))
-        super().__setstate__({**rest, TAKES_SCALER: stepper.flat_shards is None})
+        super().__setstate__(rest)
 
     def _lineup_from(self, pickled: dict[str, Any]) -> Lineup:
         """Takes the lineup's keywords out of what `__getstate__` returned."""
@@ -279,6 +284,20 @@ class Optimizer(torch.optim.Optimizer):
             return Lineup(tx, pickled.pop("multipliers"))
         groups = pickled["param_groups"]
         return Lineup(tx, loading.multipliers_of_a_pickle(Lineup(tx), groups, pickled["state"]))
+
+
+class _TakesScaler:
+    """The attribute that a `GradScaler` reads just before it steps. `attach` may shadow it."""
+
+    def __get__(self, optimizer: Optimizer | None, owner: type) -> bool:
+        if optimizer is None or optimizer._unscales_itself():
+            return True
+        if calling_scaler():
+            optimizer._stepper.keeps = [False]  # since on an overflow no `step` will follow
+        return False
+
+
+setattr(Optimizer, TAKES_SCALER, _TakesScaler())
 
 
 def _share_of(groups: Groups, lineup: Lineup) -> FlatShards | None:

@@ -7,9 +7,11 @@ import operator
 from typing import Any
 
 import torch
+from torch import Tensor
 
 from gradrail._base import trees
 from gradrail._base.interrupts import uninterrupted
+from gradrail._base.numbers import move
 from gradrail._base.torch_internals import is_eager, is_priming
 from gradrail._interop import meanings
 from gradrail._interop.amp import Scaling
@@ -17,7 +19,8 @@ from gradrail._interop.dropins import gradients_of
 from gradrail._interop.follower import Follower
 from gradrail._interop.groups import Groups, as_tree
 from gradrail._interop.holder import has_no_rate
-from gradrail._tensors.arithmetic import ByLeaf
+from gradrail._tensors import shards
+from gradrail._tensors.arithmetic import ByLeaf, working_dtype
 from gradrail._tensors.call import Overrides
 from gradrail._tensors.leaves import Leaves
 from gradrail._tracing.inputs import Given
@@ -38,7 +41,8 @@ class Stepper(Follower):
         if self.evaluation.is_on:
             self.evaluation.end(self.state, self.tree)
 
-    def step(self, groups: Groups, extras: dict[str, Any]) -> None:
+    def step(self, groups: Groups, extras: dict[str, Any], factor: Tensor | None = None) -> None:
+        """Takes a step, with the gradients times any `factor`, which is applied in float32."""
         if self._has_changed_unseen(groups):
             self.refresh(groups)
         if self._foreign_version is not None:
@@ -56,9 +60,9 @@ class Stepper(Follower):
         grads = as_tree(list(map(_GRAD, self.params)), self.keys)
         # The kernel checks every leaf anyway, so only if it declines are they looked at here.
         given = Given(grads, self.tree, self.state, extras, overrides, {})
-        if self.flat_shards or not self._step_quickly(given):
+        if self.flat_shards or not self._step_quickly(given, factor):
             self.refresh(groups)
-            self._step_by_rules(extras, overrides, given.known)
+            self._step_by_rules(extras, overrides, given.known, factor)
         if self.live.is_out or self.state is not self._shown_state:
             self._after_a_step()
 
@@ -74,18 +78,33 @@ class Stepper(Follower):
             return False
         return is_priming() or (self._is_new and bool(self.largest(self.params) == 0))
 
-    def _step_quickly(self, given: Given) -> bool:
+    def _step_quickly(self, given: Given, factor: Tensor | None) -> bool:
+        mode = self._mode
+        if factor is not None:
+            # A norm that the ranks shared could not serve the rules, which get unscaled copies.
+            if shards.any_in(self.params):
+                return False
+            given.factor = factor, 1.0
+            widened = tuple((index, torch.float32) for index in _in_fp16(self.params))
+            mode = mode._replace(has_factor=True, rounded_to=widened)
         # One call of the CPU kernel cannot be interrupted. A device's step is several.
         with contextlib.nullcontext() if self._is_on_host else uninterrupted():
-            done = self.runner.quick_step(given, self._mode)
+            done = self.runner.quick_step(given, mode)
             if done:
                 if done[0] is not given.state:
                     self.fixed.become(done[0])
                 self.keeps = list(done[1])
         return done is not None
 
-    def _step_by_rules(self, extras: dict[str, Any], overrides: Overrides, known: Any) -> None:
-        grads = as_tree(gradients_of(self.params), self.keys)
+    def _step_by_rules(
+        self, extras: dict[str, Any], overrides: Overrides, known: Any, factor: Tensor | None
+    ) -> None:
+        flat = gradients_of(self.params)
+        if factor is not None:
+            flat = [
+                x if x is None else x.to(working_dtype(x)) * move(factor, x.device) for x in flat
+            ]
+        grads = as_tree(flat, self.keys)
         call = self.call(extras)
         call.overrides = overrides
         call.is_an_optimizers = True
@@ -102,8 +121,8 @@ class Stepper(Follower):
             self.fixed.become(state)
             self.keeps = call.keeps
 
-    def screen(self, groups: Groups, extras: dict[str, Any], scaling: Scaling) -> bool:
-        """Does a `GradScaler`'s work, and says whether to go on and step."""
+    def step_scaled(self, groups: Groups, extras: dict[str, Any], scaling: Scaling) -> bool:
+        """Does a `GradScaler`'s work and steps, unless it returns False for an overflow."""
         self.refresh(groups)
         call = self.call(extras)
         call.skips_as_none = call.waits = True
@@ -115,6 +134,12 @@ class Stepper(Follower):
                 self._after_a_step()
                 return False
             self.overflows.judge(False, scaling, leaves, self.state)
+        # In fp16 a small gradient would not survive its unscaling, so there that comes last.
+        factor = scaling.inverse(leaves.device) if _in_fp16(self.params) else None
+        if factor is None:
+            self.undo(scaling)
+        self.step(groups, extras, factor)
+        if factor is not None:
             self.undo(scaling)
         return True
 
@@ -123,3 +148,8 @@ class Stepper(Follower):
         own = [group for group in groups if self.lineup.own(group) is None]
         meanings.require_same(own, self._foreign_version, self.lineup.options.meanings)
         self._foreign_version = None
+
+
+def _in_fp16(params: list[Tensor]) -> list[int]:
+    """The indices of the parameters whose gradients are fp16."""
+    return [i for i, x in enumerate(params) if x.grad is not None and x.grad.dtype == torch.float16]

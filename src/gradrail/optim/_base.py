@@ -55,6 +55,17 @@ class TorchClass(Optimizer):
         keywords = {key: pickled.pop(key) for key in _KEYWORDS}
         return TorchLineup(self._form, self._options, keywords)
 
+    def _unscales_itself(self) -> bool:
+        """Only where it must, since a trainer then refuses to clip."""
+        stepper = self._stepper
+        must = (
+            bool(stepper.lineup.head.flatten())
+            or stepper.runner.process_group is not None
+            or any(group.get("fused") for group in self.param_groups)
+            or any(x.dtype == torch.float16 and x.requires_grad for x in listed(self.param_groups))
+        )
+        return must and super()._unscales_itself()
+
     def _packed(self, saved: dict[str, Any]) -> dict[str, Any]:
         saved = super()._packed(saved)
         # torch keeps the counts on the host unless it is asked not to, and would wait for each.
