@@ -6,6 +6,7 @@ Both run as one flat list. They differ only in how their states nest, which chec
 from __future__ import annotations
 
 import copy
+from collections.abc import Iterator
 
 from gradrail._base.trees import Path, State
 from gradrail._core.rule import Rule
@@ -119,6 +120,11 @@ class Chain(Series):
 
     def label(self, recipe: Recipe) -> None:
         self.recipe = recipe  # whatever it is called, its state is a chain's
+
+    def recipes(self) -> Iterator[Recipe]:
+        yield from [self.recipe] if self.recipe else []
+        for stage in self._given:  # the chains among which have been opened up
+            yield from stage.recipes()
 
     def init(self, params: Leaves) -> State:
         states = []

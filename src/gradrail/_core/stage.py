@@ -114,6 +114,12 @@ class Stage(ABC):
         """The stages that it wraps, each with the keys that lead from its state to theirs."""
         return [(("inner",), inner) for inner in self.inners]
 
+    def recipes(self) -> Iterator[Recipe]:
+        """The calls of factories that made this stage and those inside it."""
+        yield from [self.recipe] if self.recipe else []
+        for inner in self.inners:
+            yield from inner.recipes()
+
     def located(self) -> Iterator[tuple[trees.Path, Stage]]:
         """This stage and those that it wraps, however deeply, each with the path of its state."""
         yield (), self

@@ -16,6 +16,7 @@ from gradrail._core.fused import Mode
 from gradrail._core.runner import Runner
 from gradrail._interop import by_parameter
 from gradrail._interop.by_parameter import Filling
+from gradrail._interop.estimates import Estimates
 from gradrail._interop.evaluation import TRAINING, Evaluation, training_weights_in
 from gradrail._interop.followed import Followed
 from gradrail._interop.groups import Groups, are_same, as_tree, listed, parameters_of
@@ -45,6 +46,7 @@ class Follower(Holder):
         self.lineup = lineup
         self.live = LiveState()
         self.evaluation = Evaluation()
+        self.estimates = Estimates()
         self.has_stepped = False
         self.has_one_host = False
         self.has_grown = False
@@ -125,7 +127,8 @@ class Follower(Holder):
         except Exception:  # which may come only of its being out of its place in the tree
             self.refresh(groups)
         else:
-            if any((other is None) == (own is None) for other in self._arrangement.owns):
+            is_usual = any((other is None) == (own is None) for other in self._arrangement.owns)
+            if is_usual and not self.estimates.paths:
                 self.has_grown = True
             else:  # the first group with an optimizer, or without, may not suit tx
                 self.refresh(groups)
@@ -204,6 +207,10 @@ class Follower(Holder):
             self._foreign_version = version
         self._unchecked = _without_moments(self.split())
         self._shapes = list(map(_SHAPE, self._unchecked))
+        self.estimates.follow(stage, [own or self.lineup.options for own in arrangement.owns])
+        if not how.is_loaded:
+            self.estimates.require_unset(groups, self.state)
+        self.estimates.show(groups, self.state)
 
     def _is_current(self, groups: Groups) -> bool:
         if not (are_same(listed(groups), self._members) and self._arrangement.fits(groups)):

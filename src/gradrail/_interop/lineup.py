@@ -18,6 +18,7 @@ from gradrail._interop.groups import Groups, as_tree, members_of
 from gradrail._interop.layout import GroupsLayout, Layout
 from gradrail._interop.meanings import SCHEDULER_KEYS
 from gradrail._interop.options import Options, has_a_rate
+from gradrail._interop.other_libraries import OF_OUR_CLASSES, Unheeded
 from gradrail._program.entries import LeafSet, leaf_set
 from gradrail._tensors.call import Overrides
 from gradrail._tensors.flat_shards import FlatShards
@@ -63,15 +64,21 @@ class Lineup:
         self._multipliers = meanings.checked_multipliers(multipliers)
         self.keywords: dict[str, Any] = {"tx": tx, "multipliers": self._multipliers}
         self.watched = ["optimizer", "multipliers", "differentiable", *SCHEDULER_KEYS]
-        self.watched += unheeded.TORCHS_OPTIONS
+        self._unheeded: dict[Options, dict[str, Unheeded]] = {}
         self.head = stage_of(tx, "tx")
         self.options = self._watched_options(self.head, self._multipliers)
         self._known: dict[Any, Any] = {}
 
     def _watched_options(self, stage: Stage, multipliers: Collection[str]) -> Options:
         options = Options(stage, multipliers=multipliers)
-        self.watched += [key for key in options.defaults if key not in ("lr", *self.watched)]
+        self._watch(options, [*options.defaults, *unheeded.TORCHS_OPTIONS], OF_OUR_CLASSES)
         return options
+
+    def _watch(self, options: Options, heeded: list[str], others: dict[str, Unheeded]) -> None:
+        """Notes the keys that a group of some options may set, and those that it may not."""
+        known = others | unheeded.keys_of_others(options.stage)
+        self._unheeded[options] = {key: x for key, x in known.items() if key not in heeded}
+        self.watched = [x for x in dict.fromkeys([*self.watched, *heeded, *known]) if x != "lr"]
 
     def own(self, group: dict[str, Any]) -> Options | None:
         """What a group sets in its own optimizer. It is the same object while that is the same."""
@@ -122,7 +129,9 @@ class Lineup:
                 "a parameter group sets 'multipliers', but has no 'optimizer' of its own; pass "
                 "multipliers= to Optimizer, for all the groups."
             )
-        unheeded.require_obeyed(self.own(group) or self.options, group)
+        options = self.own(group) or self.options
+        unheeded.require_obeyed(options, group)
+        unheeded.require_harmless(self._unheeded[options], group)
 
     def staged(self, roster: Roster) -> tuple[Stage, Layout]:
         """The stage for some groups, and the keys of its state."""
@@ -191,6 +200,7 @@ class Arrangement:
         uses = Counter(inner for stage in stages for inner in set(stage.walk()))
         self._repeated = {stage for stage, count in uses.items() if count > 1}
         self._rates: list[Any] | None = None
+        self._watched: list[str] = []
         self._rest: list[list[Any]] | None = None
         self.last_read: Overrides = {}
 
@@ -208,15 +218,15 @@ class Arrangement:
 
     def overrides(self, groups: Groups) -> Overrides | None:
         """How the groups differ from the defaults just now, or None unless it `fits` them."""
-        watched = self.lineup.watched
         rates = [group.get("lr") for group in groups]
-        rest = [[len(group["params"]), *map(group.get, watched)] for group in groups]
-        if self._rest is None or rest != self._rest:
+        if self._rest is None or self._all_but_rates(groups) != self._rest:
             if not self.fits(groups):
                 return None
             for group in groups:
                 self.lineup.check(group)
             self.last_read = self._read(groups)
+            self._watched = [key for key in self.lineup.watched if any(key in x for x in groups)]
+            rest = self._all_but_rates(groups)
             # A tensor can change in place and would still seem the same, and so could a list.
             has_tensors = any(isinstance(x, Tensor) for x in trees.flatten(rest))
             copies = [[list(x) if type(x) is list else x for x in own] for own in rest]
@@ -227,6 +237,10 @@ class Arrangement:
             return self.last_read
         self._rates = None if any(isinstance(x, Tensor) for x in rates) else rates
         return self.last_read
+
+    def _all_but_rates(self, groups: Groups) -> list[list[Any]]:
+        """The rest of what a step depends on. Any new key counts, since it may be a watched one."""
+        return [[len(x["params"]), *x, *map(x.get, self._watched)] for x in groups]
 
     def seen_by(self, options: Options, groups: Groups, positions: list[int]) -> Groups:
         """Some groups. One with an optimizer of its own leaves `tx` at its defaults."""

@@ -24,7 +24,7 @@ from gradrail._core import checkpoint
 from gradrail._core.entries import is_optional
 from gradrail._core.metrics import metrics
 from gradrail._core.transformation import Pair
-from gradrail._interop import amp, loading, saving
+from gradrail._interop import amp, estimates, loading, saving
 from gradrail._interop.by_parameter import Filling
 from gradrail._interop.groups import Groups, listed
 from gradrail._interop.layout import SHARED
@@ -214,6 +214,8 @@ class Optimizer(torch.optim.Optimizer):
     def _packed(self, saved: dict[str, Any]) -> dict[str, Any]:
         stepper = self._stepper
         saved = saving.packed(saved)
+        for position in stepper.estimates.paths:  # which the state has
+            saved["param_groups"][position].pop(estimates.KEY, None)
         shared = self._apart(stepper.split()[None])
         if shared:
             paths = {key.removeprefix(SHARED): entry for key, entry in shared.items()}

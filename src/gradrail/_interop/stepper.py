@@ -55,6 +55,8 @@ class Stepper(Follower):
         if overrides is None:
             self.refresh(groups)
             overrides = self._arrangement.overrides(groups)
+        if self.estimates.paths:
+            self.estimates.require_unset(groups, self.state)
         self._is_new = False
         self.has_stepped = True
         grads = as_tree(list(map(_GRAD, self.params)), self.keys)
@@ -63,6 +65,8 @@ class Stepper(Follower):
         if self.flat_shards or not self._step_quickly(given, factor):
             self.refresh(groups)
             self._step_by_rules(extras, overrides, given.known, factor)
+        if self.estimates.paths:
+            self.estimates.show(groups, self.state)
         if self.live.is_out or self.state is not self._shown_state:
             self._after_a_step()
 

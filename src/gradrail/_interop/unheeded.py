@@ -1,8 +1,10 @@
-"""Refuses the options of torch's that a group sets, but that a transformation would not obey."""
+"""Refuses the options that a group sets, but that a transformation would not obey."""
 
 from __future__ import annotations
 
 import itertools
+from collections.abc import Mapping
+from numbers import Real
 from typing import Any
 
 from torch import Tensor
@@ -11,8 +13,10 @@ from gradrail._base.numbers import is_zero
 from gradrail._core.foreign import Foreign
 from gradrail._core.rule import Rule
 from gradrail._core.stage import Stage
+from gradrail._interop import other_libraries
 from gradrail._interop.meanings import MAY_MULTIPLY
 from gradrail._interop.options import RATES, Options, built_in_rules, number_of
+from gradrail._interop.other_libraries import Unheeded
 
 # The numbers that a group may only turn off, and only if they are off in the transformation.
 _AMOUNTS = ["alpha", "betas", "dampening", "eps", "momentum", "weight_decay"]
@@ -21,6 +25,38 @@ _FIXED = ["amsgrad", "centered", "maximize", "nesterov", "decoupled_weight_decay
 _FIXED += ["adjust_lr_fn", "ns_coefficients", "ns_steps"]
 _FIXED += ["beta2_decay", "initial_accumulator_value", "lr_decay", "momentum_decay"]
 TORCHS_OPTIONS = _AMOUNTS + _FIXED
+# The arguments of a factory that a group is not checked against.
+_NO_OPTIONS = "lr", "backend", "process_group"
+
+
+def keys_of_others(stage: Stage) -> dict[str, Unheeded]:
+    """What the optimizers in a stage take in other libraries, or here only in their factories."""
+    found: dict[str, Unheeded] = {}
+    for recipe in [recipe for recipe in stage.recipes() if recipe.is_built_in()]:
+        name = recipe.factory.__name__
+        if name not in other_libraries.KEYS:
+            continue
+        arguments = recipe.arguments()
+        if name == "adam" and arguments["decoupled_weight_decay"]:
+            name = "adamw"
+        found |= other_libraries.KEYS[name]
+        remedy = f"pass it to gradrail.{name}, as the tx or a group's 'optimizer' of an Optimizer"
+        found |= {k: Unheeded((x,), remedy) for k, x in arguments.items() if k not in _NO_OPTIONS}
+    return found
+
+
+def require_harmless(keys: Mapping[str, Unheeded], group: dict[str, Any]) -> None:
+    for key in [key for key in keys if key in group]:
+        if not any(_is_same(group[key], harmless) for harmless in keys[key].harmless):
+            raise ValueError(
+                f"a parameter group sets {key!r} to {group[key]!r}, which this optimizer would not "
+                f"obey; {keys[key].remedy}."
+            )
+
+
+def _is_same(given: Any, known: Any) -> bool:
+    are_plain = all(isinstance(x, (Real, str)) for x in (given, known))
+    return given is known or (are_plain and given == known)
 
 
 def require_obeyed(options: Options, group: dict[str, Any]) -> None:

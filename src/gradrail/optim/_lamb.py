@@ -8,6 +8,7 @@ from torch import Tensor
 from torch.optim.optimizer import ParamsT
 
 from gradrail._core.transformation import GradientTransformation
+from gradrail._optimizers.aliases import adamw
 from gradrail._optimizers.lamb import lamb
 from gradrail._transforms.low_precision import MomentsSetting, WeightsSetting
 from gradrail.optim._base import TorchClass
@@ -18,6 +19,8 @@ _KEYS = {"_counts": "step", "mu": "exp_avg", "nu": "exp_avg_sq"}
 
 class LAMB(TorchClass):
     """`gradrail.lamb` as a class.
+
+    A group with `"trust_ratio": False`, as for biases and norm layers, takes AdamW's step.
 
     Args:
         params: Parameters, named parameters or groups. A group may set any of the options before
@@ -35,7 +38,7 @@ class LAMB(TorchClass):
         moments: A narrower format for the state, as in `low_precision`.
     """
 
-    _options = ("betas", "eps", "weight_decay", "eps_root")
+    _options = ("betas", "eps", "weight_decay", "eps_root", "trust_ratio")
     _marks = ("betas", "eps_root")
 
     def __init__(
@@ -59,4 +62,5 @@ class LAMB(TorchClass):
     @staticmethod
     def _form(group: Group) -> Form:
         switches = {key: group[key] for key in ("eps_root",)}
-        return Form(lamb, ("lr", "betas", "eps", "weight_decay"), switches, _KEYS)
+        factory = lamb if group.get("trust_ratio", True) else adamw
+        return Form(factory, ("lr", "betas", "eps", "weight_decay"), switches, _KEYS)

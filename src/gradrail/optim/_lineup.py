@@ -19,6 +19,7 @@ from gradrail._core.transformation import (
     stage_of,
     transformation_of,
 )
+from gradrail._interop import unheeded
 from gradrail._interop.followed import Followed, refuse_accumulation
 from gradrail._interop.layout import Layout
 from gradrail._interop.lineup import (
@@ -104,6 +105,7 @@ class TorchLineup(Lineup):
         super().__init__(chain(*own))
         self.keywords = keywords
         self.watched = [*options, "differentiable", *_SHARED, *Storage._fields]
+        self._heeded = list(options)
         self._form_of = form_of
         self._forms: dict[Options, Form] = {}
         self._stages: dict[Any, Followed] = {}
@@ -120,6 +122,7 @@ class TorchLineup(Lineup):
             tx = chain(tx, count_steps())
         options = Options(stage_of(tx, "tx"), form.numbers)
         self._forms[options] = form
+        self._watch(options, [*self._heeded, *form.numbers], {})
         return options
 
     def storage(self, group: Group) -> Storage:
@@ -138,6 +141,7 @@ class TorchLineup(Lineup):
     def check(self, group: Group) -> None:
         require_in_place(group)
         self.storage(group)
+        unheeded.require_harmless(self._unheeded[self.own(group)], group)
         if is_a_transformation(group.get("optimizer")):
             raise ValueError("only in a gradrail.Optimizer can a group have an 'optimizer'.")
         for key in _SHARED:

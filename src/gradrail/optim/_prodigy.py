@@ -23,13 +23,15 @@ _KEYS = {
     "_progress": "numerator",
 }
 _SWITCHES = "beta3", "estim_lr0", "estim_lr_coef", "safeguard_warmup"
+_ALIASES = {"d0": "estim_lr0", "d_coef": "estim_lr_coef"}
 
 
 class Prodigy(TorchClass):
     """`gradrail.prodigy` as a class.
 
     Groups share one estimate, unless they differ in `beta3`, `estim_lr0`, `estim_lr_coef` or
-    `safeguard_warmup`.
+    `safeguard_warmup`. Each group shows its estimate as `group["d"]`, so that `d * lr` is its rate.
+    That is a float on the CPU, and elsewhere a tensor that follows the state.
 
     Args:
         params: Parameters, named parameters or groups. A group may set any of the options before
@@ -42,6 +44,8 @@ class Prodigy(TorchClass):
         estim_lr_coef: Multiplies each later one.
         weight_decay: Each step shrinks the parameters by the whole rate times this.
         safeguard_warmup: Keep a small `lr`, as in a warm-up, from inflating the estimate.
+        d0: The authors' name for `estim_lr0`, whose place it takes.
+        d_coef: Theirs for `estim_lr_coef`.
         max_grad_norm: Clip the gradients of all the groups together to this norm.
         skip_nonfinite: Skip a step with a NaN or an inf in any gradient.
         before: Any transformation of the gradients, to run after those two.
@@ -51,7 +55,7 @@ class Prodigy(TorchClass):
         moments: A narrower format for the state, as in `low_precision`.
     """
 
-    _options = ("betas", "eps", "weight_decay", *_SWITCHES)
+    _options = ("betas", "eps", "weight_decay", *_SWITCHES, *_ALIASES)
     _marks = ("estim_lr0",)
 
     def __init__(
@@ -66,6 +70,8 @@ class Prodigy(TorchClass):
         weight_decay: float = 0.0,
         safeguard_warmup: bool = False,
         *,
+        d0: float | None = None,
+        d_coef: float | None = None,
         max_grad_norm: float | None = None,
         skip_nonfinite: bool = False,
         before: GradientTransformation | None = None,
@@ -73,9 +79,15 @@ class Prodigy(TorchClass):
         weights: WeightsSetting = None,
         moments: MomentsSetting = None,
     ) -> None:
-        super().__init__(locals())
+        # Groups get these keys only if they are used, so that no checkpoint must have them.
+        super().__init__({k: x for k, x in locals().items() if x is not None or k not in _ALIASES})
+
+    def _loaded_group(self, saved: Group, present: Group) -> Group:
+        """The checkpoint's options count, under whichever name it has them."""
+        return super()._loaded_group(saved, {k: x for k, x in present.items() if k not in _ALIASES})
 
     @staticmethod
     def _form(group: Group) -> Form:
         switches = {key: group[key] for key in (*_SWITCHES, "process_group")}
+        switches |= {own: group[key] for key, own in _ALIASES.items() if key in group}
         return Form(prodigy, ("lr", "betas", "eps", "weight_decay"), switches, _KEYS)
