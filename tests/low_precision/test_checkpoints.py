@@ -3,9 +3,15 @@
 import copy as copying
 import io
 import itertools
+from functools import partial
 
 import pytest
 import torch
+import torch.distributed.checkpoint as dcp
+from torch.distributed.checkpoint.state_dict import (
+    get_optimizer_state_dict,
+    set_optimizer_state_dict,
+)
 
 import gradrail
 from gradrail import adamw, low_precision
@@ -148,3 +154,92 @@ def test_a_newer_format_and_codes_without_scales_are_refused():
     saved["state"][0] |= {"exp_avg@scales1": scales, "exp_avg@codes2": scales}
     with pytest.raises(ValueError, match="upgrade gradrail"):
         run.load_state_dict(saved)
+
+
+def a_compensated_sgd(weight, weights="compensated"):
+    return gradrail.Optimizer([weight], low_precision(gradrail.sgd(1e-5), weights=weights))
+
+
+def its_class(weight, weights="compensated"):
+    return gradrail.optim.SGD([weight], 1e-5, weights=weights)
+
+
+def descend(optimizer, count):
+    (weight,) = optimizer.param_groups[0]["params"]
+    for _ in range(count):
+        weight.grad = torch.ones_like(weight)
+        optimizer.step()
+    weight.grad = None
+    return weight.item()
+
+
+@pytest.mark.parametrize(("dtype", "count"), [(torch.bfloat16, 150), (torch.float16, 20)])
+@pytest.mark.parametrize("make", [a_compensated_sgd, its_class])
+@pytest.mark.parametrize("way", ["compensated", None, "saved again", "cast"])
+def test_a_float32_model_gets_the_remainders(make, dtype, count, way):
+    optimizer = make(half := torch.ones(1, dtype=dtype, requires_grad=True))
+    assert descend(optimizer, count) == 1
+    if way == "cast":
+        half.data = half.data.float()
+    for _ in range({"cast": 0, "saved again": 2}.get(way, 1)):
+        saved, weight = through_a_file(optimizer.state_dict()), torch.zeros(1, requires_grad=True)
+        optimizer = make(weight, way and "compensated")
+        optimizer.load_state_dict(saved)
+        weight.data.copy_(half)
+    assert descend(optimizer, 2) == pytest.approx(1 - (count + 2) * 1e-5, abs=5e-6)
+
+
+def test_a_bare_step_refuses_remainders_beside_a_float32_weight():
+    tx, params = low_precision(adamw(), weights="compensated"), [torch.ones(1).bfloat16()]
+    with pytest.raises(ValueError, match=r"is torch.float32 of shape .* call init again"):
+        tx.step([torch.ones(1)], [torch.ones(1)], tx.init(params))
+
+
+def tables_in(saved):
+    """The dicts of entries in either kind of checkpoint."""
+    return [saved["state"]] if "version" in saved else list(saved["state"].values())
+
+
+@pytest.mark.parametrize("kind", KINDS)
+@pytest.mark.parametrize("byte", ["high", "low"])
+def test_half_of_a_remainder_is_refused(kind, byte):
+    run = kind(a_tree(), weights="compensated").train(some_steps(a_tree(), 1))
+    saved = copying.deepcopy(run.state_dict())
+    entries = tables_in(saved)[0]
+    del entries[next(key for key in entries if f"weight_{byte}@" in key)]
+    with pytest.raises(ValueError, match="only one of a remainder's two bytes"):
+        run.load_state_dict(saved)
+
+
+@pytest.mark.parametrize("kind", KINDS)
+def test_any_negative_count_is_refused(kind):
+    run = kind(a_tree()).train(some_steps(a_tree(), 1))
+    keys = [key for key in tables_in(run.state_dict())[0] if key.endswith(("step", "_counts"))]
+    assert keys
+    for key in keys:
+        saved = copying.deepcopy(run.state_dict())
+        tables_in(saved)[0][key].fill_(-1)
+        with pytest.raises(ValueError, match="counts steps, but is"):
+            run.load_state_dict(saved)
+
+
+@pytest.mark.filterwarnings("ignore:torch.distributed is (disabled|unavailable)|TypedStorage")
+@pytest.mark.parametrize(
+    ("old", "new"),
+    [
+        (torch.optim.Adam, partial(gradrail.optim.Adam, moments="8bit")),
+        (partial(gradrail.optim.Adam, moments="8bit"), gradrail.optim.Adam),
+    ],
+)
+def test_a_partial_load_that_brings_the_count_without_the_moments_is_refused(old, new, tmp_path):
+    model = torch.nn.Linear(64, 64)
+    first, second = old(model.parameters()), new(model.parameters())
+    model(torch.ones(64)).sum().backward()
+    first.step()
+    model.zero_grad()
+    dcp.save(get_optimizer_state_dict(model, first), checkpoint_id=tmp_path)
+    loaded = get_optimizer_state_dict(model, second)
+    planner = dcp.DefaultLoadPlanner(allow_partial_load=True)
+    dcp.load(loaded, checkpoint_id=tmp_path, planner=planner)
+    with pytest.raises(ValueError, match=r"count of steps but no 'exp_avg.*moments= that saved"):
+        set_optimizer_state_dict(model, second, loaded)

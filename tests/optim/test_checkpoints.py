@@ -207,3 +207,39 @@ def test_a_checkpoint_for_other_shapes_is_refused_and_changes_nothing():
     with pytest.raises(ValueError, match=r"of parameter 0 is torch\.float64 of shape"):
         optimizer.load_state_dict(other.state_dict())
     assert_same(optimizer.state_dict(), before)
+
+
+def with_a_stateful_before(params):
+    return gradrail.optim.AdamW(params, before=gradrail.clip_by_quantile(0.5))
+
+
+def as_a_chain(params):
+    rule = gradrail.adamw(gradrail.linear_schedule(0.1, 0.0, 9))
+    return gradrail.Optimizer(params, gradrail.clip_by_quantile(0.5).chain(rule))
+
+
+@pytest.mark.parametrize("make", [with_a_stateful_before, as_a_chain])
+@pytest.mark.parametrize("frozen_before", [False, True])
+def test_a_full_state_dict_resumes(make, frozen_before):
+    full = StateDictOptions(full_state_dict=True, strict=False)
+    model = torch.nn.ParameterList(parameters())
+    model[0].requires_grad_(not frozen_before)
+    unbroken = make(model.parameters())
+    advance(unbroken, range(4))
+    saved = saved_and_loaded(get_optimizer_state_dict(model, unbroken, options=full))
+    other = copying.deepcopy(model.requires_grad_(True))
+    resumed = make(other.parameters())
+    set_optimizer_state_dict(other, resumed, saved, options=full)
+    for optimizer in (unbroken, resumed):
+        advance(optimizer, range(4, 8))
+    assert_same(list(other), list(model))
+
+
+@pytest.mark.parametrize("make", [with_a_stateful_before, as_a_chain])
+def test_an_optimizer_without_parameters_loads_its_own_checkpoint(make):
+    optimizer, unbroken = make([{"params": []}]), make([{"params": []}])
+    optimizer.load_state_dict(saved_and_loaded(optimizer.state_dict()))
+    for each in (optimizer, unbroken):
+        each.add_param_group({"params": parameters()})
+        advance(each, range(3))
+    assert_same(outcome(optimizer)[0], outcome(unbroken)[0])

@@ -309,6 +309,11 @@ def is_for_distributed_checkpoint() -> bool:
     return _variables_of_caller(_DISTRIBUTED_STATE_DICT, "_get_optim_state_dict") is not None
 
 
+def is_for_a_full_checkpoint() -> bool:
+    """Whether its `set_state_dict` is asking for the keys that a full checkpoint may fill."""
+    return _variables_of_caller(_DISTRIBUTED_STATE_DICT, "_load_optim_state_dict") is not None
+
+
 def unscale_once(scaler: Any, optimizer: Any) -> tuple[Tensor | None, bool]:
     """Has a scaler unscale the gradients, unless it has done so already.
 

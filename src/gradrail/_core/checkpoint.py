@@ -3,7 +3,8 @@
 from __future__ import annotations
 
 import warnings
-from collections.abc import Mapping
+from collections.abc import Iterable, Mapping
+from numbers import Real
 from typing import Any
 
 import optree
@@ -17,6 +18,7 @@ from gradrail._core.entries import (
     Entries,
     by_leaf,
     entries_of,
+    is_a_count,
     is_optional,
     is_within,
     keys_in,
@@ -129,6 +131,7 @@ def restore(
             if not fits(path, stored[path], wanted[path]):
                 faults.append(f"{path!r} is {describe(stored[path])}, not {describe(wanted[path])}")
     refuse(faults if strict else [])
+    require_counts(stored.items())
     found = {path: _restored(entry, entries[path]) for path, entry in recoding.unfolded(stored)}
     return map_entries(lambda path, x: found[path] if path in found else _restored(x, x), fresh)
 
@@ -147,6 +150,17 @@ def _rearrange(
         else:
             stored |= {member: own[members[i]] for member, i in zip(members, places, strict=True)}
     return [] if places else [pairing.difference(old, "the checkpoint", new, "the parameters")]
+
+
+def require_counts(entries: Iterable[tuple[str, Any]]) -> None:
+    """That no number of steps is negative or NaN."""
+    for path, entry in [(path, entry) for path, entry in entries if is_a_count(path)]:
+        is_known = isinstance(entry, Real) or (isinstance(entry, Tensor) and not entry.is_meta)
+        if is_known and not torch.as_tensor(entry).ge(0).all():
+            raise ValueError(
+                f"the checkpoint is damaged: {path!r} counts steps, but is {entry}. Resume from "
+                f"another."
+            )
 
 
 def listed(faults: list[str]) -> str:

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import re
 from collections import defaultdict
 from collections.abc import Callable, Mapping, Sequence
 from typing import Any, TypeAlias
@@ -21,6 +22,7 @@ EMPTY = "<empty>"
 _OPTIONAL = ("scale_by_learning_rate/lr",)
 # The fields that some of them lack, and whose first value is then the right one.
 _ADDED = ("average_params/_missed",)
+_COUNT = re.compile(r"((^|gradrail/|rounding/)step|/_step|/_counts?|\.count(/\d+)?)$")
 
 
 def map_entries(
@@ -71,6 +73,11 @@ def is_within(path: str, outer: str) -> bool:
 def is_optional(path: Any) -> bool:
     """Whether a checkpoint may lack an entry, or have one too many, since no step reads it."""
     return str(path).endswith(_OPTIONAL)
+
+
+def is_a_count(path: Any) -> bool:
+    """Whether an entry is a number of steps: one of ours, of torch's or of torchopt's."""
+    return "moments/" not in str(path) and bool(_COUNT.search(str(path)))
 
 
 def may_be_unmatched(path: Any) -> bool:

@@ -31,6 +31,8 @@ CODES, SCALES, REMAINDERS, DITHER = "@codes1", "@scales1", "@remainders1", "@dit
 MARK = re.compile(r"@(codes|scales|remainders|dither)\d+")
 # What the keys that serve the weights start with.
 WEIGHT = "weight"
+# A remainder is two bytes in two trees, since neither NCCL nor Gloo can send an int16.
+BYTES = [f"{WEIGHT}_{name}{REMAINDERS}" for name in ("high", "low")]
 
 
 def dither_field(name: str) -> str:

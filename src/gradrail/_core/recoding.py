@@ -11,7 +11,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from gradrail._core.narrow import CODES, DITHER, MARK, REMAINDERS, SCALES
+from gradrail._core.narrow import BYTES, CODES, DITHER, MARK, REMAINDERS, SCALES
 from gradrail._tensors import stored
 
 
@@ -41,6 +41,8 @@ class Recoding:
             mark = MARK.search(str(key))
             if mark and mark[0] not in (CODES, SCALES, REMAINDERS, DITHER):
                 raise ValueError(f"{key!r} has a format that is too new; upgrade gradrail.")
+            if mark and mark[0] == REMAINDERS and entry is not None:
+                _require_both_bytes(key, entries)
             if _is_for_codes(key, entry):
                 self._scales[entry] = entries.get(_renamed(key, CODES, SCALES))
                 if entry.dtype != torch.uint8 or not stored.scales_fit(entry, self._scales[entry]):
@@ -77,6 +79,14 @@ class Recoding:
         if self._are_codes(entry):
             return [entry, self._scales[entry]]
         return stored.as_codes(entry, number)
+
+
+def _require_both_bytes(key: Any, entries: Mapping[Any, Any]) -> None:
+    high, low = BYTES
+    if any(entries.get(_renamed(key, *names)) is None for names in [(high, low), (low, high)]):
+        raise ValueError(
+            f"{key!r} is only one of a remainder's two bytes; restore the other, or delete both."
+        )
 
 
 def _is_for_codes(key: Any, entry: Any) -> bool:

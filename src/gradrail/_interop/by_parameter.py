@@ -115,12 +115,15 @@ def fill(
     _deal_out(stored, wanted, len(active))
     if how.is_loaded and not how.strict:
         stored = _salvaged(stored, wanted, layout)
-    faults = _gaps(stored, wanted, layout) if how.is_loaded and how.strict else {}
+    # Without a parameter to lodge with, the shared entries may not have been saved.
+    faults = _gaps(stored, wanted, layout) if how.is_loaded and how.strict and active else {}
     for place in [x for x in wanted if x in stored and not _fits(stored[x], wanted[x])]:
         found, expected = map(checkpoint.describe, (stored.pop(place), wanted[place]))
         if how.is_loaded or (place[0] is not None and active[place[0]] in how.edited):
             faults[place] = f"is {found}, not {expected}"
     _refuse([f"{_named(place, names)} {fault}" for place, fault in faults.items()], how)
+    if how.is_loaded:
+        checkpoint.require_counts((place[1], entry) for place, entry in stored.items())
     replacements = {}
     held: set[int] = set()
     for place, source in recoding.unfolded(stored):

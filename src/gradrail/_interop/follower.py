@@ -7,6 +7,7 @@ import warnings
 from collections.abc import Collection
 from typing import Any
 
+import torch
 from torch import Tensor
 from torch.nn.parameter import is_lazy
 
@@ -14,7 +15,7 @@ from gradrail._base.devices import is_host
 from gradrail._core.descent import require_descent
 from gradrail._core.fused import Mode
 from gradrail._core.runner import Runner
-from gradrail._interop import by_parameter
+from gradrail._interop import by_parameter, remainders, template
 from gradrail._interop.by_parameter import Filling
 from gradrail._interop.estimates import Estimates
 from gradrail._interop.evaluation import TRAINING, Evaluation, training_weights_in
@@ -24,6 +25,7 @@ from gradrail._interop.holder import Holder, first_state
 from gradrail._interop.layout import GROUP, OPTIMIZER, ByParameter, starting_with
 from gradrail._interop.lineup import Arrangement, Lineup
 from gradrail._interop.live_state import LiveState
+from gradrail._interop.remainders import Remainders
 from gradrail._interop.rounding import with_a_setting
 from gradrail._tensors.call import Call
 from gradrail._tensors.leaves import Leaves
@@ -47,6 +49,8 @@ class Follower(Holder):
         self.live = LiveState()
         self.evaluation = Evaluation()
         self.estimates = Estimates()
+        self.remainders = Remainders()
+        self._template: dict[Tensor, int] = {}
         self.has_stepped = False
         self.has_one_host = False
         self.has_grown = False
@@ -97,7 +101,19 @@ class Follower(Holder):
 
     def beside_the_state(self, has_fixed_keys: bool = False) -> ByParameter:
         """The entries that a checkpoint has for some parameters, and `optimizer.state` has not."""
-        return self.evaluation.entries(self.state, self.tree, has_fixed_keys)
+        found = dict(self.evaluation.entries(self.state, self.tree, has_fixed_keys))
+        for param, entries in () if has_fixed_keys else self.remainders.waiting.items():
+            found[param] = found.get(param, {}) | entries
+        return found
+
+    def has_remainders_in_fp16(self) -> bool:
+        dtypes = {param: form[1] for param, form in zip(self.params, self._forms, strict=True)}
+        is_known = torch.float16 in dtypes.values() and remainders.are_in_fp16(self.split(), dtypes)
+        return is_known or (self.remainders.are_in_fp16 and bool(self.remainders.waiting))
+
+    def note_the_template(self) -> None:
+        """Remembers a fresh state as it is before a distributed checkpoint is loaded into it."""
+        self._template = template.versions_in(self.split()) if self._is_new else {}
 
     # Following changes
 
@@ -145,18 +161,29 @@ class Follower(Holder):
                 self._keep_shown()
             given = self._carried(groups)
             edited = given.keys() if self.layout.is_torchs else self.live.edited()
+            in_fp16 = self.has_remainders_in_fp16()
             self._start(groups, given, Filling(edited=edited))
+            self.remainders.are_in_fp16 = in_fp16
+            self.remainders.take(given)
             self.evaluation.mark(self.state)
             self.show()
 
-    def load(self, groups: Groups, saved: ByParameter, how: Filling) -> None:
+    def load(self, groups: Groups, saved: ByParameter, how: Filling, in_fp16: bool) -> None:
         """Starts from a checkpoint's entries. As in torch, `optimizer.state` is then a new dict."""
         given = {key: own for key, own in saved.items() if key is None or isinstance(key, Tensor)}
         training = training_weights_in(given)
         given = {key: {k: x for k, x in own.items() if k != TRAINING} for key, own in given.items()}
-        averaged = self.evaluation.still_averaged(self.state, self.tree) if self.state else {}
+        averaged = {}
+        if self.state:
+            template.require_filled(given, self._template if self._is_new else {})
+            given = dict(template.with_loaded_copies_first(given, self.split()))
+            averaged = self.evaluation.still_averaged(self.state, self.tree)
         self._start(groups, given, how)
         self.evaluation.resume(self.state, training, averaged)
+        self.remainders = Remainders()
+        self.remainders.are_in_fp16 = in_fp16
+        self.remainders.take(given)
+        self._template = {}
         self._foreign_version = None
         self.has_one_host &= self.has_stepped  # a run that rolls back may do so again
         self._is_new = self.has_stepped = False

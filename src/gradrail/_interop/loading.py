@@ -13,6 +13,7 @@ from gradrail._interop.layout import GROUP_VERSION, SHARED, ByParameter
 from gradrail._interop.lineup import Lineup
 from gradrail._interop.names import comparable
 from gradrail._interop.options import Options
+from gradrail._interop.remainders import IN_FP16
 from gradrail._interop.unheeded import TORCHS_OPTIONS
 
 # torch would cast each moment to its parameter's dtype, unless it is under another key.
@@ -31,11 +32,13 @@ class Loaded(NamedTuple):
     Attributes:
         entries: The state by parameter.
         kept: For each group, the keys that stay as they are now. torch would copy their values.
+        in_fp16: Whether its remainders are recorded to be those of fp16 weights.
     """
 
     entries: ByParameter
     strict: bool
     kept: Sequence[dict[str, Any]] = ()
+    in_fp16: bool = False
 
 
 def refuse_kind(saved: Any, name: str, fault: str) -> NoReturn:
@@ -57,6 +60,10 @@ def apart(saved: dict[str, Any]) -> dict[Any, dict[str, Any]]:
     return {None: {SHARED + path: entry for path, entry in paths.items()}} if paths else {}
 
 
+def in_fp16(saved: dict[str, Any]) -> bool:
+    return bool(saved.get(APART, {}).get(IN_FP16))
+
+
 def prepared(lineup: Lineup, groups: Groups, saved: dict[str, Any], strict: bool) -> dict[str, Any]:
     """A checkpoint as torch's `load_state_dict` is to see it, which pairs all by position."""
     if not kinds.is_of_an_optimizer(saved):
@@ -71,7 +78,11 @@ def prepared(lineup: Lineup, groups: Groups, saved: dict[str, Any], strict: bool
     olds = [{key: x for key, x in own.items() if key != _NAMES} for own in olds]
     olds = _reconciled(lineup, olds, groups, entries, strict)
     kept = [{k: own[k] for k in _OF_THIS_RUN if k in own and lineup.own(own)} for own in groups]
-    return {**saved, "param_groups": olds, "state": {LOADED: Loaded(entries, strict, kept)}}
+    return {
+        **saved,
+        "param_groups": olds,
+        "state": {LOADED: Loaded(entries, strict, kept, in_fp16(saved))},
+    }
 
 
 def _reconciled(

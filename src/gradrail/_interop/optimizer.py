@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import contextlib
 import functools
+import math
 import re
 from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from typing import Any, TypeVar, cast
@@ -17,6 +18,7 @@ from gradrail._base.torch_internals import (
     TAKES_SCALER,
     calling_scaler,
     calling_zero,
+    is_for_a_full_checkpoint,
     is_for_distributed_checkpoint,
     is_step_watched,
 )
@@ -30,6 +32,7 @@ from gradrail._interop.groups import Groups, listed
 from gradrail._interop.layout import SHARED
 from gradrail._interop.lineup import Lineup
 from gradrail._interop.loading import Loaded
+from gradrail._interop.remainders import IN_FP16
 from gradrail._interop.stepper import Stepper
 from gradrail._tensors.flat_shards import FlatShards
 
@@ -217,14 +220,19 @@ class Optimizer(torch.optim.Optimizer):
         for position in stepper.estimates.paths:  # which the state has
             saved["param_groups"][position].pop(estimates.KEY, None)
         shared = self._apart(stepper.split()[None])
-        if shared:
+        notes = {IN_FP16: True} if stepper.has_remainders_in_fp16() else {}
+        if shared or notes:
             paths = {key.removeprefix(SHARED): entry for key, entry in shared.items()}
-            saved[loading.APART] = {"version": checkpoint.VERSION, "state": paths}
+            saved[loading.APART] = {"version": checkpoint.VERSION, "state": paths, **notes}
         is_distributed = is_for_distributed_checkpoint()
         keys = dict(zip(listed(self.param_groups), listed(saved["param_groups"]), strict=True))
         for param, entries in stepper.beside_the_state(is_distributed).items():
-            saved["state"].setdefault(keys[param], {}).update(entries)
-        if is_distributed:
+            if param in keys:
+                saved["state"].setdefault(keys[param], {}).update(entries)
+        if is_distributed and is_for_a_full_checkpoint():  # which fails on any key that this lacks
+            saving.copy_shared_entries(saved, most=math.inf)
+        elif is_distributed:
+            stepper.note_the_template()
             # The same dict may be what a load fills, and must then ask for no key that was not
             # saved. So it has no copies before a step, nor after it was once given out without.
             stepper.has_one_host |= not stepper.has_stepped
@@ -234,6 +242,8 @@ class Optimizer(torch.optim.Optimizer):
 
     def _apart(self, shared: dict[str, Any]) -> dict[str, Any]:
         """Those of the shared entries that a checkpoint holds beside the parameters' states."""
+        if not self._stepper.params:
+            return shared
         optional = {key: entry for key, entry in shared.items() if is_optional(key)}
         return {key: x for key, x in optional.items() if not checkpoint.is_unused(key, x)}
 
@@ -276,7 +286,9 @@ class Optimizer(torch.optim.Optimizer):
         for group, kept in zip(rest["param_groups"], loaded.kept, strict=False):
             group |= kept
         stepper = self._stepper
-        stepper.load(rest["param_groups"], loaded.entries, Filling(True, loaded.strict))
+        stepper.load(
+            rest["param_groups"], loaded.entries, Filling(True, loaded.strict), loaded.in_fp16
+        )
         super().__setstate__(rest)
 
     def _lineup_from(self, pickled: dict[str, Any]) -> Lineup:

@@ -26,13 +26,13 @@ def packed(saved: dict[str, Any]) -> dict[str, Any]:
     return {**saved, "state": state, "param_groups": groups}
 
 
-def copy_shared_entries(saved: dict[str, Any]) -> None:
-    """Gives the shared entries to each parameter that has a state.
+def copy_shared_entries(saved: dict[str, Any], most: float = _MOST_COPIED) -> None:
+    """Gives the shared entries to each parameter that has a state, unless they are too large.
 
     `torch.distributed.checkpoint` will look for them with the first that the next run trains.
     """
     hosts = [saved["state"][key] for key in listed(saved["param_groups"]) if key in saved["state"]]
     shared = next(filter(None, map(by_parameter.shared, hosts)), {})
-    if sum(x.numel() for x in shared.values() if isinstance(x, Tensor)) <= _MOST_COPIED:
+    if sum(x.numel() for x in shared.values() if isinstance(x, Tensor)) <= most:
         for entries in hosts:
             entries |= shared

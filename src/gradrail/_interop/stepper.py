@@ -59,16 +59,22 @@ class Stepper(Follower):
             self.estimates.require_unset(groups, self.state)
         self._is_new = False
         self.has_stepped = True
+        self._add_remainders()
         grads = as_tree(list(map(_GRAD, self.params)), self.keys)
         # The kernel checks every leaf anyway, so only if it declines are they looked at here.
         given = Given(grads, self.tree, self.state, extras, overrides, {})
         if self.flat_shards or not self._step_quickly(given, factor):
             self.refresh(groups)
+            self._add_remainders()  # of a model that has just been cast
             self._step_by_rules(extras, overrides, given.known, factor)
         if self.estimates.paths:
             self.estimates.show(groups, self.state)
         if self.live.is_out or self.state is not self._shown_state:
             self._after_a_step()
+
+    def _add_remainders(self) -> None:
+        if self.remainders.waiting:
+            self.remainders.add_to_the_weights()
 
     def rates_differ(self) -> bool:
         """Whether the groups have given some rule a rate for each leaf."""

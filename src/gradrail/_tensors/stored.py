@@ -117,6 +117,16 @@ def decoded(codes: Tensor, scales: Tensor, dtype: torch.dtype = torch.float32) -
     return shards.cut_like(codes, torch.cat(parts), codes.shape)
 
 
+def extended(half: str, weight: Tensor, remainder: list[Tensor]) -> Tensor:
+    """In float32, a weight of some half-precision dtype together with its remainder's bytes."""
+
+    def convert(dither: None, *given: Tensor) -> list[Tensor]:
+        return [on_tensors(f"extended_{half}", *given)]
+
+    (vector,) = in_stretches(convert, [weight, *remainder], None, 0)
+    return shards.cut_like(weight, vector, weight.shape)
+
+
 def scales_fit(codes: Tensor, scales: Any) -> bool:
     count = blocks_in(shards.local(codes).numel())
     return isinstance(scales, Tensor) and shards.local(scales).numel() == count

@@ -15,6 +15,7 @@ from gradrail._base import checks, trees
 from gradrail._base.numbers import Flag
 from gradrail._base.trees import Path, State
 from gradrail._core import moments, narrow
+from gradrail._core.narrow import BYTES
 from gradrail._core.rule import first_fields
 from gradrail._core.stage import Run, Stage, unless_skipped
 from gradrail._program.entries import HALVES, Entry, LeafSet, leaf_set, members
@@ -31,8 +32,6 @@ from gradrail._tracing.traced import Traced
 WAYS = "compensated", "stochastic"
 
 _KEY = narrow.dither_field(narrow.WEIGHT)
-# A remainder is two bytes in two trees, since neither NCCL nor Gloo can send an int16.
-_BYTES = [f"{narrow.WEIGHT}_{name}{narrow.REMAINDERS}" for name in ("high", "low")]
 
 
 def _whole(operate: Operate, half: str, weight: Any, *remainder: Any) -> Any:
@@ -83,7 +82,7 @@ class Weights(Stage):
             halves = [i for i in own if getattr(weights[i], "dtype", None) in HALVES]
             state["moments"] = {
                 name: params._like({i: _zero_bytes(weights[i]) for i in halves})._as_tree()
-                for name in _BYTES
+                for name in BYTES
             }
         return state
 
@@ -92,14 +91,14 @@ class Weights(Stage):
         self.fields_of(state)
         if ("moments" in state) != bool(self._compensated):
             raise self.wrong_state(state)
-        return [trees.flatten(state["moments"][name]) for name in _BYTES if "moments" in state]
+        return [trees.flatten(state["moments"][name]) for name in BYTES if "moments" in state]
 
     # As torch operations
 
     def plan(self, leaves: Leaves, state: State) -> Run:
         olds = self._bytes(state)
         weights = _half_weights(leaves, self._compensated)
-        for name, flat in zip(_BYTES, olds, strict=False):
+        for name, flat in zip(BYTES, olds, strict=False):
             checks.leaf_count(len(leaves), len(flat))
             moments.check_alike(leaves, state["moments"][name], "what init saw")
             for index in leaves._present:
@@ -118,14 +117,14 @@ class Weights(Stage):
             return state
         leaves._use(self.settings)
         updates = dict(leaves._wide())
-        news: dict[str, Present] = {name: {} for name in _BYTES}
+        news: dict[str, Present] = {name: {} for name in BYTES}
         for index, weight in _half_weights(leaves, self._served).items():
             held = [own[index] for own in olds if own[index] is not None]
             given = [shards.local_like(updates[index], weight), weight, *held]
             function = partial(_fitted, stored.on_tensors, HALVES[weight.dtype])
             vectors = stored.in_stretches(function, given, None if held else fields[_KEY], index)
             updates[index], *remainder = (shards.cut_like(weight, x, weight.shape) for x in vectors)
-            for name, tensor in zip(_BYTES, remainder, strict=False):
+            for name, tensor in zip(BYTES, remainder, strict=False):
                 news[name][index] = tensor
         if updates:
             leaves._become(leaves._like(updates, fresh=leaves._is_fresh))
@@ -144,10 +143,7 @@ class Weights(Stage):
             return contextlib.nullcontext()
         flat = list(leaves._flat_params())
         for index, weight in _half_weights(leaves, self._compensated).items():
-            given = [weight, *(own[index] for own in olds)]
-            function = partial(_whole_vector, HALVES[weight.dtype])
-            (vector,) = stored.in_stretches(function, given, None, index)
-            flat[index] = shards.cut_like(weight, vector, weight.shape)
+            flat[index] = stored.extended(HALVES[weight.dtype], weight, [x[index] for x in olds])
         return leaves._call.with_params(flat)
 
     # As part of a program
@@ -158,7 +154,7 @@ class Weights(Stage):
         olds = self._bytes(link.state_at(path))
         if not olds:
             return []
-        slots = [link.narrow_slot_at((*path, "moments", name), torch.uint8) for name in _BYTES]
+        slots = [link.narrow_slot_at((*path, "moments", name), torch.uint8) for name in BYTES]
         sets = link.by_half(leaves.leaves & _with_tensors(olds))
         given = [link.params(leaves.leaves), *map(link.program.load, slots)]
         wholes = [(own, _whole(graph.entry, half, *given)) for half, own in sets.items()]
@@ -215,10 +211,6 @@ def _is_a_float8(weight: Any) -> bool:
 
 def _zero_bytes(weight: Tensor) -> Tensor:
     return torch.zeros_like(weight, dtype=torch.uint8, memory_format=torch.contiguous_format)
-
-
-def _whole_vector(half: str, dither: None, *given: Tensor) -> list[Tensor]:
-    return [_whole(stored.on_tensors, half, *given)]
 
 
 def _half_weights(leaves: Leaves, among: LeafSet) -> Present:

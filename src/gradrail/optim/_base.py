@@ -94,7 +94,7 @@ class TorchClass(Optimizer):
         keys = set(listed(olds))
         entries |= {key: x for key, x in saved["state"].items() if key not in keys}
         entries |= loading.apart(saved)
-        state = {loading.LOADED: loading.Loaded(entries, strict)}
+        state = {loading.LOADED: loading.Loaded(entries, strict, in_fp16=loading.in_fp16(saved))}
         return {**saved, "param_groups": olds, "state": state}
 
     def _loaded_group(self, saved: Group, present: Group) -> Group:
