@@ -26,7 +26,7 @@ def fine_tune(arguments: argparse.Namespace, tokens: torch.Tensor, ours: bool) -
         gradient_accumulation_steps=2,
         learning_rate=RATE,
         weight_decay=DECAY,
-        max_grad_norm=MAX_NORM,
+        max_grad_norm=0 if ours else MAX_NORM,
         logging_steps=1,
         save_strategy="no",
         report_to=[],

@@ -36,13 +36,19 @@ def test_a_new_process_resumes_every_optimizer_bit_for_bit(tmp_path):
     assert_same(torch.load(tmp_path / "results.pt", weights_only=True), expected)
 
 
-def test_momentum_outside_our_chain_warns_and_the_remedy_works():
-    make, grads = OPTIMIZERS["dampened"], steps(bad=False)
+@pytest.mark.parametrize("clips", [False, True])
+@pytest.mark.parametrize("name", ["dampened", "rmsprop"])
+def test_momentum_outside_our_chain_is_refused_and_the_remedy_works(name, clips):
+    def make():
+        optimizer = OPTIMIZERS[name]()
+        return torchopt.chain(gradrail.clip_by_value(9.0), optimizer) if clips else optimizer
+
+    grads = steps(bad=False)
     params, state = train(make(), tree(0), grads[:3])
-    tx = make()
-    with pytest.warns(UserWarning, match="throw-away update on a scratch state"):
-        state = gradrail.load_state_dict(tx.init(params), gradrail.state_dict(state))
-    train(tx, params, grads[:1])
+    saved, tx = gradrail.state_dict(state), gradrail.chain(make())
+    with pytest.raises(ValueError, match=r"gradrail.chain\(tx\).*strict=False"):
+        gradrail.load_state_dict(make().init(params), saved)
+    state = gradrail.load_state_dict(tx.init(params), saved, strict=False)
     assert_same(train(tx, params, grads[3:], state=state)[0], train(make(), tree(0), grads)[0])
 
 

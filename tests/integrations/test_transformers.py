@@ -43,26 +43,26 @@ def weights(trainer, **options):
 class Logs(TrainerCallback):
     def __init__(self):
         self.rows = []
+        self.limits = set()
 
     def on_log(self, args, state, control, logs, **kwargs):
+        self.limits.add(args.max_grad_norm)
         self.rows += [dict(logs)] if "loss" in logs else []
 
 
 def test_it_equals_the_trainers_clip_and_logs_the_same_norms(tmp_path):
     ours, theirs = Logs(), Logs()
-    # The trainer's own limit is the lower, so it would show if it were still on.
-    with pytest.warns(UserWarning, match=r"max_grad_norm=0.01 is ignored"):
-        trainer = make(
-            GradrailTrainer, tmp_path, gradrail.clip_by_global_norm(0.2), [ours], max_grad_norm=0.01
-        )
-    assert trainer.args.max_grad_norm == 0.01
+    tx = gradrail.clip_by_global_norm(0.2)
+    with pytest.raises(ValueError, match=r"max_grad_norm=0.01 would be ignored"):
+        make(GradrailTrainer, tmp_path, tx, max_grad_norm=0.01)
+    trainer = make(GradrailTrainer, tmp_path, tx, [ours])
     assert_close(
         weights(trainer), weights(make(Trainer, tmp_path, None, [theirs], max_grad_norm=0.2))
     )
     norms = [row["clip_by_global_norm/norm"] for row in ours.rows]
     assert norms == pytest.approx([row["grad_norm"] for row in theirs.rows], rel=1e-4)
     assert min(norms) > 0.2
-    assert trainer.args.max_grad_norm == 0.01
+    assert (ours.limits, trainer.args.max_grad_norm) == ({0}, 1)
     assert trainer.state.log_history[0]["clip_by_global_norm/norm"] == norms[0]
 
 

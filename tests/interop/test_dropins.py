@@ -91,15 +91,16 @@ def test_nonfinite_gradients_are_left_alone_or_named(foreach):
 
 @pytest.mark.parametrize("clip", [gradrail.clip_grad_norm_, gradrail.clip_grad_value_])
 class TestMistakes:
-    def test_a_spent_generator_warns(self, clip):
-        params = torch.nn.Linear(1, 1).parameters()
-        list(params)
-        with pytest.warns(UserWarning, match="used up") as caught:
-            clip(params, 1.0)
-        assert caught[0].filename == __file__
+    def test_a_spent_generator_is_refused_but_not_a_model_without_parameters(self, clip):
+        spent = torch.nn.Linear(1, 1).parameters()
+        list(spent)
+        for parameters in (spent, iter([])):
+            with pytest.raises(ValueError, match="used up"):
+                clip(parameters, 1.0)
+        assert not clip(torch.nn.ReLU().parameters(), 1.0)
 
-    def test_gradients_in_place_of_parameters_warn(self, clip):
-        with pytest.warns(UserWarning, match="gradients in place of parameters"):
+    def test_gradients_in_place_of_parameters_are_refused(self, clip):
+        with pytest.raises(ValueError, match="Pass parameters, and not gradients"):
             clip([tensor([3.0, 4.0])], 1.0)
 
     def test_an_inference_tensor_is_refused_before_any_write(self, clip, foreach):

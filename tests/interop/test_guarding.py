@@ -55,15 +55,22 @@ def test_a_copy_is_guarded_and_goes_on_alone(duplicate, kind, with_handle):
     assert fit(model, optimizer, later)[0][0].isfinite().all()
 
 
-def test_a_pickle_that_cannot_hold_the_transformation_warns_but_a_copy_shares_it():
+def test_a_pickle_that_cannot_hold_the_transformation_is_refused_but_a_copy_shares_it():
     weight = zeros()
     optimizer = optim.SGD([weight], 1.0)
     attach(optimizer, gradrail.clip_by_value(lambda step: 1.0))
-    with pytest.warns(UserWarning, match=r"will be unguarded.*attach again"):
-        loaded = pickle.loads(pickle.dumps((weight, optimizer)))
-    for (param, own), moved in [(loaded, -5), (copy.deepcopy((weight, optimizer)), -1)]:
-        step(own, {param: 5.0})
-        assert param == moved
+    with pytest.raises(pickle.PicklingError, match=r"top of a module, or save the state_dict"):
+        pickle.dumps(optimizer)
+    param, copied = copy.deepcopy((weight, optimizer))
+    step(copied, {param: 5.0})
+    assert param == -1
+
+
+def test_a_guard_cannot_be_attached_after_moments():
+    optimizer = optim.SGD([zeros()], 1.0)
+    attach(optimizer, gradrail.ema(0.5))
+    with pytest.raises(ValueError, match=r"attach one gradrail\.chain of both"):
+        attach(optimizer, gradrail.skip_nonfinite())
 
 
 @pytest.mark.parametrize("kind", [optim.SGD, Subclass, lambda *x: Wrapper(optim.SGD(*x))])

@@ -222,9 +222,9 @@ def test_where_a_closed_over_task_cannot_be_found_again_it_is_an_error_and_args_
         pulled_back(unroll, closes=True)
 
 
-def test_a_step_that_does_not_repeat_is_warned_of():
+def test_a_step_that_does_not_repeat_is_refused():
     batches = itertools.count(1)
-    with pytest.warns(UserWarning, match="two results for the same arguments"):
+    with pytest.raises(RuntimeError, match="two results for the same arguments"):
         unroll(lambda carry, _: carry * next(batches), torch.ones(1, requires_grad=True), 4)
 
 

@@ -92,10 +92,9 @@ def load_state_dict(fresh_state: State, saved: Mapping[str, Any], *, strict: boo
     """
     state = restore(fresh_state, saved, strict, False, keys_in(fresh_state))
     if holds_momentum(optree.tree_map(_unless_ours, state, is_leaf=lambda n: bool(owner_of(n)))):
-        warnings.warn(
-            "a newly built torchopt optimizer mistreats restored momentum on its first step. Put "
-            "it inside gradrail.chain, or first make one throw-away update on a scratch state.",
-            stacklevel=2,
+        raise ValueError(
+            "a newly built torchopt optimizer would mistreat restored momentum on its first step. "
+            "Wrap it, as in gradrail.chain(tx), and load into that one's state with strict=False."
         )
     return state
 

@@ -17,7 +17,7 @@ from gradrail._base import trees
 from gradrail._base.numbers import Flag
 from gradrail._base.torch_internals import TAKES_SCALER, is_eager, version_of
 from gradrail._core import checkpoint, pairing
-from gradrail._core.metrics import metrics
+from gradrail._core.metrics import metrics, states_in
 from gradrail._core.rule import Rule
 from gradrail._core.stage import Stage
 from gradrail._core.transformation import Pair, chain, stage_of
@@ -175,7 +175,7 @@ class Attachment:
         # Whoever attaches to a copy again may not know that it is guarded, or have its handle.
         replaced = {x for x in others if x._is_a_copy and _repeats(x._holder.runner.stage, stage)}
         for other in others - replaced:
-            _check_stacking(other._holder.runner.stage, stage)
+            _check_stacking(other._refreshed(), stage)
         self._follow([group for layers in nests for group in layers[-1].param_groups])
         for handle in [self, *replaced]:
             handle.remove()
@@ -287,7 +287,7 @@ class Attachment:
 
 
 class _Portable:
-    """A transformation that copies share, and that a pickle leaves out if it has to."""
+    """A transformation that copies share. A released pickle has None for one that it left out."""
 
     def __init__(self, tx: Pair | None) -> None:
         self.tx = chain() if tx is None else tx
@@ -299,12 +299,11 @@ class _Portable:
         try:
             pickle.dumps(self.tx)
         except (pickle.PicklingError, AttributeError, TypeError) as error:
-            warnings.warn(
-                f"the pickled optimizer will be unguarded, since {self.tx!r} cannot be pickled "
-                f"({error}). Call attach again after loading it.",
-                stacklevel=2,
-            )
-            return _Portable, (None,)
+            raise pickle.PicklingError(
+                f"the optimizer cannot be pickled with {self.tx!r} attached. Define the functions "
+                f"in that at the top of a module, or save the state_dict() of the optimizer and of "
+                f"the handle."
+            ) from error
         return _Portable, (self.tx,)
 
 
@@ -321,14 +320,21 @@ def _rules_for_all(stage: Stage) -> set[str]:
     return {name for inner in inners for name in _rules_for_all(inner)}
 
 
-def _check_stacking(first: Stage, second: Stage) -> None:
+def _has_a_guard(stage: Stage) -> bool:
+    return any(isinstance(inner, Rule) and inner.apply.may_skip() for inner in stage.walk())
+
+
+def _check_stacking(earlier: Holder, second: Stage) -> None:
+    first = earlier.runner.stage
     if not any(isinstance(stage, Rule) for stage in first.walk()):
         return
     message = (
         f"{first!r} is already attached to this optimizer, and {second!r} would see only its "
         f"results. Remove the first handle, or attach one gradrail.chain of both."
     )
-    if _repeats(first, second):
+    has_moments = any("moments" in own for _, own in states_in(earlier.state))
+    is_too_late = has_moments and _has_a_guard(second) and not _has_a_guard(first)
+    if is_too_late or _repeats(first, second):
         raise ValueError(message)
     warnings.warn(message, stacklevel=4)
 

@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 import functools
-import warnings
 from collections.abc import Iterable, Iterator
 from typing import Any
 
@@ -183,12 +182,13 @@ def _limit(leaves: Leaves, name: str, value: float | Tensor) -> Number:
 
 
 def _listed(parameters: Tensor | Iterable[Tensor]) -> list[Tensor]:
+    # A new generator may be empty because its model has no parameters.
+    is_new = not torch.compiler.is_compiling() and getattr(parameters, "gi_frame", None) is not None
     params = [parameters] if isinstance(parameters, Tensor) else list(parameters)
-    if not params and isinstance(parameters, Iterator):
-        warnings.warn(
-            "parameters is an empty generator, so nothing was clipped. Was it used up earlier? "
-            "Call model.parameters() again, or keep a list.",
-            stacklevel=3,
+    if not params and isinstance(parameters, Iterator) and not is_new:
+        raise ValueError(
+            "parameters is an iterator that has been used up, so nothing would be clipped. Call "
+            "model.parameters() again, or keep a list."
         )
     return params
 
@@ -215,10 +215,9 @@ def _gather(
 def _check(params: list[Tensor], grads: list[Any], foreach: bool | None) -> None:
     unlike = (type(p) is Tensor and p.grad is None and not p.requires_grad for p in params)
     if params and all(unlike):
-        warnings.warn(
-            "none of the tensors requires grad or has a .grad, so nothing was clipped. Did you "
-            "pass gradients in place of parameters? For gradients, use clip_by_global_norm.",
-            stacklevel=4,
+        raise ValueError(
+            "none of the tensors requires grad or has a .grad, so nothing would be clipped. Pass "
+            "parameters, and not gradients; for those, use clip_by_global_norm."
         )
     writable = torch.compiler.is_compiling() or torch.is_inference_mode_enabled()
     for index, grad in enumerate(grads):

@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 import math
-import warnings
 from collections.abc import Callable, Iterable, Sequence
 from numbers import Integral
 from typing import Any
@@ -136,12 +135,10 @@ class _Segment:
         for a, b in zip(*runs, strict=True):
             is_known = isinstance(a, Tensor) and is_host(a.device) and may_wait_for(a)
             if is_known and a.layout == torch.strided and not a.isclose(b, 1e-4, 0, True).all():
-                warnings.warn(
-                    "step gave two results for the same arguments, so its derivatives will be "
-                    "wrong. Pass its data in xs, and any torch.Generator in args.",
-                    stacklevel=3,
+                raise RuntimeError(
+                    "step gave two results for the same arguments, so its derivatives would be "
+                    "wrong. Pass its data in xs, and any torch.Generator in args."
                 )
-                return
 
     def _first(self, tensors: Sequence[Tensor]) -> list[Any]:
         remaining, places = iter(tensors), range(self._structure.num_leaves)

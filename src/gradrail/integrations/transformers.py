@@ -25,8 +25,8 @@ class GradrailTrainer(Trainer):
     """A `Trainer` that runs `tx` at every optimizer step, in place of its own clipping.
 
     The metrics join the training logs, and the state joins each checkpoint as `gradrail.pt`. `tx`
-    sees gradients after accumulation and unscaling. `max_grad_norm` is 0 while it trains, with a
-    warning if it was not the default. It is a subclass because a callback runs too late to add to
+    sees gradients after accumulation and unscaling. `max_grad_norm` is 0 while it trains, and must
+    be that or the default. It is a subclass because a callback runs too late to add to
     the logs or to learn which checkpoint is being resumed. It combines with others:
     `class Mine(GradrailTrainer, Seq2SeqTrainer)`.
 
@@ -50,8 +50,7 @@ class GradrailTrainer(Trainer):
             raise TypeError("GradrailTrainer needs tx=, or a gradrail.Optimizer in optimizers=.")
         self._gradrail = _Attacher(self, tx, checks.flag("by_name", by_name))
         self.add_callback(self._gradrail)
-        self._warned_of: Any = None
-        self._warn_of_its_own_limit()
+        self._refuse_a_limit_of_its_own()
 
     @property
     def handle(self) -> Attachment | None:
@@ -59,7 +58,7 @@ class GradrailTrainer(Trainer):
         return self._gradrail.handle
 
     def train(self, *args: Any, **kwargs: Any) -> Any:
-        self._warn_of_its_own_limit()
+        self._refuse_a_limit_of_its_own()
         limit, self.args.max_grad_norm = self.args.max_grad_norm, 0.0
         try:
             return super().train(*args, **kwargs)
@@ -67,13 +66,12 @@ class GradrailTrainer(Trainer):
             self.args.max_grad_norm = limit
             self._gradrail.detach()
 
-    def _warn_of_its_own_limit(self) -> None:
+    def _refuse_a_limit_of_its_own(self) -> None:
         limit = self.args.max_grad_norm
-        if limit and limit not in (TrainingArguments.max_grad_norm, self._warned_of):
-            self._warned_of = limit
-            warnings.warn(
-                f"max_grad_norm={limit} is ignored; put clip_by_global_norm({limit}) in tx.",
-                stacklevel=3,
+        if limit and limit != TrainingArguments.max_grad_norm:
+            raise ValueError(
+                f"max_grad_norm={limit} would be ignored; put clip_by_global_norm({limit}) in tx, "
+                f"and set max_grad_norm=0."
             )
 
     def log(self, logs: dict[str, float], *args: Any, **kwargs: Any) -> None:
