@@ -241,3 +241,24 @@ def test_loading_in_eval_mode_never_leaves_the_average_to_train_on(make, loads_t
     optimizer.load_state_dict(saved)
     optimizer.train()
     assert weight.item() == (earlier if loads_the_model else later)
+
+
+@averaging
+def test_a_state_from_before_the_first_step_holds_no_graph(make):
+    optimizer = make([a_weight()])
+    optimizer.eval()
+    optimizer.add_param_group({"params": [a_weight()]})
+    entries = [x for own in optimizer.state_dict()["state"].values() for x in own.values()]
+    assert not any(x.requires_grad for x in entries if isinstance(x, torch.Tensor))
+
+
+@averaging
+def test_a_model_on_the_meta_device_loads_in_eval_mode(make):
+    optimizer = make([weight := torch.ones(3, device="meta", requires_grad=True)])
+    weight.grad = torch.ones_like(weight)
+    optimizer.step()
+    optimizer.eval()
+    optimizer.load_state_dict(optimizer.state_dict())
+    optimizer.train()
+    optimizer.step()
+    assert optimizer.state[weight]

@@ -96,7 +96,9 @@ class Evaluation:
         return {
             param: self._training[param]
             for param, average in zip(trees.flatten(params), averages, strict=True)
-            if param in self._training and shards.local(param).equal(shards.local(average))
+            if param in self._training
+            and not param.is_meta
+            and shards.local(param).equal(shards.local(average))
         }
 
     @torch.no_grad()

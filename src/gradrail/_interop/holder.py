@@ -198,6 +198,7 @@ class Holder:
 _Result = tuple[State, Flag, Flag]
 
 
+@torch.no_grad()
 def first_state(
     runner: Runner,
     active: list[Any],

@@ -64,4 +64,4 @@ def _bytes_in(entries: dict[Any, Any]) -> dict[str, Tensor]:
 
 
 def _fits(weight: Tensor, half: torch.dtype) -> bool:
-    return weight.to(half).to(weight.dtype).equal(weight)
+    return not weight.is_meta and weight.to(half).to(weight.dtype).equal(weight)
