@@ -72,7 +72,7 @@ def test_it_is_the_one_type_and_has_a_readable_repr(name):
     assert type(tx) is gradrail.GradientTransformation
     assert isinstance(tx, torchopt.base.GradientTransformation)
     assert tuple(tx) == (tx.init, tx.update)
-    shown = repr(tx).removeprefix("masked(" if name in MUONS else "")
+    shown = repr(tx).removeprefix("partition({True: " if name in MUONS else "")
     assert shown.startswith(f"{name}(" if name in REGISTERED else "clip_by_global_norm(")
 
 
@@ -122,7 +122,7 @@ def test_each_mode_keeps_its_promise(name, backend, inplace):
             assert all(optree.tree_leaves(optree.tree_map(lambda a, b: a is b, updates, grads)))
         else:
             assert_same(grads, before[0])
-            assert optree.tree_leaves(same) == [name in ("masked", *MUONS), False, False]
+            assert optree.tree_leaves(same) == [name == "masked", False, False]
 
 
 def test_the_state_is_plain_and_keeps_its_form(name, backend):
