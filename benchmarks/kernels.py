@@ -43,7 +43,7 @@ def _in_groups(rate: Callable[[float], Any]) -> counts.Prepare:
     def prepare(params: list[Tensor]) -> Callable[[], object]:
         groups = [{"params": params[k::2], "lr": rate(0.5 + k)} for k in range(2)]
         tx = counts.guarded(gradrail.adamw(SCHEDULE, mask=is_matrix))
-        return gradrail.Optimizer(groups, tx).step
+        return gradrail.Optimizer(groups, tx, multipliers=["lr"]).step
 
     return prepare
 

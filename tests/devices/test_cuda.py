@@ -175,7 +175,8 @@ def test_a_captured_step_follows_its_schedule_and_each_groups_rate(backend):
     rates = [torch.ones((), device="cuda") for _ in weights]
     groups = [{"params": [x], "lr": rate} for x, rate in zip(weights, rates, strict=True)]
     sgd = gradrail.sgd(gradrail.linear_schedule(8.0, 0.0, 4), backend=backend)
-    optimizer = gradrail.Optimizer(groups, gradrail.chain(gradrail.skip_nonfinite(), sgd))
+    tx = gradrail.chain(gradrail.skip_nonfinite(), sgd)
+    optimizer = gradrail.Optimizer(groups, tx, multipliers=["lr"])
     graph = torch.cuda.CUDAGraph()
     for weight in weights:
         weight.grad = torch.ones_like(weight)
