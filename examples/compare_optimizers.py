@@ -83,17 +83,11 @@ def train(name: str, rate: float, steps: int) -> Run:
         optimizer.step()
         times.append(time.perf_counter() - start)
         if step % math.ceil(steps / POINTS) == 0 or step == steps:
-            losses[step] = held_out_loss(name, model, optimizer)
+            with optimizer.evaluating():
+                losses[step] = transformer.held_out_loss(model)
     entries = [x for own in optimizer.state.values() for x in own.values() if torch.is_tensor(x)]
     size = sum(x.nbytes for x in entries) / sum(x.numel() for x in model.parameters())
     return Run(rate, losses, size, statistics.median(times))
-
-
-def held_out_loss(name: str, model: transformer.Transformer, optimizer: Any) -> float:
-    if name != "schedule_free_adamw":
-        return transformer.held_out_loss(model)
-    with optimizer.evaluating():
-        return transformer.held_out_loss(model)
 
 
 def draw(best: dict[str, Run], path: Path) -> None:

@@ -1,4 +1,4 @@
-"""Trains the small transformer in pure bf16 with each setting, beside float32 and plain bf16."""
+"""Trains the small transformer in pure bf16 with each setting, beside float32."""
 
 import argparse
 import itertools
@@ -16,13 +16,13 @@ import gradrail
 
 SETTINGS: dict[str, dict[str, Any]] = {
     "float32": {},
-    "plain bf16": {"weights": "nearest"},
+    "nearest": {"weights": "nearest"},
     "compensated": {"weights": "compensated"},
     "compensated, bf16 moments": {"weights": "compensated", "moments": torch.bfloat16},
     "compensated, 8-bit moments": {"weights": "compensated", "moments": "8bit"},
-    "stochastic": {"weights": "stochastic"},
-    "stochastic, bf16 moments": {"weights": "stochastic", "moments": torch.bfloat16},
-    "stochastic, 8-bit moments": {"weights": "stochastic", "moments": "8bit"},
+    "stochastic": {},  # which is the default
+    "stochastic, bf16 moments": {"moments": torch.bfloat16},
+    "stochastic, 8-bit moments": {"moments": "8bit"},
 }
 POINTS = 10
 
