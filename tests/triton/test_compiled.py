@@ -100,6 +100,15 @@ def spilled_bytes(gpu, kernel, folder):
     return sum(map(int, counts))
 
 
+def flushing_in(gpu, kernel):
+    """What would treat a float32 subnormal as 0."""
+    if gpu.startswith("gfx"):
+        return re.findall(r"float_denorm_mode_32 [012]", kernel.asm["amdgcn"])
+    # The library uses these on numbers that it has scaled, and on the high word of a float64.
+    harmless = r"(ex2|rcp)\.approx\.ftz|abs\.ftz.*\s+setp\.lt\.f32.*0f4086232B"
+    return re.findall(r"\S+\.ftz\S*\.f32", re.sub(harmless, "", kernel.asm["ptx"]))
+
+
 def count_vectors(gpu, kernel, kind):
     """How many loads or stores move a thread's whole share of a tile, or 16 bytes of it."""
     if gpu.startswith("gfx"):
@@ -121,6 +130,7 @@ def test_it_compiles_with_vector_instructions_and_no_spills(name, gpu, monkeypat
     assert any(launch.is_a_pass for launch in launches)
     for launch in launches:
         kernel = compiled_for(gpu, launch)
+        assert not flushing_in(gpu, kernel)
         # ptxas may trade a word for occupancy, which costs nothing in a kernel of one block.
         assert spilled_bytes(gpu, kernel, tmp_path) <= (0 if launch.is_a_pass else 8)
         if launch.is_a_pass:
@@ -134,4 +144,7 @@ def test_each_gpu_has_the_functions_that_numpy_stands_in_for(gpu, monkeypatch):
     launches = launches_of(gradrail.factory(every_function)(), SINGLE, monkeypatch)
     used = {x for launch in launches for x in re.findall(r"libdevice\.(\w+)", launch.text)}
     assert used == set(vars(compiler._interpreted_library()))
-    assert all(compiled_for(gpu, launch).kernel for launch in launches)
+    for launch in launches:
+        kernel = compiled_for(gpu, launch)
+        assert kernel.kernel
+        assert not flushing_in(gpu, kernel)

@@ -1,11 +1,13 @@
 """The kernels beside float64: at the edges of pieces, of the range and of rounding."""
 
+import math
+
 import pytest
 import torch
 
 import gradrail
 from gradrail import adamw, chain, sgd
-from gradrail._backends.triton import plan
+from gradrail._backends.triton import compiler, plan
 from tests.core.test_fused_optimizer import trained
 from tests.core.test_rule import custom
 from tests.support import (
@@ -173,3 +175,14 @@ def test_entries_equal_torchs(dtype):
         tx = custom(apply, init, needs=["params"], fuse=True)
         _, state = tx.update(sent(x), tx.init(sent(y)), sent(y))
     assert_close(fetched(list(state["moments"].values())), expected)
+
+
+@pytest.mark.parametrize("must_flush", [False, True])
+def test_subnormals_count(must_flush, monkeypatch):
+    if must_flush:
+        monkeypatch.setattr(compiler, "must_flush", lambda: True)
+    with in_triton():
+        weights, grads = sent([tensor([1.0]), [tensor([1e-19])]])
+        moved, _, _ = trained(gradrail.adam(1e-3, eps=0.0), weights, grads)
+        logs, _ = once(custom(lambda x, state: (x.log(), {}), fuse=True), sent(tensor([2.0**-140])))
+    assert_close(fetched([moved, logs]), [tensor([0.999]), tensor([-140 * math.log(2)])])

@@ -13,9 +13,11 @@ from collections.abc import Callable, Iterator
 from typing import Any
 
 import numpy as np
+import torch
 
 _IN_NUMPY = {"pow": "power", "atan2": "arctan2"}
 _IN_NUMPY |= {name: name for name in ("fmod", "exp", "log", "log2", "cos", "tanh", "trunc")}
+_FLUSHES = "enable_reflect_ftz"
 
 
 class RequirementError(Exception):
@@ -33,6 +35,25 @@ def import_error() -> str | None:
     except ImportError as error:
         return f"Triton cannot be imported ({error})"
     return None
+
+
+def _nvidias_options() -> Any:
+    """Those of the compiler, if it is NVIDIA's, whose library flushes float32 subnormals."""
+    if is_interpreting() or torch.version.hip or import_error():
+        return None
+    return importlib.import_module("triton.backends.nvidia.compiler").CUDAOptions
+
+
+@functools.cache
+def against_flushing() -> dict[str, bool]:
+    """The options that keep subnormals."""
+    return {_FLUSHES: False} if hasattr(_nvidias_options(), _FLUSHES) else {}
+
+
+@functools.cache
+def must_flush() -> bool:
+    """Whether no option keeps them, as in Triton 3.5."""
+    return _nvidias_options() is not None and not against_flushing()
 
 
 @functools.cache

@@ -5,7 +5,7 @@ from __future__ import annotations
 from typing import Any, NamedTuple
 
 from gradrail._backends.device_kernel import DeviceKernel
-from gradrail._backends.triton import passes, values
+from gradrail._backends.triton import compiler, passes, values
 from gradrail._backends.triton.memory import Memory
 from gradrail._backends.triton.source import Source
 from gradrail._backends.triton.values import Node, Values
@@ -36,6 +36,7 @@ class Launch(NamedTuple):
             "enable_fp_fusion": False,
             "debug": self.may_fail,
             "sanitize_overflow": False,
+            **compiler.against_flushing(),
         }
 
 

@@ -22,7 +22,7 @@ from gradrail._backends.narrowing import (
     STEPS,
     for_each_half,
 )
-from gradrail._backends.triton.source import Source
+from gradrail._backends.triton.source import Source, Term
 from gradrail._base.hashing import FACTORS
 from gradrail._program.entries import BLOCK
 
@@ -124,7 +124,8 @@ def _block_scale(source: Source, x: str) -> str:
 
 
 def _encoded(source: Source, x: str, scale: str, dither: str, old: str) -> str:
-    share = _size_bits(source.let(f"{x} * tl.div_rn(1.0, {scale})"))
+    inverse = source.apply("div", [Term(source.let("1.0")), Term(scale)], torch.float32)
+    share = _size_bits(source.let(f"{x} * {inverse.name}"))
     share = source.let(f"tl.minimum({share}, {_PEAK})")
     roots = ", ".join(f"({share} >> {shift}) + {offset}" for shift, offset in OFFSETS.items())
     fine = source.let(f"{_from_bits(f'tl.where({scale} < 0, {roots})')}.to(tl.int32)")

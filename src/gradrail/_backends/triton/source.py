@@ -9,6 +9,7 @@ from typing import NamedTuple
 
 import torch
 
+from gradrail._backends.triton import compiler
 from gradrail._program.program import UnfitError
 
 ARGUMENTS = "table", "plan", "pieces", "arena", "partials"
@@ -44,6 +45,8 @@ _NUMBERS = {
 }
 # Triton's own are approximate in float32.
 _IN_FLOAT32 = {"div": "tl.div_rn({a}, {b})", "sqrt": "tl.sqrt_rn({a})"}
+_IN_THE_LIBRARY = {*_IN_FLOAT32, "floor", "ceil"}
+_IN_THE_LIBRARY |= {name for name, template in _NUMBERS.items() if "libdevice" in template}
 _FLAGS = {
     "lt": "{a} < {b}",
     "le": "{a} <= {b}",
@@ -111,6 +114,10 @@ class Source:
             self.line(f"{turn} += 1")
 
     def apply(self, operation: str, operands: Sequence[Term], dtype: torch.dtype) -> Term:
+        if dtype == torch.float32 and operation in _IN_THE_LIBRARY and compiler.must_flush():
+            wide = [Term(self.widened(x.number(dtype), dtype, torch.float64)) for x in operands]
+            result = self.apply(operation, wide, torch.float64)
+            return Term(self.narrowed(result.name, dtype, torch.float64))
         template = _FLAGS.get(operation) or _NUMBERS[operation]
         if dtype == torch.float32:
             template = _IN_FLOAT32.get(operation, template)
