@@ -15,6 +15,7 @@ from gradrail._backends.triton.kernel import TritonKernel
 from gradrail._backends.triton.launches import Launch
 from gradrail._backends.triton.source import ARGUMENTS
 from tests.conformance.subjects import is_matrix
+from tests.core.test_rule import custom
 
 GPUS = {"sm_80": ("cuda", 80, 32), "sm_90": ("cuda", 90, 32), "gfx942": ("hip", "gfx942", 64)}
 SIGNATURE = dict(zip(ARGUMENTS, ["*i64"] * 3 + ["*fp64"] * 2, strict=True))
@@ -104,9 +105,10 @@ def flushing_in(gpu, kernel):
     """What would treat a float32 subnormal as 0."""
     if gpu.startswith("gfx"):
         return re.findall(r"float_denorm_mode_32 [012]", kernel.asm["amdgcn"])
-    # The library uses these on numbers that it has scaled, and on the high word of a float64.
-    harmless = r"(ex2|rcp)\.approx\.ftz|abs\.ftz.*\s+setp\.lt\.f32.*0f4086232B"
-    return re.findall(r"\S+\.ftz\S*\.f32", re.sub(harmless, "", kernel.asm["ptx"]))
+    # The library also uses `.ftz` on numbers that it has scaled, and on a float64's high word.
+    high_words = re.findall(r"setp\.\w+\.f32.*(%r\d+), 0f4086232B", kernel.asm["ptx"])
+    found = re.findall(r"(\S+\.ftz\S*\.f32)\s+(%\w+)", kernel.asm["ptx"])
+    return [x for x, result in found if x[:3] not in ("ex2", "rcp") and result not in high_words]
 
 
 def count_vectors(gpu, kernel, kind):
@@ -148,3 +150,18 @@ def test_each_gpu_has_the_functions_that_numpy_stands_in_for(gpu, monkeypatch):
         kernel = compiled_for(gpu, launch)
         assert kernel.kernel
         assert not flushing_in(gpu, kernel)
+
+
+@pytest.mark.parametrize("length", [1, 3])
+@pytest.mark.parametrize("picks", [1, 2])
+def test_a_barrier_parts_each_write_to_the_arena_from_its_reads(length, picks, monkeypatch):
+    def apply(grads, state):
+        return grads * (state["_x"] * grads.norm()).gather(0, state["_k"]).sum(), {}
+
+    first = {"_x": torch.ones(length), "_k": torch.zeros(picks, dtype=torch.int64)}
+    launches = launches_of(custom(apply, lambda params: first, fuse=True), SINGLE, monkeypatch)
+    (text,) = [launch.text for launch in launches if not launch.is_a_pass]
+    for phase in text.split("tl.debug_barrier()"):
+        written, read = (set(re.findall(rf"{x}\(arena \+ (\d+)", phase)) for x in ("store", "load"))
+        assert not written & read
+    assert "load(arena" in text

@@ -92,8 +92,9 @@ class Values:
             step, phase = node.step, 0
             for position, index in enumerate(step.operands):
                 if index is not None and index in made_in:
-                    is_picked = step.length == 1 or (step.operation, position) == ("gather", 0)
-                    phase = max(phase, made_in[index] + (is_picked and self._is_a_vector(index)))
+                    is_gathered = (step.operation, position) == ("gather", 0)
+                    is_picked = is_gathered or (step.length == 1 and self._is_a_vector(index))
+                    phase = max(phase, made_in[index] + is_picked)
             phases[phase].setdefault(step.length, []).append(node)
             made_in[node.result] = phase + (step.operation in _FOLDS and step.length != 1)
         return [phases[phase] for phase in sorted(phases)]
