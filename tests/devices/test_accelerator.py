@@ -250,3 +250,29 @@ def test_an_empty_leaf_with_other_strides_is_left_alone(accelerator, make, dtype
     with NoWaiting():
         tx.step(params, grads, state)
     assert_close(params, [torch.zeros(3, 0).to(dtype), tensor([-0.5], dtype)][:count])
+
+
+# Each fails on a state of ones. With it are its state and its value.
+ON_REAL_VALUES = {
+    "inverse": (lambda x: torch.linalg.inv(x).sum(), torch.eye(2) * 4, 0.5),
+    "factor": (lambda x: torch.linalg.cholesky(x).trace(), torch.eye(2) * 4, 4.0),
+    "gather": (lambda k: (k + 3.0).gather(0, k).sum(), torch.tensor([0]), 3.0),
+    "index": (lambda k: (k + 3.0)[k * 2].sum(), torch.tensor([0, 0]), 6.0),
+    "remainder": (lambda k: 7 % (k - 1), torch.tensor(5), 3.0),
+}
+
+
+def on_real_values(name):
+    function, first, value = ON_REAL_VALUES[name]
+
+    def apply(grads, state):
+        return grads * function(state["_x"]), {}
+
+    return custom(apply, lambda params: {"_x": first}, fuse=True), value
+
+
+@pytest.mark.parametrize("name", ON_REAL_VALUES)
+def test_a_fused_formula_may_need_the_real_values_of_its_state(accelerator, taken, name):
+    tx, factor = on_real_values(name)
+    assert_close(once(tx, [torch.ones(2)])[0], [torch.full((2,), factor)])
+    assert taken["on a device"] == 1

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import contextlib
 import dataclasses
 import operator
 from collections.abc import Callable, Iterator
@@ -150,7 +151,7 @@ class Tape:
                 return self._write(function, args, kwargs)
             self._require_a_fixed_shape(name, args)
             own_args, own_kwargs = mapped(self._example, (args, kwargs))
-            result = function(*own_args, **own_kwargs)
+            result = _on_examples(function, own_args, own_kwargs)
             examples = [x for x in parts_of(result) if isinstance(x, Tensor)]
             if not examples:
                 has_tensors = any(isinstance(x, Tensor) for x in parts_of((args, kwargs)))
@@ -212,9 +213,25 @@ class _OnACopy:
         return copy
 
 
-def ones_like(tensor: Tensor) -> Tensor:
+def ones_like(tensor: Tensor, device: torch.device = CPU) -> Tensor:
     """An example for a tensor whose own values the host would have to wait for."""
-    return torch.ones(tensor.shape, dtype=tensor.dtype, device=CPU)
+    return torch.ones(tensor.shape, dtype=tensor.dtype, device=device)
+
+
+def _on_examples(function: Any, args: Any, kwargs: Any) -> Any:
+    """Examples of a call's results, even if it fails on made-up values, as an inverse may."""
+    try:
+        return function(*args, **kwargs)
+    except (RuntimeError, IndexError):
+        devices = [x.device for x in parts_of((args, kwargs)) if isinstance(x, Tensor)]
+        with contextlib.suppress(RuntimeError, IndexError):
+            args, kwargs = _with_ones((args, kwargs), torch.device("meta"))
+            return _with_ones(function(*args, **kwargs), devices[0])
+        raise
+
+
+def _with_ones(given: Any, device: torch.device) -> Any:
+    return mapped(lambda x: ones_like(x, device) if isinstance(x, Tensor) else x, given)
 
 
 def _as_written(name: str) -> str:
