@@ -10,6 +10,7 @@ from gradrail import adamw, chain, sgd
 from gradrail._backends.triton import compiler, plan
 from tests.core.test_fused_optimizer import trained
 from tests.core.test_rule import custom
+from tests.devices.test_accelerator import ON_REAL_VALUES, on_real_values
 from tests.support import (
     DTYPES,
     INF,
@@ -186,3 +187,36 @@ def test_subnormals_count(must_flush, monkeypatch):
         moved, _, _ = trained(gradrail.adam(1e-3, eps=0.0), weights, grads)
         logs, _ = once(custom(lambda x, state: (x.log(), {}), fuse=True), sent(tensor([2.0**-140])))
     assert_close(fetched([moved, logs]), [tensor([0.999]), tensor([-140 * math.log(2)])])
+
+
+@pytest.mark.parametrize("place", range(3))
+def test_any_operand_may_be_one_value_for_the_whole_tree(place):
+    def formulas(x, y, z):
+        return [
+            *(torch.maximum(x, y), torch.minimum(x, y), torch.atan2(x, y), x / y, y**x),
+            *(torch.where(x < y, y, z), (x < 2) & (y > 2), (x < 2) | (y == z)),
+            *(torch.maximum(x, z).clamp(1, 4), torch.minimum(z, y)),
+        ]
+
+    def with_a_single(entries, single):
+        return formulas(*(single if k == place else entries + k for k in range(3)))
+
+    def apply(grads, state):
+        found = with_a_single(grads, grads.norm())
+        return grads, {f"m{i}": grads * 0 + x for i, x in enumerate(found)}
+
+    x = tensor([0.0, 3.0, 4.0])
+    expected = [x * 0 + own for own in with_a_single(x, tensor(5.0))]
+    with in_triton():
+        init = lambda params: {f"m{i}": params.zeros() for i in range(len(expected))}  # noqa: E731
+        tx = custom(apply, init, fuse=True)
+        _, state = tx.update(sent(x), tx.init(sent(x)))
+    assert_close(fetched(list(state["moments"].values())), expected)
+
+
+@pytest.mark.parametrize("name", ON_REAL_VALUES)
+def test_a_formula_that_only_the_real_state_can_take(name):
+    tx, factor = on_real_values(name)
+    with in_triton():
+        result, _ = once(tx, sent([torch.ones(2)]))
+    assert_close(fetched(result), [torch.full((2,), factor)])
