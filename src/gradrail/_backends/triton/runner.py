@@ -16,11 +16,13 @@ from gradrail._backends.triton import compiler
 from gradrail._backends.triton.launches import InTorch, launches_for
 from gradrail._backends.triton.memory import Memory
 from gradrail._backends.triton.plan import Plan, plan_for
-from gradrail._backends.triton.uploads import Uploads
+from gradrail._backends.triton.uploads import MOST_CAPTURED, Uploads
 from gradrail._base.torch_internals import increment_versions, undisturbed
 from gradrail._base.trees import Tree
 
 _MOST_PLANS = 8
+# One captured step may use several plans, as when it clips two models.
+_KEPT_PLANS_BYTES = 4 << 20
 _DOUBLE = struct.Struct("d").pack
 
 
@@ -34,8 +36,8 @@ class Runner:
         self.launches = launches_for(kernel, self.memory)
         self._locator = Locator(program, kernel.classes, kernel.params_are_constant)
         self._plan_for = functools.lru_cache(_MOST_PLANS)(self._planned)
-        self._plans = Uploads(program.device)
-        self._tables = Uploads(program.device)
+        self._plans = Uploads(program.device, kept_bytes=_KEPT_PLANS_BYTES)
+        self._tables = Uploads(program.device, spares=MOST_CAPTURED)
         numbers = {path: number for number, path in enumerate(program.fields)}
         self._changed = [numbers[field.path] for field in kernel.changed]
 
