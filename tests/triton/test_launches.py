@@ -1,6 +1,7 @@
 """What the host asks of the device, and what it does when the kernels let it down."""
 
 import functools
+from unittest import mock
 
 import pytest
 import torch
@@ -8,7 +9,7 @@ import torch
 import gradrail
 from benchmarks import kernels, tables
 from gradrail import adamw, chain, sgd
-from gradrail._backends.triton import compiler, kernel, source, uploads
+from gradrail._backends.triton import compiler, kernel, source, trial, uploads
 from tests.accelerator import NoWaiting
 from tests.support import NAN, ROOT, Operations, assert_close, assert_same, once, tensor
 from tests.triton.device import in_triton
@@ -143,18 +144,34 @@ def test_on_the_cpu_an_assert_is_the_usual_error_and_writes_nothing(make, error,
 @pytest.fixture(params=["{a} + {b}", "no_such_function({a})"], ids=["disagree", "failed"])
 def broken(request, monkeypatch):
     monkeypatch.setitem(source._NUMBERS, "mul", request.param)
-    yield "disagree" if "+" in request.param else "failed"
-    kernel.FAILED.clear()
+    monkeypatch.setattr(kernel, "_FAULTS", {})
+    return "disagree" if "+" in request.param else "failed"
 
 
-def test_broken_kernels_give_one_warning_and_foreach_takes_over(broken, taken):
+def test_broken_kernels_give_one_warning_and_foreach_takes_over_their_chain_alone(broken, taken):
     params = [torch.zeros(2)]
-    with in_triton(), pytest.warns(UserWarning, match=f"{broken}.*'foreach' takes over") as caught:  # noqa: PT031
-        for tx in [chain(clip(1.0), sgd(0.5))] * 2 + [sgd(0.1, 0.5)]:
-            tx.step(params, [tensor([3.0, 4.0])], tx.init(params))
-        assert "have failed" in next(iter(gradrail.backend_report(params).values()))
-    assert (len(caught), taken["on a device"]) == (1, 3)
-    assert_close(params, [tensor([-0.9, -1.2])])
+    with in_triton() as launched:
+        with pytest.warns(UserWarning, match=f"{broken}.*'foreach' takes over") as caught:  # noqa: PT031
+            for tx in [chain(clip(1.0), sgd(0.5))] * 2 + [chain(clip(1.0), sgd(0.5))]:
+                tx.step(params, [tensor([3.0, 4.0])], tx.init(params))
+        assert (len(caught), taken["on a device"]) == (1, 3)
+        assert_close(params, [tensor([-0.9, -1.2])])
+        launched.reset_mock()
+        assert_close(once(gradrail.clip_by_value(1.0), params)[0], [tensor([-0.9, -1.0])])
+
+
+@pytest.mark.parametrize(
+    "error", [torch.OutOfMemoryError(), RuntimeError("Triton Error [CUDA]: out of memory")]
+)
+def test_lack_of_memory_in_a_trial_is_no_verdict(error, monkeypatch):
+    monkeypatch.setattr(kernel, "_FAULTS", {})
+    params, tx = [torch.zeros(2)], sgd(0.5)
+    with in_triton() as launched:
+        with mock.patch.object(trial, "agrees", side_effect=error):
+            _, state = tx.step(params, [torch.ones(2)], tx.init(params))
+        assert not launched.called
+        tx.step(params, [torch.ones(2)], state)
+    assert_same(params, [-torch.ones(2)])
 
 
 def test_broken_kernels_that_were_asked_for_are_an_error_and_write_nothing(broken):

@@ -41,6 +41,10 @@ class Target(NamedTuple):
         """Whether each operation of a program costs it a launch."""
         return self.name == Foreach.name
 
+    def fallback(self) -> Target:
+        """What takes over from kernels that are not trusted."""
+        return self._replace(name=Foreach.name)
+
     def kernel(self, program: Program, leaves: LeafSet, params_are_constant: bool) -> Any:
         if self.name == Triton.name:
             return TritonKernel(program, leaves, params_are_constant, self.is_forced)
@@ -57,7 +61,7 @@ def target_for(device: torch.device, backend: str) -> Target | None:
     if not (is_eager() and has_foreach(device) and devices.has_float64(device)):
         return None
     is_forced = backend != "auto"
-    if backend in ("auto", Triton.name) and device_refusal(device, is_forced) is None:
+    if backend in ("auto", Triton.name) and device_refusal(device) is None:
         return Target(Triton.name, device, is_forced)
     return Target(Foreach.name, device, is_forced) if backend in ("auto", Foreach.name) else None
 

@@ -12,6 +12,7 @@ from gradrail._backends import bulk
 from gradrail._backends.norm import Factor
 from gradrail._backends.staging import Staging
 from gradrail._backends.targets import NATIVE, Target
+from gradrail._backends.triton.kernel import UntrustedError
 from gradrail._base import trees
 from gradrail._base.interrupts import uninterrupted
 from gradrail._base.numbers import Flag
@@ -326,6 +327,13 @@ class Fused:
 
     def run(self, given: Given, mode: Mode) -> Result | None:
         """Takes the step or, with nothing written, returns None."""
+        try:
+            return self._run(given, mode)
+        except UntrustedError:
+            other = mode._replace(target=mode.target.fallback())
+        return self._run(given, other)
+
+    def _run(self, given: Given, mode: Mode) -> Result | None:
         given.stages = self._all
         given.target = mode.target
         overridden = given.overrides and [(x, *own) for x, own in given.overrides.items()]

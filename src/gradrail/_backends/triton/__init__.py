@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import contextlib
 import functools
 
 import torch
@@ -11,18 +12,16 @@ from gradrail._backends.foreach import Foreach
 from gradrail._backends.native import loader
 from gradrail._backends.norm import Norm, TensorNorm
 from gradrail._backends.triton import compiler
-from gradrail._backends.triton.kernel import FAILED, TritonKernel
+from gradrail._backends.triton.kernel import TritonKernel, UntrustedError
 from gradrail._base.checks import COMMON_DTYPES
 from gradrail._base.torch_internals import is_eager, undisturbed
 from gradrail._program.program import UPDATES, Program, Reduction
 
 
-def device_refusal(device: torch.device, forced: bool) -> str | None:
-    """Why Triton cannot serve a device or, unless `forced`, should not."""
+def device_refusal(device: torch.device) -> str | None:
+    """Why Triton cannot serve a device."""
     if device.type != ("cpu" if compiler.is_interpreting() else "cuda"):
         return "it takes CUDA and ROCm tensors, or CPU ones under TRITON_INTERPRET=1"
-    if device in FAILED and not forced:
-        return "its kernels have failed on this device"
     return loader.MISSING or compiler.import_error()
 
 
@@ -39,11 +38,11 @@ class Triton(Foreach):
             return "the call is being traced or transformed"
         if leaf.dtype not in COMMON_DTYPES:
             return f"it has no kernels for {leaf.dtype}"
-        return Foreach.refusal(leaf, forced=True) or device_refusal(leaf.device, forced)
+        return Foreach.refusal(leaf, forced=True) or device_refusal(leaf.device)
 
     def norm(self, p: float) -> Norm:
         first = self.tensors[0]
-        if first.device not in FAILED:
+        with contextlib.suppress(UntrustedError):
             kernel = _measuring(first.device, first.dtype, len(self.tensors), p)
             done = kernel.run([self.tensors, None], {}, [], False)
             if type(done) is tuple:

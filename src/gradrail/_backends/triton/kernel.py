@@ -14,16 +14,19 @@ from gradrail._backends.device_kernel import DeviceKernel
 from gradrail._backends.triton import trial
 from gradrail._backends.triton.launches import Launch
 from gradrail._backends.triton.runner import Runner
+from gradrail._backends.triton.uploads import STEP_FIRST
 from gradrail._base import devices
 from gradrail._base.torch_internals import undisturbed
 from gradrail._base.trees import Tree
 from gradrail._program.entries import LeafSet
 from gradrail._program.program import Program
 
-# The devices on which "auto" has given Triton up.
-FAILED: set[torch.device] = set()
-# Each device with the texts of some kernels that have passed there.
-_PASSED: set[tuple[Any, ...]] = set()
+# For a device and the texts of some kernels, why they failed their trial there, or else None.
+_FAULTS: dict[tuple[Any, ...], str | None] = {}
+
+
+class UntrustedError(Exception):
+    """Kernels that "auto" has picked have not passed their trial. Nothing has been written."""
 
 
 class TritonKernel(DeviceKernel):
@@ -36,35 +39,49 @@ class TritonKernel(DeviceKernel):
         self.runner = Runner(self)
         self._is_forced = is_forced
         self._key = program.device, *(x.text for x in self.runner.launches if isinstance(x, Launch))
-        self._has_passed = self._key in _PASSED
+        self._has_passed = False
 
     def _take(
         self, trees: list[Tree], fields: list[Tensor], inputs: list[Any], overwrites: bool
     ) -> Any:
-        if not (self._has_passed or self._passes(fields, inputs)):
-            return None
+        if not self._has_passed:
+            self._require_a_pass(fields, inputs)
         return self.runner.take(trees, fields, inputs, overwrites)
 
-    def _passes(self, fields: list[Tensor], inputs: list[Any]) -> bool:
+    def _require_a_pass(self, fields: list[Tensor], inputs: list[Any]) -> None:
+        is_new = self._key not in _FAULTS
+        fault = self._tried(fields, inputs) if is_new else _FAULTS[self._key]
+        _FAULTS[self._key] = fault
+        self._has_passed = fault is None
+        if self._has_passed:
+            return
+        message = f"the Triton kernels for this chain {fault} on {self.program.device}"
+        if self._is_forced:
+            raise RuntimeError(f"{message}. Use backend='auto' or 'foreach'.")
+        if is_new:
+            warnings.warn(f"{message}, so backend='foreach' takes over for it.", stacklevel=2)
+        raise UntrustedError
+
+    def _tried(self, fields: list[Tensor], inputs: list[Any]) -> str | None:
+        """What is wrong with them. Lack of memory is no verdict, so the next step tries again."""
         device = self.program.device
         if devices.is_capturing(device):
-            return False
-        cause = None
+            raise RuntimeError(STEP_FIRST)
         try:
             with undisturbed(), torch.no_grad(), _allowed_to_wait(device):
-                self._has_passed = trial.agrees(self, self.runner, fields, inputs)
+                agrees = trial.agrees(self, self.runner, fields, inputs)
         except Exception as error:
-            cause = error
-        if self._has_passed:
-            _PASSED.add(self._key)
-            return True
-        reason = f"failed with {cause!r}" if cause else "disagree with torch operations"
-        message = f"the Triton kernels for this chain {reason} on {device}"
-        if self._is_forced:
-            raise RuntimeError(f"{message}. Use backend='auto' or 'foreach'.") from cause
-        FAILED.add(device)
-        warnings.warn(f"{message}, so backend='foreach' takes over there.", stacklevel=2)
-        return False
+            if not _is_lack_of_memory(error):
+                return f"failed with {error!r}"
+            if self._is_forced:
+                raise
+            raise UntrustedError from None
+        return None if agrees else "disagree with torch operations"
+
+
+def _is_lack_of_memory(error: Exception) -> bool:
+    """The driver's own report of it, as in loading a kernel, comes as a plain RuntimeError."""
+    return isinstance(error, (MemoryError, torch.OutOfMemoryError)) or "out of memory" in str(error)
 
 
 @contextlib.contextmanager
