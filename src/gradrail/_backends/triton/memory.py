@@ -50,6 +50,7 @@ class Memory:
     Attributes:
         outputs: The exports that a kernel writes, each to a tensor of its own.
         addresses: Where the table has those of the first leaf, one for each slot.
+        ones: The totals of the norms that are in range by themselves, which need no place.
         loaded: The values of the arena that anything reads.
     """
 
@@ -73,9 +74,12 @@ class Memory:
         self.plan = Region()
         self.arena = Region()
         self.partials = Region()
+        self.ones: set[int] = set()
         for step in [step for step in kernel.steps if isinstance(step, Pass)]:
             for call in step.reductions:
-                self.partials.place(call.results[0], folds.WIDTH)
+                self.partials.place(call.results[0], self.width(call.function))
+                if call.function.p == math.inf or self.is_a_plain_sum(call.function):
+                    self.ones.update(call.results[1:])
         self.loaded: set[int] = set()
 
     def length(self, index: int) -> int:
@@ -91,6 +95,8 @@ class Memory:
     def load(self, source: Source, index: int, at: str = "0", mask: str | None = None) -> Term:
         """Some entries of a value, in float64."""
         rest = f" + {at}" + (f", {mask}, 0" if mask else "")
+        if index in self.ones:
+            return Term(source.let(f"tl.full({f'{at}.shape' if mask else '()'}, 1, tl.float64)"))
         if index in self._fields or index in self.program.on_device:
             dtype = self.program.tape.examples[index].dtype
             stored = f"tl.load({self.pointer(index, dtype)}{rest})"
@@ -111,6 +117,11 @@ class Memory:
     def partial(self, result: int, piece: str) -> str:
         """A pointer to a piece's term of the reduction that has a result."""
         return f"partials + {piece} * {self.partials.size} + {self.partials.places[result]}"
+
+    def width(self, reduction: Reduction) -> int:
+        """How many numbers a piece's term of a reduction has."""
+        is_a_plain_norm = reduction.operation == "norm" and self.is_a_plain_sum(reduction)
+        return 1 if is_a_plain_norm or reduction.operation == "sum" else folds.WIDTH
 
     def fold(self, source: Source, reduction: Reduction, shape: Sequence[int]) -> folds.Fold:
         p = reduction.p

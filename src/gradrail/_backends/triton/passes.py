@@ -8,7 +8,7 @@ from typing import Any
 
 import torch
 
-from gradrail._backends.triton import folds, narrowing
+from gradrail._backends.triton import narrowing
 from gradrail._backends.triton.memory import Memory
 from gradrail._backends.triton.plan import RECORD, TILE
 from gradrail._backends.triton.source import NAMES, Source, Term, pointer
@@ -57,7 +57,7 @@ class _Printer:
     def print(self) -> None:
         source = self._source
         for call in [call for call, sink in self._reductions if sink is None]:
-            for position in range(folds.WIDTH):
+            for position in range(self._memory.width(call.function)):
                 source.line(
                     f"tl.store({self._memory.partial(call.results[0], 'piece')} + {position}, 0.0)"
                 )

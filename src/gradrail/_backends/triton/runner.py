@@ -128,5 +128,8 @@ class Runner:
             self.value_in(arena, index).copy_(result)
 
     def value_in(self, arena: Tensor, index: int) -> Tensor:
-        example, start = self._program.tape.examples[index], self.memory.in_arena(index)
+        example = self._program.tape.examples[index]
+        if index in self.memory.ones:
+            return arena.new_ones(example.shape)
+        start = self.memory.in_arena(index)
         return arena[start : start + example.numel()].view(example.shape)

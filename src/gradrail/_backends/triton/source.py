@@ -79,17 +79,18 @@ class Source:
 
     def __init__(self, name: str) -> None:
         self.name = name
-        self._lines: list[tuple[str, Callable[[], bool] | None]] = []
+        self._lines: list[tuple[str, str | Callable[[], str | None]]] = []
         self._depth = 1
         self._numbers = itertools.count()
 
     def text(self) -> str:
-        lines = [line for line, is_needed in self._lines if is_needed is None or is_needed()]
+        written = [(indent, x if isinstance(x, str) else x()) for indent, x in self._lines]
+        lines = [indent + line for indent, line in written if line]
         return "\n".join([f"def {self.name}({', '.join(ARGUMENTS)}):", *lines, ""])
 
-    def line(self, text: str, only_if: Callable[[], bool] | None = None) -> None:
-        """Adds a statement. `only_if` is asked once all the program's kernels are written."""
-        self._lines.append(("    " * self._depth + text, only_if))
+    def line(self, text: str | Callable[[], str | None]) -> None:
+        """Adds a statement. A function is asked for it once all the kernels are written."""
+        self._lines.append(("    " * self._depth, text))
 
     def let(self, expression: str) -> str:
         """A new variable."""

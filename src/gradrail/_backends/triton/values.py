@@ -116,13 +116,11 @@ class Values:
                 mask = source.let(f"{offsets}[None, :] < {length}[:, None]")
                 piece = f"({begin}[:, None] + {offsets}[None, :])"
                 term = source.let(memory.partial(call.results[0], piece))
-                positions = range(1 if isinstance(fold, folds.Total) else folds.WIDTH)
+                positions = range(memory.width(reduction))
                 fold.add(
                     mask, *(source.let(f"tl.load({term} + {k}, {mask}, 0)") for k in positions)
                 )
-            # A norm that is in range by itself has a total of 1.
-            results = [*fold.finished(fold.across(1)), "1.0"]
-            for index, result in zip(call.results, results, strict=False):
+            for index, result in zip(call.results, fold.finished(fold.across(1)), strict=False):
                 source.line(
                     f"tl.store(arena + {memory.in_arena(index)} + {at}, {result}, {at} < {count})"
                 )
@@ -217,10 +215,13 @@ class Values:
             term = Term(source.let(f"{term.name}.to(tl.float32).to(tl.float64)"))
         elif dtype == torch.int64 and node.step.operation in _INEXACT:
             term = source.apply("trunc", [term], _DOUBLE)
-        arguments = [f"arena + {memory.in_arena(index)} + {at}", term.number(_DOUBLE), mask]
-        source.line(
-            f"tl.store({', '.join(filter(None, arguments))})", lambda: index in memory.loaded
-        )
+        rest = ", ".join(filter(None, [at, term.number(_DOUBLE), mask]))
+
+        def store() -> str | None:
+            is_read = index in memory.loaded
+            return f"tl.store(arena + {memory.in_arena(index)} + {rest})" if is_read else None
+
+        source.line(store)
         return term
 
     def _output(self, key: Hashable, index: int) -> None:
