@@ -89,3 +89,20 @@ def test_a_negative_view_serves_as_a_moment(either_way):
     state = tx.init(params)
     state["inner"][1]["moments"]["trace"] = [torch._neg_view(tensor([-2.0]))]
     assert_same(tx.step(params, [tensor([2.0])], state)[0], [tensor([-3.0])])
+
+
+def test_torch_is_not_asked_about_a_tensor_just_because_it_has_other_keys():
+    asked = []
+
+    class Asked(torch.overrides.TorchFunctionMode):
+        def __torch_function__(self, function, types, args=(), kwargs=None):
+            asked.append(function.__name__)
+            return function(*args, **(kwargs or {}))
+
+    # Like a CUDA tensor, an inference tensor lacks the keys of a plain CPU one.
+    leaves, negative = [inference()], [torch._neg_view(torch.ones(2))]
+    with Asked():
+        _kernels.scan(leaves, False)
+        assert not asked
+        _kernels.scan(negative, False)
+    assert asked == ["is_neg"]

@@ -25,7 +25,7 @@ class Layout(NamedTuple):
         storage: The address of the storage, which is only prefetched.
         autograd: The address of autograd's data, which a tensor needs to require grad.
         version: The address of the version counter, which an inference tensor lacks.
-        keys: The dispatch keys, which are `plain_keys` for no negative view.
+        keys: The dispatch keys. On any device, a negative view has the bits of `negative_keys`.
     """
 
     header: int = 0
@@ -33,7 +33,7 @@ class Layout(NamedTuple):
     autograd: int = 0
     version: int = 0
     keys: int = 0
-    plain_keys: int = 0
+    negative_keys: int = 0
 
 
 def find_layout() -> Layout:
@@ -43,6 +43,7 @@ def find_layout() -> Layout:
         plain, leaf = (torch.ones(1, device="cpu", requires_grad=x) for x in (False, True))
         samples = [plain, plain.detach(), plain.data, inference, leaf, -leaf, negative_view(plain)]
     headers, storages, keys = zip(*map(header_of, samples), strict=True)
+    negative = keys[-1] & ~keys[0]
 
     def is_autograd(plain: int, _: int, __: int, inference: int, leaf: int, computed: int) -> bool:
         return not (plain or inference) and 0 != leaf != computed != 0
@@ -53,9 +54,9 @@ def find_layout() -> Layout:
         _position(headers, _HEADER_WORDS, lambda words: is_autograd(*words[:6])),
         # A detached tensor shares its version counter, and `.data` has one of its own.
         _position(headers, _HEADER_WORDS, lambda w: 0 != w[0] == w[1] != w[2] != w[3] == 0),
-        _position(headers, _HEADER_WORDS, lambda words: words == keys and keys[0] != keys[-1]),
+        _position(headers, _HEADER_WORDS, lambda words: words == keys and negative != 0),
     ]
-    return Layout._make([*found, keys[0]]) if all(found) else Layout()
+    return Layout._make([*found, negative]) if all(found) else Layout()
 
 
 def _position(addresses: Sequence[int], size: int, fits: Callable[[tuple[int, ...]], bool]) -> int:

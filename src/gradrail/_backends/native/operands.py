@@ -9,6 +9,7 @@ import torch
 
 from gradrail._backends import native
 from gradrail._base.checks import COMMON_DTYPES
+from gradrail._base.torch_internals import without_overrides
 from gradrail._program.classes import Class, class_numbers
 from gradrail._program.program import PARAMS, UPDATES, Program, UnfitError
 
@@ -69,4 +70,6 @@ class Locator:
 
     def locate(self, trees: list[Any]) -> Any:
         """As `locate` in _kernels.pyi."""
-        return native._kernels.locate(self._words, trees, self._sample)
+        # Under `with torch.device(...)`, each question to a tensor would go through Python.
+        with without_overrides():
+            return native._kernels.locate(self._words, trees, self._sample)

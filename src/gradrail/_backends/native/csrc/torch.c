@@ -18,7 +18,7 @@ static PyObject *attribute(PyObject *owner, const char *name) {
 /* The `Layout` of ../headers.py. If `header` is 0, every question goes to torch. */
 static struct {
     Py_ssize_t header, storage, autograd, version, keys;
-    unsigned long long plain_keys;
+    unsigned long long negative_keys;
 } at;
 static void (*bump_version)(const void *tensor); /* which throws unless there is a counter */
 
@@ -30,7 +30,7 @@ int meet_torch(PyObject *hooks, PyObject *shortcuts) {
     if (!PyArg_ParseTuple(hooks, "OOOOOOO", &torch, &increment_all, &from_dlpack,
                           &requires_grad_getter, &version_getter, &is_leaf_getter, &is_neg) ||
         !PyArg_ParseTuple(shortcuts, "nnnnnKK", &at.header, &at.storage, &at.autograd, &at.version,
-                          &at.keys, &at.plain_keys, &bump))
+                          &at.keys, &at.negative_keys, &bump))
         return -1;
     bump_version = at.header ? (void (*)(const void *))(uintptr_t)bump : NULL;
     Py_INCREF(hooks); /* which keeps its items alive */
@@ -122,7 +122,7 @@ int is_computed(PyObject *tensor) {
 }
 
 int is_negative_view(PyObject *tensor) {
-    if (at.header && header_of(tensor)[at.keys] == at.plain_keys) return 0;
+    if (at.header && !(header_of(tensor)[at.keys] & at.negative_keys)) return 0;
     return !is_answer(PyObject_CallFunctionObjArgs(is_neg, tensor, NULL), Py_False);
 }
 
