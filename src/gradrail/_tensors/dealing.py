@@ -12,6 +12,7 @@ from torch import Tensor
 
 from gradrail._base.torch_internals import is_eager, needs_grad
 from gradrail._tensors import shards
+from gradrail._tensors.ranks import sendable
 
 # By the index of each leaf, its tensors: the leaf itself, and then any that go with it.
 Arguments: TypeAlias = dict[int, list[Tensor]]
@@ -114,9 +115,11 @@ class Deal:
         outgoing = torch.cat([empty, *(x.reshape(-1) for own in sent for x in own)])
         sizes = [list(map(math.prod, own)) for own in shapes]
         totals = list(map(sum, sizes))
-        incoming = empty.new_empty(sum(totals))
+        outgoing = sendable(outgoing, self._group)
+        incoming = outgoing.new_empty(sum(totals))
         sending = [sum(x.numel() for x in own) for own in sent]
         dist.all_to_all_single(incoming, outgoing, totals, sending, group=self._group)
+        incoming = incoming.to(empty.device)
         return [
             [flat.view(shape) for flat, shape in zip(part.split(lengths), own, strict=True)]
             if own

@@ -28,6 +28,18 @@ class Attendance:
         self.asked = False
 
 
+def sendable(tensor: Tensor, group: Any) -> Tensor:
+    """A tensor where a group can take it. NCCL cannot on the CPU, where FSDP2 may keep leaves."""
+    return tensor.to(device_of(group)) if tensor.is_cpu else tensor
+
+
+def _summed(own: Tensor, group: Any) -> Tensor:
+    """The sum over a group, which may overwrite `own`."""
+    sent = sendable(own, group)
+    dist.all_reduce(sent, group=group)
+    return sent.to(own.device)
+
+
 def _gather(norm: TensorNorm, group: Any, attendance: Attendance) -> TensorNorm:
     """Every rank's norms, along a new first axis.
 
@@ -37,7 +49,7 @@ def _gather(norm: TensorNorm, group: Any, attendance: Attendance) -> TensorNorm:
     table = norm.magnitude.new_zeros((dist.get_world_size(group), 3, *norm.magnitude.shape))
     present = as_tensor(attendance.anywhere, table.device).expand_as(norm.magnitude)
     table[dist.get_rank(group)] = torch.stack([norm.magnitude, norm.total, present])
-    dist.all_reduce(table, group=group)
+    table = _summed(table, group)
     if attendance.anywhere is not True:
         attendance.anywhere, attendance.asked = table[:, 2].any(), True
     return TensorNorm(table[:, 0], table[:, 1], norm.p)
@@ -156,7 +168,7 @@ class _Term(torch.autograd.Function):
             return torch.zeros_like(term)
         total = term.clone(memory_format=torch.contiguous_format)
         for group in groups:
-            dist.all_reduce(total, group=group)
+            total = _summed(total, group)
         return total
 
     @staticmethod
