@@ -13,7 +13,7 @@ WHOLE_PROGRAMS := tests/test_examples.py tests/test_docs.py tests/integrations
 NO_PROGRAMS := $(addprefix --ignore ,$(WHOLE_PROGRAMS))
 
 .PHONY: demo test test-slow test-programs lint bench docs sanitize test-packages \
-	test-free-threaded test-floors test-core test-xla test-triton gpu
+	test-free-threaded test-floors test-core test-xla test-triton
 
 demo: .venv/.demo .venv/.built
 	$(BIN)/python examples/demo.py
@@ -34,13 +34,7 @@ test-triton: .venv/.dev .venv/.built build/triton/.installed
 	TRITON_INTERPRET=1 $(BIN)/python $(PYTEST) tests/triton --ignore tests/triton/test_compiled.py \
 		tests/conformance/test_contract.py -k triton
 
-# The CUDA tests and the GPU's benchmark. They use the environment of PYTHON, whose torch must see a GPU.
-gpu:
-	$(PYTHON) -c "import torch, triton; assert torch.cuda.is_available(), 'torch sees no GPU'"
-	$(PYTHON) -m pip install --quiet -r requirements/suite.txt matplotlib --editable .
-	$(PYTHON) $(PYTEST) --maxprocesses 8 tests/devices/test_cuda.py \
-		$(addprefix tests/triton/test_,kernels.py random_chains.py classes.py low_precision.py)
-	$(PYTHON) -m benchmarks --tables gpu
+include gpu.mk
 
 lint: .venv/.dev .venv/.built
 	$(BIN)/ruff check .

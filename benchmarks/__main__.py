@@ -1,6 +1,7 @@
 """Runs the benchmark, prints its tables in Markdown, and saves them and a chart."""
 
 import argparse
+import itertools
 import os
 import platform
 from pathlib import Path
@@ -10,7 +11,7 @@ from matplotlib.figure import Figure
 
 import gradrail
 from benchmarks.measure import steady_the_allocator
-from benchmarks.tables import PEERS, TABLES, Row
+from benchmarks.tables import PEERS, TABLES, Row, in_markdown
 from benchmarks.workloads import WORKLOADS
 
 
@@ -51,17 +52,11 @@ def main() -> None:
     say(f"{platform.machine()}, {os.cpu_count()} cores, torch {torch.__version__}, {backend}")
     say("A ratio marked ! falls short of its target.")
     for table in [table for table in TABLES if table.__name__ in arguments.tables]:
-        say(f"\n## {table.__name__}\n\n{table.__doc__}\n")
-        rows: list[Row] = []
-        for row in table(arguments.workloads):
-            if not rows:
-                say(f"| {' | '.join(row)} |\n{'|---' * len(row)}|")
-            say(f"| {' | '.join(row.values())} |")
-            rows.append(row)
-        if not rows:
-            say("Not run.")
-        elif table.__name__ == "clip":
-            draw(rows, arguments.out / "benchmark.png")
+        shown, kept = itertools.tee(table(arguments.workloads))
+        for line in in_markdown(table, shown):
+            say(line)
+        if table.__name__ == "clip":
+            draw(list(kept), arguments.out / "benchmark.png")
     (arguments.out / "benchmark.md").write_text("\n".join(lines) + "\n", encoding="utf-8")
 
 

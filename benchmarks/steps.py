@@ -36,20 +36,13 @@ def functional(grads: Gradients, limit: float) -> Contender:
     return grads.contender(call)
 
 
+def guarded_adamw(grads: Gradients, limit: float, backend: str = "auto") -> gradrail.Optimizer:
+    tx = guarded_clip(limit).chain(gradrail.adamw(RATE, backend=backend))
+    return gradrail.Optimizer(_own_parameters(grads), tx)
+
+
 def optimizer(grads: Gradients, limit: float, backend: str = "auto") -> Contender:
-    return with_chain(grads, guarded_clip(limit).chain(gradrail.adamw(RATE, backend=backend)))
-
-
-def captured(grads: Gradients, limit: float) -> Contender:
-    """The replay of a CUDA graph. The optimizer stays alive in the closure, with its state."""
-    step = gradrail.Optimizer(
-        _own_parameters(grads), guarded_clip(limit).chain(gradrail.adamw(RATE))
-    ).step
-    graph = torch.cuda.CUDAGraph()
-    step()
-    with torch.cuda.graph(graph):
-        step()
-    return grads.contender(lambda: (graph.replay(), step))
+    return grads.contender(guarded_adamw(grads, limit, backend).step)
 
 
 def with_chain(grads: Gradients, tx: Any) -> Contender:

@@ -4,7 +4,7 @@ import functools
 import importlib.util
 import itertools
 import warnings
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterable, Iterator
 from typing import Any
 
 import torch
@@ -43,7 +43,6 @@ STEP_SPEEDUPS = {
     "resnet50": 1.3,
     "gpt2": 1.3,
 }
-GPU_SPEEDUPS = {"many-small": 3, "lora": 3, "gpt2": 1.2}
 CHAIN_SPEEDUPS = {"maml-mlp": 4, "many-small": 6, "lora": 2.5, "resnet50": 1.2, "gpt2": 1.2}
 
 
@@ -59,20 +58,37 @@ def duration(seconds: float) -> str:
     return f"{seconds * 1e6:.1f} µs" if seconds < 1e-3 else f"{seconds * 1e3:.1f} ms"
 
 
+def in_markdown(table: Callable[..., Any], rows: Iterable[Row]) -> Iterator[str]:
+    """The lines of a table, each as soon as its row is there."""
+    yield f"\n## {table.__name__}\n\n{table.__doc__}\n"
+    has_rows = False
+    for row in rows:
+        if not has_rows:
+            yield f"| {' | '.join(row)} |\n{'|---' * len(row)}|"
+        yield f"| {' | '.join(row.values())} |"
+        has_rows = True
+    if not has_rows:
+        yield "Not run."
+
+
 def best_of(entries: dict[str, Contender]) -> dict[str, float]:
-    """Races them. Of those named `name/variant`, the fastest stands for `name`."""
+    return fastest(race(entries))
+
+
+def fastest(times: dict[str, float]) -> dict[str, float]:
+    """Of the contenders named `name/variant`, the fastest stands for `name`."""
     best: dict[str, float] = {}
-    for name, seconds in race(entries).items():
+    for name, seconds in times.items():
         family = name.split("/")[0]
         best[family] = min(seconds, best.get(family, seconds))
     return best
 
 
-def cases(workloads: list[str], device: str = "cpu") -> Iterator[tuple[Row, Gradients, float]]:
+def cases(workloads: list[str]) -> Iterator[tuple[Row, Gradients, float]]:
     for workload in workloads:
         for name, dtype in DTYPES.items():
             torch.compiler.reset()
-            grads = Gradients(WORKLOADS[workload], dtype, device)
+            grads = Gradients(WORKLOADS[workload], dtype)
             for regime, limit in LIMITS.items():
                 yield {"workload": workload, "dtype": name, "regime": regime}, grads, limit
 
@@ -527,32 +543,6 @@ def _halves_of_a_step(model: torch.nn.Module, x: torch.Tensor) -> tuple[Callable
     return backward, optimizer.step
 
 
-def gpu(workloads: list[str]) -> Iterator[Row]:
-    """Where there is a GPU: how many times longer torch's clip, or its whole step, takes."""
-    for row, grads, limit in cases(workloads if torch.cuda.is_available() else [], "cuda"):
-        if row.pop("regime") == "calm":  # the same launches
-            continue
-        clips = {
-            "update": grads.update(gradrail.clip_by_global_norm(limit)),
-            "drop-in": grads.function(gradrail.clip_grad_norm_, limit),
-        }
-        times = best_of(clips | grads.torch_both_ways(clip_grad_norm_, limit))
-        row |= {name: at_least(times["torch"] / times[name], 1) for name in clips}
-        ours = {
-            "tx.step": steps.functional(grads, limit),
-            "Optimizer": steps.optimizer(grads, limit),
-        }
-        others = {
-            "captured": steps.captured(grads, limit),
-            "foreach": steps.optimizer(grads, limit, "foreach"),
-            "attach": steps.attached(grads, limit),
-        }
-        times = best_of(ours | others | steps.of_torch(grads, limit))
-        target = GPU_SPEEDUPS.get(row["workload"], 1)
-        row |= {name: at_least(times["torch"] / times[name], target) for name in ours}
-        yield row | {name: at_least(times["torch"] / times[name]) for name in others}
-
-
 def triton_counts(workloads: list[str]) -> Iterator[Row]:
     """Under TRITON_INTERPRET=1: the launches, and the bytes that move for each parameter."""
     for name, prepare in kernels.CASES.items() if is_interpreting() else ():
@@ -607,7 +597,6 @@ TABLES = [
     window,
     scaling,
     training_step,
-    gpu,
     triton_counts,
     triton_host,
     gpu_counts,

@@ -111,3 +111,14 @@ def pytest_collection_finish():
     if "PYTEST_XDIST_WORKER" in os.environ:
         torch.set_num_threads(1)
         os.environ["OMP_NUM_THREADS"] = "1"  # for the programs that they start
+
+
+def pytest_addoption(parser):
+    parser.addoption("--one-case", action="store_true", help="run only each test's first case")
+
+
+@pytest.hookimpl(trylast=True)
+def pytest_collection_modifyitems(config, items):
+    if config.getoption("--one-case"):
+        firsts = {item.nodeid.split("[")[0]: item for item in reversed(items)}
+        items[:] = reversed(firsts.values())

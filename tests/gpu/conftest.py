@@ -1,0 +1,12 @@
+"""The tests of `make gpu`. In its dry run, Triton's interpreter stands in for the GPU."""
+
+import pytest
+
+from gradrail._backends.triton.compiler import is_interpreting
+from tests.accelerator import pretend
+
+
+@pytest.fixture(autouse=True)
+def _a_device(monkeypatch):
+    if is_interpreting():
+        pretend(monkeypatch)
