@@ -20,7 +20,7 @@ def test_auto_picks_triton():
 @pytest.mark.parametrize("dtype", [torch.float32, torch.bfloat16])
 def test_guard_clip_and_adamw_follow_torch_without_a_sync(dtype):
     start = [torch.randn(shape).to(dtype) for shape in SHAPES]
-    params, wide = sent(start), list(map(doubles, start))
+    params, wide = list(map(torch.nn.Parameter, sent(start))), list(map(doubles, start))
     tx = gradrail.skip_nonfinite().chain(gradrail.clip_by_global_norm(1.0))
     ours = gradrail.Optimizer(params, tx.chain(gradrail.adamw(0.25, weight_decay=0.1)))
     theirs = torch.optim.AdamW(wide, 0.25, weight_decay=0.1)

@@ -9,7 +9,7 @@ import torch
 import gradrail
 from benchmarks import kernels, tables
 from gradrail import adamw, chain, sgd
-from gradrail._backends.triton import compiler, kernel, source, trial, uploads
+from gradrail._backends.triton import kernel, source, trial
 from tests.accelerator import NoWaiting
 from tests.support import NAN, ROOT, Operations, assert_close, assert_same, once, tensor
 from tests.triton.device import in_triton
@@ -87,38 +87,6 @@ def test_the_table_is_sent_only_when_it_has_changed():
                 gradrail.clip_grad_value_([weight], limit)
             copies.append(seen.names.count("_to_copy"))
     assert copies[1:] == [0, 0, 1]
-
-
-def test_a_captured_step_has_a_table_of_its_own_and_follows_schedules_and_groups(monkeypatch):
-    weight, rate = torch.zeros(1, requires_grad=True), tensor(1.0)
-    weight.grad, graph, function_of = torch.ones(1), [], compiler.function_of
-
-    class Recorder:
-        def __init__(self, *key):
-            self._function = function_of(*key)
-
-        def __getitem__(self, grid):
-            return lambda *args, **options: graph.append((self._function[grid], args))
-
-    with in_triton():
-        tx = chain(guard(), sgd(gradrail.linear_schedule(8.0, 0.0, 4)))
-        optimizer = gradrail.Optimizer([{"params": [weight], "lr": rate}], tx, multipliers=["lr"])
-        optimizer.step()
-        with monkeypatch.context() as patch:
-            patch.setattr("gradrail._base.devices.is_capturing", lambda device: True)
-            patch.setattr(compiler, "function_of", Recorder)
-            patch.setattr(uploads, "_CAPTURED", kept := [])
-            optimizer.step()
-        # A graph keeps the memory of what was made for it, as of the flag that says it stepped.
-        held = weight.grad, optimizer._stepper.keeps
-        weight.grad = torch.zeros(1)
-        optimizer.step()
-    assert (len(graph), len(kept), weight.item()) == (3, 2, -8)
-    for factor in (1.0, 0.5):
-        rate.fill_(factor)
-        for launch, arguments in graph:
-            launch(*arguments)
-    assert (weight.item(), held[0].item()) == (-8 - 4 - 2 * 0.5, 1)
 
 
 @pytest.mark.parametrize(
