@@ -13,7 +13,7 @@ WHOLE_PROGRAMS := tests/test_examples.py tests/test_docs.py tests/integrations
 NO_PROGRAMS := $(addprefix --ignore ,$(WHOLE_PROGRAMS))
 
 .PHONY: demo test test-slow test-programs lint bench docs sanitize test-packages \
-	test-free-threaded test-floors test-core test-xla test-triton
+	test-free-threaded test-floors test-core test-xla test-triton test-triton-ends
 
 demo: .venv/.demo .venv/.built
 	$(BIN)/python examples/demo.py
@@ -32,7 +32,15 @@ test-triton: export PYTHONPATH = $(CURDIR)/build/triton
 test-triton: .venv/.dev .venv/.built build/triton/.installed
 	$(BIN)/python $(PYTEST) tests/triton/test_compiled.py
 	TRITON_INTERPRET=1 $(BIN)/python $(PYTEST) tests/triton --ignore tests/triton/test_compiled.py \
-		tests/conformance/test_contract.py -k triton
+		tests/conformance/test_contract.py tests/gpu/test_graphs.py -k "triton or test_graphs"
+
+# Compiles them with the Triton of the oldest torch that the package admits, and of the newest.
+TRITON_ENDS ?= 3.5.0 3.8.0
+test-triton-ends: $(addprefix test-triton-,$(TRITON_ENDS))
+
+test-triton-3.%: .venv/.dev .venv/.built
+	$(BIN)/pip install --quiet --no-deps --upgrade --target build/triton-3.$* triton==3.$*
+	PYTHONPATH=$(CURDIR)/build/triton-3.$* $(BIN)/python $(PYTEST) tests/triton/test_compiled.py
 
 include gpu.mk
 
