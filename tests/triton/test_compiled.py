@@ -133,8 +133,7 @@ def test_it_compiles_with_vector_instructions_and_no_spills(name, gpu, monkeypat
     for launch in launches:
         kernel = compiled_for(gpu, launch)
         assert not flushing_in(gpu, kernel)
-        # ptxas may trade a word for occupancy, which costs nothing in a kernel of one block.
-        assert spilled_bytes(gpu, kernel, tmp_path) <= (0 if launch.is_a_pass else 8)
+        assert spilled_bytes(gpu, kernel, tmp_path) == 0
         if launch.is_a_pass:
             assert count_in_aligned_branches(launch, "load")
             for kind in ("load", "store"):

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import contextlib
+import dataclasses
 import functools
 import hashlib
 import importlib
@@ -15,9 +16,9 @@ from typing import Any
 import numpy as np
 import torch
 
+FLUSHES = "enable_reflect_ftz"
 _IN_NUMPY = {"pow": "power", "atan2": "arctan2"}
 _IN_NUMPY |= {name: name for name in ("fmod", "exp", "log", "log2", "cos", "tanh", "trunc")}
-_FLUSHES = "enable_reflect_ftz"
 
 
 class RequirementError(Exception):
@@ -37,23 +38,18 @@ def import_error() -> str | None:
     return None
 
 
-def _nvidias_options() -> Any:
-    """Those of the compiler, if it is NVIDIA's, whose library flushes float32 subnormals."""
+@functools.cache
+def nvidias_options() -> frozenset[str]:
+    """The names of the compiler's options, if it is NVIDIA's."""
     if is_interpreting() or torch.version.hip or import_error():
-        return None
-    return importlib.import_module("triton.backends.nvidia.compiler").CUDAOptions
+        return frozenset()
+    options = importlib.import_module("triton.backends.nvidia.compiler").CUDAOptions
+    return frozenset(field.name for field in dataclasses.fields(options))
 
 
-@functools.cache
-def against_flushing() -> dict[str, bool]:
-    """The options that keep subnormals."""
-    return {_FLUSHES: False} if hasattr(_nvidias_options(), _FLUSHES) else {}
-
-
-@functools.cache
 def must_flush() -> bool:
-    """Whether no option keeps them, as in Triton 3.5."""
-    return _nvidias_options() is not None and not against_flushing()
+    """Whether no option keeps NVIDIA's library from flushing subnormals, as in Triton 3.5."""
+    return bool(nvidias_options()) and FLUSHES not in nvidias_options()
 
 
 @functools.cache

@@ -31,12 +31,14 @@ class Launch(NamedTuple):
     @property
     def options(self) -> dict[str, Any]:
         """For the compiler. With fused operations, results could depend on a leaf's alignment."""
+        # One block has no use for occupancy, for which ptxas would otherwise spill.
+        nvidias = {compiler.FLUSHES: False, "maxnreg": None if self.is_a_pass else 255}
         return {
             "num_warps": passes.WARPS if self.is_a_pass else values.WARPS,
             "enable_fp_fusion": False,
             "debug": self.may_fail,
             "sanitize_overflow": False,
-            **compiler.against_flushing(),
+            **{name: x for name, x in nvidias.items() if name in compiler.nvidias_options()},
         }
 
 
