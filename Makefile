@@ -34,8 +34,8 @@ test-triton: .venv/.dev .venv/.built build/triton/.installed
 	TRITON_INTERPRET=1 $(BIN)/python $(PYTEST) tests/triton --ignore tests/triton/test_compiled.py \
 		tests/conformance/test_contract.py tests/gpu/test_graphs.py -k "triton or test_graphs"
 
-# Compiles them with the Triton of the oldest torch that the package admits, and of the newest.
-TRITON_ENDS ?= 3.5.0 3.8.0
+# Compiles them with the Triton of the oldest torch that the package admits, and of the newest ones.
+TRITON_ENDS ?= 3.5.0 3.8.0 3.9.0
 test-triton-ends: $(addprefix test-triton-,$(TRITON_ENDS))
 
 test-triton-3.%: .venv/.dev .venv/.built

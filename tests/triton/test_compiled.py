@@ -1,6 +1,7 @@
 """The kernels of the built-in chains, compiled for three GPUs that need not be here."""
 
 import functools
+import inspect
 import re
 import subprocess
 
@@ -94,7 +95,9 @@ def spilled_bytes(gpu, kernel, folder):
         return 4 * int(re.search(r"\.vgpr_spill_count:\s*(\d+)", kernel.asm["amdgcn"])[1])
     (folder / "kernel.ptx").write_text(kernel.asm["ptx"])
     arch = re.search(r"\.target (\w+)", kernel.asm["ptx"])[1]
-    command = [triton.knobs.nvidia.ptxas.path, "-v", "--fmad=false", "-arch", arch, "kernel.ptx"]
+    find = triton.backends.nvidia.compiler.get_ptxas  # which takes no capability in Triton 3.5
+    ptxas = find(GPUS[gpu][1]) if inspect.signature(find).parameters else find()
+    command = [ptxas.path, "-v", "--fmad=false", "-arch", arch, "kernel.ptx"]
     said = subprocess.run(command, cwd=folder, capture_output=True, text=True, check=True).stderr
     counts = re.findall(r"(\d+) bytes spill stores", said)
     assert counts
