@@ -52,7 +52,9 @@ gpu-rest: TABLES = clip other_routes
 
 # The limits keep a part under eight minutes. On an interrupt, pytest still reports its failures.
 WITHIN = $(GPU_RUN) timeout --signal INT --kill-after 10
-GPU_TESTS = $(WITHIN) $(if $(TABLES),220,400) $(PYTHON) -m pytest -v --tb short $(TESTS) \
+# The machine's own plugins stay out, since a warning from one would be an error.
+GPU_TESTS = PYTEST_DISABLE_PLUGIN_AUTOLOAD=1 $(WITHIN) $(if $(TABLES),220,400) \
+	$(PYTHON) -m pytest -p xdist.plugin -p pytest_timeout -v --tb short $(TESTS) \
 	$(if $(DRY),--one-case,--numprocesses auto --maxprocesses 8)
 GPU_TABLES = $(WITHIN) 170 $(PYTHON) -m benchmarks.gpu $(TABLES) --device $(DEVICE)
 

@@ -16,6 +16,9 @@ from tests.support import (
 )
 from tests.triton.device import DEVICE, fetched, sent
 
+# A capture that is refused ends with nothing in it.
+pytestmark = pytest.mark.filterwarnings("ignore:The CUDA Graph is empty")
+
 
 def test_a_guarded_step_can_be_captured_in_a_cuda_graph():
     def make():
