@@ -128,6 +128,23 @@ def test_broken_kernels_give_one_warning_and_foreach_takes_over_their_chain_alon
         assert_close(once(gradrail.clip_by_value(1.0), params)[0], [tensor([-0.9, -1.0])])
 
 
+@pytest.mark.filterwarnings("ignore:the Triton kernels")
+@pytest.mark.parametrize("first", [gradrail.clip_by_param_norm, lambda: guard(clip(1.0))])
+@pytest.mark.parametrize("name", ["adamw", "muon"])
+def test_any_optimizer_with_broken_kernels_takes_the_cpus_steps(broken, first, name):
+    def moved():
+        weight = torch.eye(2, 3, requires_grad=True)
+        optimizer = gradrail.Optimizer([weight], chain(first(), getattr(gradrail, name)(0.1)))
+        for size in (1.0, 2.0):
+            weight.grad = torch.arange(6.0).view(2, 3) - size
+            optimizer.step()
+        return weight
+
+    with in_triton(is_certain=False):
+        found = moved()
+    assert_close(found, moved(), rtol=1e-4, atol=1e-5)
+
+
 @pytest.mark.parametrize(
     "error", [torch.OutOfMemoryError(), RuntimeError("Triton Error [CUDA]: out of memory")]
 )
