@@ -132,3 +132,21 @@ def test_a_capture_after_a_change_of_form_asks_for_a_step_first():
     optimizer.step()
     captured(optimizer.step)()
     assert (weight.tolist(), other.tolist()) == ([-3, -3], [-1])
+
+
+@pytest.mark.parametrize("name", ["AdamW", "SGD", "LAMB", "Muon", "Prodigy", "ScheduleFreeAdamW"])
+def test_one_step_readies_a_class_for_capture(name):
+    grads = sent([torch.randn(4, 3).bfloat16() for _ in range(3)])
+
+    def result(captures):
+        weight = torch.ones_like(grads[0], requires_grad=True)
+        weight.grad = grads[0].clone()
+        optimizer = getattr(gradrail.optim, name)([weight], 0.1, max_grad_norm=1.0)
+        optimizer.step()
+        step = captured(optimizer.step) if captures else optimizer.step
+        for grad in grads[1:]:
+            weight.grad.copy_(grad)
+            step()
+        return weight
+
+    assert_close(result(captures=True), result(captures=False), rtol=0, atol=0)

@@ -60,13 +60,15 @@ class Stepper(Follower):
         self._is_new = False
         self.has_stepped = True
         self._add_remainders()
-        grads = as_tree(list(map(_GRAD, self.params)), self.keys)
+        known: dict[Any, Any] = {}
         # The kernel checks every leaf anyway, so only if it declines are they looked at here.
-        given = Given(grads, self.tree, self.state, extras, overrides, {})
-        if self.flat_shards or not self._step_quickly(given, factor):
+        if not self._step_quickly(extras, overrides, known, factor):
+            before = self.fixed
             self.refresh(groups)
             self._add_remainders()  # of a model that has just been cast
-            self._step_by_rules(extras, overrides, given.known, factor)
+            # A new state takes the route of later steps, so that one step readies a CUDA graph.
+            if self.fixed is before or not self._step_quickly(extras, overrides, known, factor):
+                self._step_by_rules(extras, overrides, known, factor)
         if self.estimates.paths:
             self.estimates.show(groups, self.state)
         if self.live.is_out or self.state is not self._shown_state:
@@ -88,7 +90,13 @@ class Stepper(Follower):
             return False
         return is_priming() or (self._is_new and bool(self.largest(self.params) == 0))
 
-    def _step_quickly(self, given: Given, factor: Tensor | None) -> bool:
+    def _step_quickly(
+        self, extras: dict[str, Any], overrides: Overrides, known: Any, factor: Tensor | None
+    ) -> bool:
+        if self.flat_shards:
+            return False
+        grads = as_tree(list(map(_GRAD, self.params)), self.keys)
+        given = Given(grads, self.tree, self.state, extras, overrides, known)
         mode = self._mode
         if factor is not None:
             # A norm that the ranks shared could not serve the rules, which get unscaled copies.
