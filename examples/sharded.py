@@ -31,6 +31,7 @@ def main() -> None:
     skipped, norm = metrics["skip_nonfinite/skipped_steps"], metrics["clip_by_global_norm/norm"]
     summary = f"skipped {skipped}, last norm {norm:.6f}, accuracy {digits.accuracy(model):.1%}"
     print(f"rank {rank}: {summary}\n", end="")  # in one write, so that the ranks' lines stay whole
+    dist.barrier()  # gloo aborts if a rank exits while its last collective is being released
     dist.destroy_process_group()
 
 
