@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import functools
 from typing import Any, NamedTuple
 
 from gradrail._backends.device_kernel import DeviceKernel
@@ -30,16 +31,21 @@ class Launch(NamedTuple):
 
     @property
     def options(self) -> dict[str, Any]:
-        """For the compiler. With fused operations, results could depend on a leaf's alignment."""
-        # One block has no use for occupancy, for which ptxas would otherwise spill.
-        nvidias = {compiler.FLUSHES: False, "maxnreg": None if self.is_a_pass else 255}
-        return {
-            "num_warps": passes.WARPS if self.is_a_pass else values.WARPS,
-            "enable_fp_fusion": False,
-            "debug": self.may_fail,
-            "sanitize_overflow": False,
-            **{name: x for name, x in nvidias.items() if name in compiler.nvidias_options()},
-        }
+        return dict(_options(self.is_a_pass, self.may_fail))
+
+
+@functools.cache
+def _options(is_a_pass: bool, may_fail: bool) -> dict[str, Any]:
+    """For the compiler. With fused operations, results could depend on a leaf's alignment."""
+    # One block has no use for occupancy, for which ptxas would otherwise spill.
+    nvidias = {compiler.FLUSHES: False, "maxnreg": None if is_a_pass else 255}
+    return {
+        "num_warps": passes.WARPS if is_a_pass else values.WARPS,
+        "enable_fp_fusion": False,
+        "debug": may_fail,
+        "sanitize_overflow": False,
+        **{name: x for name, x in nvidias.items() if name in compiler.nvidias_options()},
+    }
 
 
 class InTorch(NamedTuple):
