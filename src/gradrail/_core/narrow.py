@@ -129,12 +129,11 @@ class Moment:
         if self.key is None:
             return {self.name: news}
         forms = {index: self.format_of(index) for index in news}
-        parts = {
-            i: [x]
-            if forms[i] == "wide"
-            else stored.encoded(forms[i], x, self._wide(i), self.key, i)
-            for i, x in news.items()
-        }
+        parts = {index: [new] for index, new in news.items()}
+        for index in [index for index in news if forms[index] != "wide"]:
+            # Only codes depend on the old value.
+            old = self._wide(index) if forms[index] == "8bit" else news[index]
+            parts[index] = stored.encoded(forms[index], news[index], old, self.key, index)
         return _by_tree(self.name, parts, self.scales is not None)
 
 
