@@ -163,8 +163,7 @@ class Follower(Holder):
             edited = given.keys() if self.layout.is_torchs else self.live.edited()
             in_fp16 = self.has_remainders_in_fp16()
             self._start(groups, given, Filling(edited=edited))
-            self.remainders.are_in_fp16 = in_fp16
-            self.remainders.take(given)
+            self.remainders.take(given, in_fp16)
             self.evaluation.mark(self.state)
             self.show()
 
@@ -181,8 +180,7 @@ class Follower(Holder):
         self._start(groups, given, how)
         self.evaluation.resume(self.state, training, averaged)
         self.remainders = Remainders()
-        self.remainders.are_in_fp16 = in_fp16
-        self.remainders.take(given)
+        self.remainders.take(given, in_fp16)
         self._template = {}
         self._foreign_version = None
         self.has_one_host &= self.has_stepped  # a run that rolls back may do so again

@@ -29,8 +29,9 @@ class Remainders:
         self.waiting: dict[Tensor, dict[str, Tensor]] = {}
         self.are_in_fp16 = False
 
-    def take(self, given: ByParameter) -> None:
+    def take(self, given: ByParameter, are_in_fp16: bool) -> None:
         """Keeps those of some entries that belong to wide parameters."""
+        self.are_in_fp16 = are_in_fp16
         for param, own in given.items():
             found = _bytes_in(own)
             if (
