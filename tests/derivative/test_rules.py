@@ -6,7 +6,7 @@ from torch.autograd import gradcheck, gradgradcheck
 
 import gradrail
 from gradrail._backends import native
-from gradrail._derivative.rules import RULES
+from gradrail._program.operations import OPERATIONS
 from tests.core.test_rule import custom
 from tests.support import INF, assert_close, once, rule_by_rule, tensor
 
@@ -75,13 +75,18 @@ def of_a_rule(apply, **options):
     return lambda *flat: tuple(once(tx, list(flat[:3]), False, list(flat[3:]))[0])
 
 
-def test_every_operation_of_the_kernel_has_a_rule_and_a_test():
-    values, tiles = (set(names.split()) for names in native._kernels.operations()[:2])
-    flags = "lt le eq ne logical_and logical_or logical_not isfinite isnan any all outside"
-    others = "require call pass gather load store norm max dot"
-    others += " change dither encoded decoded"  # low_precision refuses derivatives
-    plain = {name for name in values | tiles if "_" not in name} - {*flags.split(), *others.split()}
-    assert plain <= RULES.keys() <= {*OF_BOTH, *OF_VALUES, *CLIPS}
+def test_every_operation_has_a_loop_and_a_test_of_its_slopes():
+    assert OPERATIONS.keys() <= set(native._kernels.operations()[1].split())
+    with_slopes = {name for name, row in OPERATIONS.items() if row.has_history}
+    # Only low_precision has a change, and it refuses derivatives.
+    assert with_slopes - {*OF_BOTH, *OF_VALUES, *CLIPS} == {"change"}
+
+
+def test_the_slope_of_atan2_at_the_origin_is_zero_as_in_torch(in_the_kernel):
+    grad = torch.zeros(1, requires_grad=True)
+    tx = custom(lambda g, state: (torch.atan2(g, g.abs()) + g, {}), fuse=True)
+    once(tx, grad, inplace=False)[0].backward()
+    assert grad.grad == 1
 
 
 @pytest.mark.parametrize("name", OF_BOTH)

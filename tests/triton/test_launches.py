@@ -9,7 +9,8 @@ import torch
 import gradrail
 from benchmarks import kernels, tables
 from gradrail import adamw, chain, sgd
-from gradrail._backends.triton import kernel, source, trial
+from gradrail._backends.triton import kernel, trial
+from gradrail._program.operations import OPERATIONS
 from tests.accelerator import NoWaiting
 from tests.support import NAN, ROOT, Operations, assert_close, assert_same, once, tensor
 from tests.triton.device import in_triton
@@ -111,7 +112,7 @@ def test_on_the_cpu_an_assert_is_the_usual_error_and_writes_nothing(make, error,
 
 @pytest.fixture(params=["{a} + {b}", "no_such_function({a})"], ids=["disagree", "failed"])
 def broken(request, monkeypatch):
-    monkeypatch.setitem(source._NUMBERS, "mul", request.param)
+    monkeypatch.setitem(OPERATIONS, "mul", OPERATIONS["mul"]._replace(triton=request.param))
     monkeypatch.setattr(kernel, "_FAULTS", {})
     return "disagree" if "+" in request.param else "failed"
 

@@ -225,21 +225,6 @@ def scaled(tensor: Tensor, first: Number, second: Number) -> Tensor:
     return on_reals(lambda x: x * along_rows(first, x) * along_rows(second, x), tensor)
 
 
-def applied(operation: str, tensors: list[Tensor]) -> Tensor:
-    """An entrywise function of torch's, by name. A truth value is 1 or 0."""
-    dtype = torch.float64 if any(x.dtype == torch.float64 for x in tensors) else torch.float32
-    if operation == "where":
-        return torch.where(tensors[0] != 0, tensors[1], tensors[2])
-    return (root_of if operation == "sqrt" else getattr(torch, operation))(*tensors).to(dtype)
-
-
-def root_of(tensor: Tensor) -> Tensor:
-    """The square root, with slope 0 at 0."""
-    # sqrt has an infinite slope at 0, and where() alone would pass the NaN back.
-    zero = tensor == 0
-    return torch.where(zero, 0.0, torch.where(zero, 1.0, tensor).sqrt())
-
-
 def sums_are_in_range(tensor: Tensor, p: float) -> bool:
     """Whether a plain float64 norm of the tensor can neither overflow nor underflow."""
     narrow = tensor.dtype in (torch.float32, torch.bfloat16, torch.float16)

@@ -11,8 +11,8 @@ from torch import Tensor
 
 from gradrail._backends import narrowing
 from gradrail._backends.norm import as_rows
-from gradrail._backends.per_leaf import applied
 from gradrail._base.devices import CPU
+from gradrail._program import operations
 from gradrail._program.entries import BLOCK, Entry, LeafSet, Single, members, reachable
 from gradrail._program.program import Program, Reduction, Store
 from gradrail._program.tape import Call
@@ -139,7 +139,9 @@ class Evaluation:
 
 def computed(operation: str, operands: list[Tensor]) -> Tensor:
     """An entrywise operation of a program, on tensors of one dtype."""
-    return _OWN[operation](*operands) if operation in _OWN else applied(operation, operands)
+    if operation in _OWN:
+        return _OWN[operation](*operands)
+    return operations.computed(operation, operands)
 
 
 def operand_of(reduction: Reduction, program: Program) -> Entry:
@@ -184,10 +186,6 @@ def _doubles(value: Any) -> Tensor:
 
 _OWN: dict[str, Any] = {
     "zero": lambda: _doubles(0.0),
-    "fill": lambda s: s,
     "kept": lambda a, flag: torch.where(flag != 0, a, 0.0),
-    "scale": lambda a, s, t: a * s * t,
-    "hold": lambda a, low, high: torch.where(a > high, high, torch.where(a < low, low, a)),
-    "change": lambda a, b: torch.where(a == b, 0.0, a - b),
     **narrowing.ENTRYWISE,
 }

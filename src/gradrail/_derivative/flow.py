@@ -6,7 +6,8 @@ from collections import defaultdict
 from collections.abc import Sequence
 
 from gradrail._derivative.layout import Port, Ports
-from gradrail._program.entries import CONDITIONS, Entry, LeafSet, reachable
+from gradrail._program.entries import Entry, LeafSet, reachable
+from gradrail._program.operations import OPERATIONS
 from gradrail._program.passes import Pass, needed
 from gradrail._program.program import Program, Reduction, Store
 from gradrail._program.tape import Call
@@ -75,7 +76,8 @@ class Sources:
     def _of_entry(self, entry: Entry) -> Ports:
         if entry.operation == "load":
             return self._slots[entry.detail]
-        if self._for_slopes and entry.operation in CONDITIONS:
+        row = OPERATIONS.get(entry.operation)
+        if self._for_slopes and row and not row.has_history:
             return 0
         return self.of(*(x if isinstance(x, Entry) else x.value for x in entry.operands))
 

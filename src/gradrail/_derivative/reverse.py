@@ -13,7 +13,7 @@ import torch
 from gradrail._base.devices import CPU
 from gradrail._derivative.layout import Port
 from gradrail._derivative.pullback import Pullback
-from gradrail._derivative.rules import RULES, through_a_reduction
+from gradrail._derivative.rules import slopes_of, through_a_reduction
 from gradrail._derivative.terms import Term
 from gradrail._program.entries import Entry, LeafSet, Single, split
 from gradrail._program.program import Program, Reduction, selected
@@ -155,7 +155,7 @@ class Reversal:
             self._add_to_entry(operands[0], flags | {operands[1].value}, leaves, on)
         elif operation != "load":
             terms = [Term(self.program, node) for node in (entry, *operands)]
-            for rule, operand in zip(RULES[operation], operands, strict=True):
+            for rule, operand in zip(slopes_of(operation), operands, strict=True):
                 if rule and isinstance(operand, Entry) and self._is_followed(operand):
                     self._add_to_entry(operand, flags, leaves, rule(on, *terms))
                 elif rule and isinstance(operand, Single) and self._is_followed(operand.value):
@@ -194,7 +194,7 @@ class Reversal:
             operands[1][0] = _FIRST_STEPS[steps[0].operation](*operands[0])
         out = result
         for step, own in zip(steps[::-1], operands[::-1], strict=True):
-            rules = RULES[step.operation]
+            rules = slopes_of(step.operation)
             for rule, index in zip(rules, step.operands, strict=True):
                 if (
                     rule

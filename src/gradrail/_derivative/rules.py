@@ -1,107 +1,23 @@
-"""One reverse rule for each operation, which serves entries and single values alike.
-
-A rule has a function for each operand. Given the derivative of the loss by the result (`on`), the
-result (`out`) and the operands, that returns the derivative of the loss by its operand. At ties the
-conventions are torch's.
-"""
+"""The reverse rules of the reductions. Those of the elementwise operations are in their table."""
 
 from __future__ import annotations
 
 import math
-from collections.abc import Callable
 from typing import Any
 
-import torch
-
 from gradrail._derivative.terms import Term
-
-where: Callable[..., Any] = torch.where  # which takes terms too
-
-
-def _passed(on: Any, *_: Any) -> Any:
-    return on
-
-
-def _through_a_root(on: Any, out: Any, a: Any) -> Any:
-    # The slope at 0 is taken to be 0. The divisor is made safe too, for the next derivative.
-    return where(out == 0, 0.0, on) / where(out == 0, 1.0, out) * 0.5
-
-
-def _share(on: Any, wins: Any, ties: Any) -> Any:
-    return where(wins, on, where(ties, on * 0.5, 0.0))
+from gradrail._program.operations import OPERATIONS, Slope, where
 
 
 def _among_ties(on: Any, out: Any, a: Any) -> Any:
     return where(a == out, on / (a == out).sum(), 0.0)
 
 
-def _by_base(on: Any, out: Any, a: Any, b: Any) -> Any:
-    return on * b * a ** where(b == 0, 0.0, b - 1)
-
-
-def _by_exponent(on: Any, out: Any, a: Any, b: Any) -> Any:
-    return on * out * where((a == 0) & (b >= 0), 1.0, a).log()
-
-
-RULES: dict[str, tuple[Callable[..., Any] | None, ...]] = {
-    "copy": (_passed,),
-    "fill": (_passed,),
-    "narrow": (_passed,),
-    "sum": (_passed,),
-    "amax": (_among_ties,),
-    "amin": (_among_ties,),
-    "neg": (lambda on, out, a: -on,),
-    "abs": (lambda on, out, a: on * a.sign(),),
-    "sqrt": (_through_a_root,),
-    "exp": (lambda on, out, a: on * out,),
-    "log": (lambda on, out, a: on / a,),
-    "log2": (lambda on, out, a: on / a / math.log(2),),
-    "cos": (lambda on, out, a: -on * a.sin(),),
-    "tanh": (lambda on, out, a: on * (1 - out * out),),
-    "add": (_passed, _passed),
-    "sub": (_passed, lambda on, out, a, b: -on),
-    "mul": (lambda on, out, a, b: on * b, lambda on, out, a, b: on * a),
-    "div": (lambda on, out, a, b: on / b, lambda on, out, a, b: -(on / b * out)),
-    "pow": (_by_base, _by_exponent),
-    "remainder": (_passed, lambda on, out, a, b: -on * (a / b).floor()),
-    "atan2": (
-        lambda on, out, a, b: on * b / (a * a + b * b),
-        lambda on, out, a, b: -on * a / (a * a + b * b),
-    ),
-    "maximum": (
-        lambda on, out, a, b: _share(on, a > b, a == b),
-        lambda on, out, a, b: _share(on, b > a, a == b),
-    ),
-    "minimum": (
-        lambda on, out, a, b: _share(on, a < b, a == b),
-        lambda on, out, a, b: _share(on, b < a, a == b),
-    ),
-    "clamp_min": (
-        lambda on, out, a, low: where(a >= low, on, 0.0),
-        lambda on, out, a, low: where(a < low, on, 0.0),
-    ),
-    "clamp_max": (
-        lambda on, out, a, high: where(a <= high, on, 0.0),
-        lambda on, out, a, high: where(a > high, on, 0.0),
-    ),
-    "where": (
-        None,
-        lambda on, out, flag, a, b: where(flag != 0, on, 0.0),
-        lambda on, out, flag, a, b: where(flag != 0, 0.0, on),
-    ),
-    "hold": (
-        lambda on, out, a, low, high: where((a < low) | (a > high), 0.0, on),
-        lambda on, out, a, low, high: where(a < low, on, 0.0),
-        lambda on, out, a, low, high: where(a > high, on, 0.0),
-    ),
-    "scale": (
-        lambda on, out, a, s, t: on.scaled(s, t),
-        lambda on, out, a, s, t: on * (a * t),
-        lambda on, out, a, s, t: on * (a * s),
-    ),
-}
-# These have a slope of 0 wherever they have one.
-RULES |= dict.fromkeys(["sign", "floor", "ceil", "trunc"], (None,))
+def slopes_of(operation: str) -> tuple[Slope | None, ...]:
+    """For an operation on entries or on scalars, the reverse rule of each operand."""
+    if operation in ("amax", "amin"):
+        return (_among_ties,)
+    return OPERATIONS["copy" if operation in ("sum", "narrow") else operation].slopes
 
 
 def through_a_reduction(operation: str, p: float, entries: Term, on: Any, results: Any) -> Term:

@@ -11,10 +11,6 @@ from gradrail._program.entries import Entry, Graph, LeafSet, members, reachable
 from gradrail._program.passes import Pass
 from gradrail._program.program import UPDATES, Program
 
-# A clamp differs from these only in its derivative at a tie.
-RENAMED = {"clamp_min": "maximum", "clamp_max": "minimum"}
-_REFLECTED = {"gt": "lt", "ge": "le"}
-
 
 class Class(NamedTuple):
     """Some leaves that can share their code.
@@ -159,6 +155,4 @@ class Work:
                 return new
         if operation == "kept":
             return graph.entry("where", operands[1], operands[0], graph.zero)
-        if operation in _REFLECTED:
-            return graph.entry(_REFLECTED[operation], *operands[::-1])
-        return graph.entry(RENAMED.get(operation, operation), *operands, detail=detail)
+        return graph.entry(operation, *operands, detail=detail)

@@ -11,8 +11,6 @@ import torch
 LeafSet: TypeAlias = int
 ALL: LeafSet = -1
 
-# The entrywise operations whose result is a truth value.
-CONDITIONS = "lt", "le", "gt", "ge", "eq", "ne", "logical_and", "logical_or", "isfinite"
 # The dtypes that entries can be rounded to at random, as the operations' names have them.
 HALVES = {torch.bfloat16: "bf16", torch.float16: "f16"}
 # How many entries share a scale.
@@ -57,21 +55,18 @@ class Single(NamedTuple):
 class Entry:
     """One operation, whose operands are entries and `Single`s.
 
-    Most are torch's functions, by name. These are the others:
+    Most are in the table of operations.py. These are the others:
 
     - `load`: the tensor in the slot that `detail` gives.
     - `zero`: 0, whatever else is added to it or multiplied.
     - `either`: for each leaf, the operand whose set in `detail` has it.
     - `kept`: the first operand if a flag holds, and otherwise 0.
     - `narrow`: the operand, rounded to the gradient's dtype.
-    - `scale`: the operand times both halves of a factor.
-    - `hold`: the operand between two bounds that its dtype holds exactly.
     - `dither`: 16 random bits, which are a function of a key, the leaf and the entry.
     - `rounded_bf16`: a value of that dtype, which lies above the first operand if a dither says so.
     - `nearest_bf16`: the nearest such value.
     - `high_bf16`, `low_bf16`: the bytes of what the operand has beyond that.
     - `extended_bf16`: the inverse of those three. All five also exist for `f16`.
-    - `change`: the first operand less the second, which is 0 even between equal infinities.
     - `block_scale`: the scale for the operand's block.
     - `encoded`: the byte for an entry, given its scale, a dither and its old value.
     - `decoded`: the entry for a byte and a scale.

@@ -8,17 +8,15 @@ import torch
 from torch import Tensor
 
 from gradrail._base.torch_internals import assert_later
+from gradrail._program.operations import OPERATIONS
 from gradrail._program.program import Program
 from gradrail._program.tape import Call, Ref
 
 # What a step can give, in the order of `Type` in the extension's program.h.
 TYPES = torch.float64, torch.float32, torch.int64, torch.bool
 
-_OF_ONE = "neg abs sign sqrt exp log log2 cos tanh floor ceil trunc isfinite isnan logical_not"
-_OF_TWO = "add sub mul div pow remainder maximum minimum lt le eq ne logical_and logical_or"
-_OF_TWO += " clamp_min clamp_max"
-_ARITIES = dict.fromkeys(_OF_ONE.split(), 1) | dict.fromkeys(_OF_TWO.split(), 2) | {"where": 3}
-_REFLECTED = {"gt": "lt", "ge": "le", "rsub": "sub", "rdiv": "div", "rpow": "pow"}
+_ARITIES = {name: len(row.slopes) for name, row in OPERATIONS.items()}
+_REFLECTED = {"rsub": "sub", "rdiv": "div", "rpow": "pow"}
 _SYNONYMS = {"truediv": "div", "rtruediv": "rdiv", "mod": "remainder", "max": "amax", "min": "amin"}
 _SYNONYMS |= {"selected": "where"}
 _ON_FLAGS = {"and": "logical_and", "or": "logical_or", "invert": "logical_not"}
@@ -107,7 +105,7 @@ def is_entrywise(call: Call, program: Program) -> bool:
     steps = steps_for(call, program)
     longest = max(program.tape.examples[index].numel() for index in call.inputs())
     return steps is not None and all(
-        step.operation in (*_ARITIES, "copy") and step.length == longest for step in steps
+        step.operation in _ARITIES and step.length == longest for step in steps
     )
 
 

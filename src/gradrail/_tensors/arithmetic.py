@@ -9,9 +9,10 @@ import torch
 from torch import Tensor
 
 from gradrail._backends import choice
-from gradrail._backends.per_leaf import applied, as_reals, from_reals, root_of
+from gradrail._backends.per_leaf import as_reals, from_reals
 from gradrail._base.numbers import Number, as_tensor, is_zero, move
 from gradrail._base.torch_internals import base_of, needs_grad
+from gradrail._program import operations
 from gradrail._tensors import ranks, shards, sparse
 from gradrail._tensors.grouping import Grouping, Present, repack
 
@@ -140,7 +141,7 @@ def _compute(
         elif other is not None:
             operand = ranks.shared_by(move(other, tensors[0].device), sharing)
         if operation == "sqrt" and differentiable:
-            computed = [root_of(tensor) for tensor in tensors]
+            computed = [operations.computed("sqrt", [tensor]) for tensor in tensors]
         else:
             kernels = choice.for_derivatives(backend, differentiable)
             computed = kernels.compute(operation, tensors, operand)
@@ -183,7 +184,7 @@ def compute_each(operation: str, operands: list[Any], broadcasts: bool) -> Prese
             else:
                 value = operand.values[index] if isinstance(operand, ByLeaf) else operand
                 tensors.append(_as_operand(model, value, sharing, broadcasts))
-        reals = applied(operation, tensors)
+        reals = operations.computed(operation, tensors)
         result = from_reals(reals, model.dtype) if model.is_complex() else reals
         results[index] = repack(model, result) if is_sharded else result
     return results

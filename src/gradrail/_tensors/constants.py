@@ -8,9 +8,9 @@ from typing import Any
 
 import torch
 
-from gradrail._backends.per_leaf import applied
 from gradrail._base.checks import leaf_fault
 from gradrail._base.devices import CPU
+from gradrail._program.operations import computed
 from gradrail._tensors.grouping import Present
 from gradrail._tensors.leaves import Leaves
 
@@ -62,4 +62,4 @@ class Constant(Leaves):
         if not all(isinstance(value, Real) for value in values):
             return super()._entrywise(operation, *given)
         numbers = [torch.tensor(value, dtype=torch.float64, device=CPU) for value in values]
-        return Constant(self.model, applied(operation, numbers).item())
+        return Constant(self.model, computed(operation, numbers).item())

@@ -28,7 +28,7 @@ from gradrail._base.numbers import (
 )
 from gradrail._base.torch_internals import has_history, is_transformed, needs_grad
 from gradrail._base.trees import Tree
-from gradrail._program.entries import CONDITIONS
+from gradrail._program.operations import OPERATIONS
 from gradrail._tensors import (
     aliasing,
     arithmetic,
@@ -585,7 +585,7 @@ class Leaves(Operations):
             present = arithmetic.in_bulk(operation, wide, sources[0]._grouped(), differentiable)
         result = self._like(present)
         result._is_reshaped = broadcasts
-        result._is_a_condition = operation in CONDITIONS
+        result._is_a_condition = OPERATIONS[operation].is_a_test
         result._known_wide = None if broadcasts else present
         return result
 

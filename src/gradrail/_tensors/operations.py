@@ -9,12 +9,16 @@ from typing import TYPE_CHECKING, Any, Literal, TypeAlias, TypeVar
 import torch
 from torch import Tensor
 
+from gradrail._program.operations import OPERATIONS
+
 Scope: TypeAlias = Literal["tree", "leaf", "unit"]
 Self = TypeVar("Self", bound="Operations")
 
+_METHODS = [name for name, row in OPERATIONS.items() if row.method]
+_COMPOSED = "square", "rsqrt", "clamp", "where", "lerp"
 _SUPPORTED = (
-    "arithmetic, comparisons, abs, square, sqrt, rsqrt, exp, log, tanh, sign, isfinite, maximum, "
-    "minimum, clamp, where, lerp, atan2, and the methods sum, mean, max and norm"
+    f"arithmetic, comparisons, {', '.join([*_METHODS, *_COMPOSED])}, and the methods sum, mean, "
+    f"max and norm"
 )
 
 
@@ -48,57 +52,15 @@ class Operations(ABC):
     @abstractmethod
     def _random(self: Self, distribution: str, seed: Any, step: Any) -> Self: ...
 
-    # Functions of one entry
-
-    def abs(self: Self) -> Self:
-        """The absolute value."""
-        return self._entrywise("abs", self)
+    # The functions that are made of others. The table of operations adds the rest.
 
     def square(self: Self) -> Self:
         """The square."""
         return self * self
 
-    def sqrt(self: Self) -> Self:
-        """The square root, whose slope at 0 is taken to be 0."""
-        return self._entrywise("sqrt", self)
-
     def rsqrt(self: Self) -> Self:
         """One over the square root."""
         return 1.0 / self.sqrt()
-
-    def exp(self: Self) -> Self:
-        """The exponential."""
-        return self._entrywise("exp", self)
-
-    def log(self: Self) -> Self:
-        """The natural logarithm."""
-        return self._entrywise("log", self)
-
-    def tanh(self: Self) -> Self:
-        """The hyperbolic tangent."""
-        return self._entrywise("tanh", self)
-
-    def sign(self: Self) -> Self:
-        """-1, 0 or 1."""
-        return self._entrywise("sign", self)
-
-    def isfinite(self: Self) -> Self:
-        """1 for each finite entry, and 0 for NaN and inf. `is_finite` judges them together."""
-        return self._entrywise("isfinite", self)
-
-    # Functions of several
-
-    def maximum(self: Self, other: Any) -> Self:
-        """The larger of the two, or NaN if either is."""
-        return self._entrywise("maximum", self, other)
-
-    def minimum(self: Self, other: Any) -> Self:
-        """The smaller of the two, or NaN if either is."""
-        return self._entrywise("minimum", self, other)
-
-    def atan2(self: Self, other: Any) -> Self:
-        """The angle whose tangent is `self / other`."""
-        return self._entrywise("atan2", self, other)
 
     def clamp(self: Self, min: Any = None, max: Any = None) -> Self:
         """New leaves between the bounds. `clamp_` changes these ones, and rounds its bounds."""
@@ -171,6 +133,9 @@ class Operations(ABC):
     def __neg__(self: Self) -> Self:
         return self * -1.0
 
+    def __abs__(self: Self) -> Self:
+        return self.abs()
+
     def __rsub__(self: Self, other: Any) -> Self:
         return -self + other
 
@@ -210,7 +175,6 @@ class Operations(ABC):
     def __hash__(self) -> int:
         return id(self)
 
-    __abs__ = abs
     __radd__ = __add__
     __rmul__ = __mul__
     __rand__ = __and__
@@ -227,12 +191,32 @@ class Operations(ABC):
             args = args[1], args[0], *args[2:]
         return _FUNCTIONS[name](leaves, *args, **kwargs)
 
-    if not TYPE_CHECKING:
+    if TYPE_CHECKING:
+
+        def __getattr__(self: Self, name: str) -> Callable[..., Self]: ...
+
+    else:
 
         def __getattr__(self, name: str) -> Any:
             if name[0] != "_" and hasattr(Tensor, name):
                 raise UnsupportedError(name)
             raise AttributeError(f"'Leaves' object has no attribute {name!r}")
+
+
+def _method(name: str) -> Callable[..., Any]:
+    def of_one(self: Operations) -> Any:
+        return self._entrywise(name, self)
+
+    def of_two(self: Operations, other: Any) -> Any:
+        return self._entrywise(name, self, other)
+
+    method = of_one if len(OPERATIONS[name].slopes) == 1 else of_two
+    method.__doc__ = OPERATIONS[name].method
+    return method
+
+
+for _name in _METHODS:
+    setattr(Operations, _name, _method(_name))
 
 
 def checked_scope(per: Any) -> Scope:
@@ -285,11 +269,25 @@ def _of_one(method: str) -> Callable[..., Any]:
     return lambda leaves, input: getattr(leaves, method)()
 
 
-_OF_ONE = "abs square sqrt rsqrt exp log tanh sign isfinite __neg__ __invert__ sum mean max"
-_OF_TWO = "add sub mul div maximum minimum atan2 lt le gt ge eq ne logical_and logical_or"
+_OF_ONE = "square", "rsqrt", "__neg__", "__invert__", "sum", "mean", "max"
+_OF_TWO = (
+    "add",
+    "sub",
+    "mul",
+    "div",
+    "lt",
+    "le",
+    "gt",
+    "ge",
+    "eq",
+    "ne",
+    "logical_and",
+    "logical_or",
+)
 _FUNCTIONS: dict[str, Callable[..., Any]] = {
-    **{name.strip("_"): _of_one(name) for name in _OF_ONE.split()},
-    **{name: _of_two(name) for name in _OF_TWO.split()},
+    **{name.strip("_"): _of_one(name) for name in _OF_ONE},
+    **{name: _of_two(name) for name in _OF_TWO},
+    **{name: (_of_one, _of_two)[len(OPERATIONS[name].slopes) - 1](name) for name in _METHODS},
     **{"r" + name: _of_two(name, is_reflected=True) for name in ("sub", "div", "pow")},
     "clamp": _clamp,
     "lerp": _lerp,

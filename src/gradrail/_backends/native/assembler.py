@@ -13,7 +13,7 @@ from gradrail._backends.native.callbacks import InTorch
 from gradrail._backends.native.operands import Words
 from gradrail._backends.native.tiles import Code
 from gradrail._base.trees import Path, State, Tree
-from gradrail._program.classes import RENAMED, classify
+from gradrail._program.classes import classify
 from gradrail._program.entries import Entry, LeafSet, Single, members
 from gradrail._program.passes import Pass, schedule
 from gradrail._program.program import Program, UnfitError
@@ -175,10 +175,11 @@ class _Assembler:
         dtype = self._examples[call.results[0]].dtype if results else torch.float64
         found = []
         for step in steps:
-            code = self._value_codes[RENAMED.get(step.operation, step.operation)]
+            code = self._value_codes[step.operation]
             words = [code, TYPES.index(dtype), step.length]
             words.append(results[0] if results else 0)
-            for index in (*step.operands, None, None)[:3]:
+            # An operand that is not used must still be safe to read.
+            for index in (*step.operands, *step.operands[:1] * 2)[:3]:
                 words += [
                     arena[index],
                     int(index is not None and self._examples[index].numel() > 1),

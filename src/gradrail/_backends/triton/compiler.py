@@ -9,6 +9,7 @@ import hashlib
 import importlib
 import linecache
 import os
+import re
 import types
 from collections.abc import Callable, Iterator
 from typing import Any
@@ -17,8 +18,9 @@ import numpy as np
 import torch
 
 FLUSHES = "enable_reflect_ftz"
+from gradrail._program.operations import OPERATIONS
+
 _IN_NUMPY = {"pow": "power", "atan2": "arctan2"}
-_IN_NUMPY |= {name: name for name in ("fmod", "exp", "log", "log2", "cos", "tanh", "trunc")}
 
 
 class RequirementError(Exception):
@@ -89,4 +91,6 @@ def _interpreted_library() -> Any:
 
         return call
 
-    return types.SimpleNamespace(**{k: lifted(getattr(np, x)) for k, x in _IN_NUMPY.items()})
+    texts = " ".join(row.triton for row in OPERATIONS.values())
+    names = re.findall(r"libdevice\.(\w+)", texts)
+    return types.SimpleNamespace(**{x: lifted(getattr(np, _IN_NUMPY.get(x, x))) for x in names})

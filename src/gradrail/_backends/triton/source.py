@@ -1,4 +1,4 @@
-"""The text of one Triton kernel, and how each operation of a program is written in it."""
+"""The text of one Triton kernel."""
 
 from __future__ import annotations
 
@@ -10,6 +10,7 @@ from typing import NamedTuple
 import torch
 
 from gradrail._backends.triton import compiler
+from gradrail._program.operations import OPERATIONS
 from gradrail._program.program import UnfitError
 
 ARGUMENTS = "table", "plan", "pieces", "arena", "partials"
@@ -20,44 +21,8 @@ NAMES = {torch.float32: "tl.float32", torch.float64: "tl.float64"}
 _STORED = NAMES | {torch.float16: "tl.float16", torch.bfloat16: "tl.int16", torch.bool: "tl.int8"}
 _STORED |= {getattr(torch, x): f"tl.{x}" for x in ("int64", "int32", "int16", "int8", "uint8")}
 
-# `a`, `b` and `c` are the operands as numbers of the dtype `T`, and `p` and `q` are them as flags.
-_REST = "libdevice.fmod({a}, {b})"
-_NUMBERS = {
-    "zero": "tl.full((), 0, {T})",
-    "fill": "{a}",
-    "copy": "{a}",
-    "add": "{a} + {b}",
-    "sub": "{a} - {b}",
-    "mul": "{a} * {b}",
-    "div": "{a} / {b}",
-    "neg": "{a} * -1.0",
-    "change": "tl.where({a} == {b}, 0.0, {a} - {b})",
-    "scale": "{a} * {b} * {c}",
-    "hold": "tl.where({a} > {c}, {c}, tl.where({a} < {b}, {b}, {a}))",
-    "maximum": "tl.where({a} != {a}, {a}, tl.where({a} > {b}, {a}, {b}))",
-    "minimum": "tl.where({a} != {a}, {a}, tl.where({a} < {b}, {a}, {b}))",
-    "where": "tl.where({p}, {b}, {c})",
-    "sign": "({a} > 0).to({T}) - ({a} < 0).to({T})",
-    "remainder": f"{_REST} + tl.where({_REST} * {{b}} < 0, {{b}}, 0.0)",
-    **{name: f"tl.{name}({{a}})" for name in ("abs", "sqrt", "floor", "ceil")},
-    **{x: f"libdevice.{x}({{a}})" for x in ("exp", "log", "log2", "cos", "tanh", "trunc")},
-    **{name: f"libdevice.{name}({{a}}, {{b}})" for name in ("pow", "atan2")},
-}
-# Triton's own are approximate in float32.
-_IN_FLOAT32 = {"div": "tl.div_rn({a}, {b})", "sqrt": "tl.sqrt_rn({a})"}
-_IN_THE_LIBRARY = {*_IN_FLOAT32, "floor", "ceil"}
-_IN_THE_LIBRARY |= {name for name, template in _NUMBERS.items() if "libdevice" in template}
-_FLAGS = {
-    "lt": "{a} < {b}",
-    "le": "{a} <= {b}",
-    "eq": "{a} == {b}",
-    "ne": "{a} != {b}",
-    "logical_and": "{p} & {q}",
-    "logical_or": "{p} | {q}",
-    "logical_not": "{a} == 0",
-    "isfinite": f"tl.abs({{a}}) < {INF}",
-    "isnan": "{a} != {a}",
-}
+# What a float32 operation's text has if Triton 3.5 would flush its subnormals.
+_IN_THE_LIBRARY = "libdevice.", "_rn(", "tl.floor", "tl.ceil"
 
 
 class Term(NamedTuple):
@@ -115,18 +80,19 @@ class Source:
             self.line(f"{turn} += 1")
 
     def apply(self, operation: str, operands: Sequence[Term], dtype: torch.dtype) -> Term:
-        if dtype == torch.float32 and operation in _IN_THE_LIBRARY and compiler.must_flush():
+        if operation == "zero":
+            return Term(self.let(f"tl.full((), 0, {NAMES[dtype]})"))
+        row = OPERATIONS[operation]
+        template = (dtype == torch.float32 and row.triton_in_float32) or row.triton
+        may_flush = dtype == torch.float32 and any(text in template for text in _IN_THE_LIBRARY)
+        if may_flush and compiler.must_flush():
             wide = [Term(self.widened(x.number(dtype), dtype, torch.float64)) for x in operands]
             result = self.apply(operation, wide, torch.float64)
             return Term(self.narrowed(result.name, dtype, torch.float64))
-        template = _FLAGS.get(operation) or _NUMBERS[operation]
-        if dtype == torch.float32:
-            template = _IN_FLOAT32.get(operation, template)
         numbers = dict(zip("abc", (x.number(dtype) for x in operands), strict=False))
         flags = dict(zip("pq", (x.flag for x in operands), strict=False))
         expression = template.format(**numbers, **flags, T=NAMES[dtype])
-        is_a_flag = operation in _FLAGS
-        return Term(self.let(truth(expression) if is_a_flag else expression), is_a_flag)
+        return Term(self.let(truth(expression) if row.is_a_test else expression), row.is_a_test)
 
     def widened(self, stored: str, dtype: torch.dtype, working: torch.dtype) -> str:
         """What has been loaded through a `pointer` to a dtype, as floats."""

@@ -15,7 +15,6 @@ import torch
 from gradrail._backends.triton import folds
 from gradrail._backends.triton.memory import Memory
 from gradrail._backends.triton.source import Source, Term, truth
-from gradrail._program.classes import RENAMED
 from gradrail._program.steps import Step
 from gradrail._program.tape import Call
 
@@ -188,7 +187,7 @@ class Values:
             "0.5"
         ):
             return self._source.apply("sqrt", operands, _DOUBLE)
-        return self._source.apply(RENAMED.get(step.operation, step.operation), operands, _DOUBLE)
+        return self._source.apply(step.operation, operands, _DOUBLE)
 
     def _gathered(self, node: Node, places: Term, mask: str | None) -> Term:
         vector, _, condition = node.step.operands

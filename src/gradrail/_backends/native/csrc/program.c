@@ -345,7 +345,7 @@ DEFINE(locate) {
     return result;
 }
 
-#define AS_TEXT(name) #name " "
+#define AS_TEXT(name, loop) #name " "
 
 DEFINE(operations) {
     (void)args;

@@ -6,6 +6,7 @@
 #define GRADRAIL_PROGRAM_H
 
 #include "batch.h"
+#include "elementwise.h"
 
 typedef int64_t Word;
 
@@ -48,13 +49,10 @@ typedef struct {
 
 /* Steps on single values. An operand's stride is 0 where one value stands for a whole vector. */
 
-#define VALUE_OPERATIONS(X)                                                                      \
-    X(copy) X(add) X(sub) X(mul) X(div) X(pow) X(remainder) X(maximum) X(minimum) X(lt) X(le)    \
-    X(eq) X(ne) X(logical_and) X(logical_or) X(logical_not) X(where) X(neg) X(abs) X(sign)       \
-    X(sqrt) X(exp) X(log) X(log2) X(cos) X(tanh) X(floor) X(ceil) X(trunc) X(isfinite) X(isnan)  \
-    X(sum) X(amax) X(amin) X(any) X(all) X(gather) X(require) X(call) X(pass)
+#define VALUE_OPERATIONS(X) \
+    ELEMENTWISE(X) X(sum, ) X(amax, ) X(amin, ) X(any, ) X(all, ) X(gather, ) X(require, ) X(call, ) X(pass, )
 
-#define AS_VALUE_OPERATION(name) VALUE_##name,
+#define AS_VALUE_OPERATION(name, loop) VALUE_##name,
 typedef enum { VALUE_OPERATIONS(AS_VALUE_OPERATION) } ValueOperation;
 
 typedef struct {
@@ -74,17 +72,16 @@ typedef struct {
 
 /* `s` and `t` below are single values, and `a` to `d` are registers: first the slots' own
  * memory, and then scratch. The last few operations take a whole piece of a slot at once. */
-#define TILE_OPERATIONS(X)                                                                        \
-    X(load) X(store) X(copy) X(fill) X(narrow) X(add) X(sub) X(mul) X(div) X(pow) X(atan2)        \
-    X(maximum) X(minimum) X(lt) X(le) X(eq) X(ne) X(logical_and) X(logical_or) X(where) X(abs)    \
-    X(sign) X(sqrt) X(exp) X(log) X(tanh) X(isfinite) X(hold) X(scale) X(a_times_s) X(a_plus_s)   \
-    X(a_over_s) X(as_plus_bt) X(as_plus_btc) X(a_over_root) X(a_if_s) X(dither) X(rounded_bf16)   \
-    X(rounded_f16) X(nearest_bf16) X(nearest_f16) X(high_bf16) X(high_f16) X(low_bf16) X(low_f16) \
-    X(extended_bf16) X(extended_f16) X(rounded_bf16_stored) X(nearest_bf16_stored) X(change)      \
-    X(rounded_f16_stored) X(block_scale) X(encoded) X(decoded) X(norm) X(sum) X(dot) X(max)       \
-    X(outside) X(piece_norm) X(piece_scale) X(piece_hold) X(piece_zero)
+#define TILE_OPERATIONS(X)                                                                           \
+    ELEMENTWISE(X) X(load, ) X(store, ) X(fill, ) X(narrow, ) X(hold, ) X(scale, ) X(a_times_s, )    \
+    X(a_plus_s, ) X(a_over_s, ) X(as_plus_bt, ) X(as_plus_btc, ) X(a_over_root, ) X(a_if_s, )        \
+    X(dither, ) X(rounded_bf16, ) X(rounded_f16, ) X(nearest_bf16, ) X(nearest_f16, ) X(high_bf16, ) \
+    X(high_f16, ) X(low_bf16, ) X(low_f16, ) X(extended_bf16, ) X(extended_f16, )                    \
+    X(rounded_bf16_stored, ) X(nearest_bf16_stored, ) X(change, ) X(rounded_f16_stored, )            \
+    X(block_scale, ) X(encoded, ) X(decoded, ) X(norm, ) X(sum, ) X(dot, ) X(max, ) X(outside, )     \
+    X(piece_norm, ) X(piece_scale, ) X(piece_hold, ) X(piece_zero, )
 
-#define AS_TILE_OPERATION(name) TILE_##name,
+#define AS_TILE_OPERATION(name, loop) TILE_##name,
 typedef enum { TILE_OPERATIONS(AS_TILE_OPERATION) } TileOperation;
 
 /* `result` is a register, or else an accumulator. It runs only if one of its `sinks` is active. */

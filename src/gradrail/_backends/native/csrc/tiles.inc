@@ -13,7 +13,7 @@
             (void)x, (void)y, (void)z;                      \
             out[i] = (REAL)(expression);                    \
         }                                                   \
-        break
+        break;
 
 #define CONVERT(format, To, From, expression)                    \
     case format:                                                 \
@@ -39,40 +39,18 @@ TARGET static ALWAYS_INLINE void NAME(run_tile)(const Tiles *job, char *const *r
         const REAL *a = (REAL *)registers[op->a], *b = (REAL *)registers[op->b];
         const REAL *c = (REAL *)registers[op->c], s = singles[op->s], t = singles[op->t];
         switch ((TileOperation)op->operation) {
-            EACH(copy, x);
-            EACH(fill, s);
-            EACH(add, x + y);
-            EACH(sub, x - y);
-            EACH(mul, x * y);
-            EACH(div, x / y);
-            EACH(pow, MATH(pow)(x, y));
-            EACH(atan2, MATH(atan2)(x, y));
-            EACH(maximum, (x != x) | (x > y) ? x : y);
-            EACH(minimum, (x != x) | (x < y) ? x : y);
-            EACH(lt, x < y);
-            EACH(le, x <= y);
-            EACH(eq, x == y);
-            EACH(ne, x != y);
-            EACH(logical_and, (x != 0) & (y != 0));
-            EACH(logical_or, (x != 0) | (y != 0));
-            EACH(where, x != 0 ? y : z);
-            EACH(abs, MATH(fabs)(x));
-            EACH(sign, (x > 0) - (x < 0));
-            EACH(sqrt, MATH(sqrt)(x));
-            EACH(exp, MATH(exp)(x));
-            EACH(log, MATH(log)(x));
-            EACH(tanh, MATH(tanh)(x));
-            EACH(isfinite, MATH(fabs)(x) < (REAL)INFINITY);
-            EACH(hold, (s > x ? s : x) > t ? t : (s > x ? s : x));
-            EACH(scale, x * s * t);
-            EACH(a_times_s, x * s);
-            EACH(a_plus_s, x + s);
-            EACH(a_over_s, x / s);
-            EACH(as_plus_bt, x * s + y * t);
-            EACH(as_plus_btc, x * s + y * t * z);
-            EACH(a_over_root, x / (MATH(sqrt)(y + s) + t));
-            EACH(a_if_s, s != 0 ? x : 0);
-            EACH(change, ONLY_IF(-(int64_t)(x != y), x - y));
+            ELEMENTWISE(EACH)
+            EACH(fill, s)
+            EACH(hold, (s > x ? s : x) > t ? t : (s > x ? s : x))
+            EACH(scale, x * s * t)
+            EACH(a_times_s, x * s)
+            EACH(a_plus_s, x + s)
+            EACH(a_over_s, x / s)
+            EACH(as_plus_bt, x * s + y * t)
+            EACH(as_plus_btc, x * s + y * t * z)
+            EACH(a_over_root, x / (MATH(sqrt)(y + s) + t))
+            EACH(a_if_s, s != 0 ? x : 0)
+            EACH(change, ONLY_IF(-(int64_t)(x != y), x - y))
 #include "narrow_tiles.inc"
         case TILE_load:
             switch ((Format)job->formats[op->a]) {
