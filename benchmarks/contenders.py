@@ -10,7 +10,7 @@ from torch import Tensor
 import gradrail
 from benchmarks.measure import Contender
 from benchmarks.workloads import Shapes
-from gradrail._backends import foreach, native
+from gradrail._backends import native
 
 # The gradients are normal samples, so every norm and nearly every entry lies between these.
 LIMITS = {"active": 0.01, "calm": 1e6}
@@ -65,7 +65,7 @@ class Gradients:
 
     def fallback_operations(self) -> dict[str, Contender]:
         """The torch operations that the fallback needs for a float64 norm, and nothing else."""
-        buckets = [[x.view(-1) for x in bucket] for bucket in foreach._buckets(self.grads)]
+        buckets = _buckets(self.grads)
         sizes = [sum(map(len, bucket)) for bucket in buckets]
         scratch, half = torch.empty(max(sizes), dtype=torch.float64), torch.tensor(0.5)
         pairs = [(bucket, scratch[:size]) for bucket, size in zip(buckets, sizes, strict=True)]
@@ -140,6 +140,19 @@ def plain_clip(grads: list[Tensor], limit: Tensor | float) -> list[Tensor]:
     norm = torch.linalg.vector_norm(torch.stack([torch.linalg.vector_norm(g) for g in grads]))
     factor = (limit / norm).clamp(max=1.0)
     return [grad * factor for grad in grads]
+
+
+def _buckets(tensors: list[Tensor], most: int = 1 << 18) -> list[list[Tensor]]:
+    """Runs of vectors that stay in the cache together."""
+    buckets: list[list[Tensor]] = []
+    filled = most
+    for piece in [piece for tensor in tensors for piece in tensor.view(-1).split(most)]:
+        if filled + len(piece) > most:
+            buckets.append([])
+            filled = 0
+        buckets[-1].append(piece)
+        filled += len(piece)
+    return buckets
 
 
 @functools.cache

@@ -9,7 +9,7 @@ import torch
 from gradrail._backends.device_kernel import DeviceKernel
 from gradrail._backends.native.assembler import Kernel
 from gradrail._backends.triton.compiler import is_interpreting
-from gradrail._core import pure
+from gradrail._core import planner
 from tests.accelerator import pretend
 
 hypothesis.settings.register_profile(
@@ -70,7 +70,7 @@ def taken(monkeypatch):
     """
     counter = collections.Counter()
     make = Kernel.__init__
-    pure._shared.cache_clear()
+    planner._shared.cache_clear()
 
     def made(*args):
         counter["programs"] += 1

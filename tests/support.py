@@ -16,7 +16,7 @@ from torch.utils._python_dispatch import TorchDispatchMode
 
 import gradrail
 from gradrail._base import devices
-from gradrail._core.fused import Fused
+from gradrail._core.planner import Programs
 
 ROOT = Path(__file__).parents[1]
 DTYPES = [torch.float32, torch.float64, torch.bfloat16, torch.float16]
@@ -151,7 +151,7 @@ def train(tx, params, steps, inplace=True, state=None):
 def rule_by_rule():
     """No program runs: each rule takes its own torch operations."""
     with pytest.MonkeyPatch.context() as patch:
-        patch.setattr(Fused, "run", lambda *args, **kwargs: None)
+        patch.setattr(Programs, "run", lambda *args, **kwargs: None)
         yield
 
 

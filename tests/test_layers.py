@@ -24,7 +24,6 @@ def code_of(source):
     ("pattern", "home"),
     [
         (r"\b_kernels\b", "_backends/"),
-        (r"\b(Native|Foreach)\b", "_backends/"),
         (
             r"\btorch(\.\w+)*\._[a-zA-Z]|\._(local_tensor|nnz|base\b(?!\.| import))",
             "_base/torch_internals.py",

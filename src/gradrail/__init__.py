@@ -2,10 +2,11 @@
 
 from gradrail import _old_pickles, optim  # noqa: F401
 from gradrail._core.checkpoint import load_state_dict, state_dict
+from gradrail._core.leaves import Leaves
 from gradrail._core.metrics import metrics
 from gradrail._core.report import backend_report
 from gradrail._core.rule import Rule
-from gradrail._core.transformation import GradientTransformation, chain, factory
+from gradrail._core.transformation import GradientTransformation, apply_updates, chain, factory
 from gradrail._interop.attach import attach
 from gradrail._interop.dropins import clip_grad_norm_, clip_grad_value_
 from gradrail._interop.optimizer import Optimizer
@@ -35,9 +36,7 @@ from gradrail._optimizers.schedules import (
     warmup_stable_decay_schedule,
 )
 from gradrail._optimizers.unroll import unroll
-from gradrail._tensors.applying import apply_updates
 from gradrail._tensors.inspection import global_norm, nonfinite_leaves
-from gradrail._tensors.leaves import Leaves
 from gradrail._transforms.accumulate import accumulate
 from gradrail._transforms.adaptive import clip_by_leaf_ema, clip_by_quantile, clip_by_zscore
 from gradrail._transforms.cautious import cautious

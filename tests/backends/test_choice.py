@@ -2,9 +2,7 @@ import pytest
 import torch
 
 import gradrail
-from gradrail._backends import choice
-from gradrail._backends.per_leaf import PerLeaf
-from tests.support import DTYPES, Operations, assert_close, once, tensor
+from tests.support import DTYPES, Operations, copy, once, tensor
 
 
 class Tagged(torch.Tensor):
@@ -42,7 +40,7 @@ def test_forcing_triton_on_the_cpu_says_what_it_takes():
 
 def test_an_unknown_backend_lists_the_known_ones():
     with pytest.raises(
-        ValueError, match=r"'auto', 'native', 'foreach', 'per_leaf', 'triton'.*'cuda'"
+        ValueError, match=r"'auto', 'native', 'triton', 'foreach', 'per_leaf'.*'cuda'"
     ):
         gradrail.clip_by_value(1.0, backend="cuda")
 
@@ -60,7 +58,7 @@ def test_the_report_has_a_choice_and_a_reason_for_each_group():
 
 @pytest.mark.parametrize("dtype", DTYPES)
 @pytest.mark.parametrize("p", [2.0, 3.0, torch.inf])
-def test_foreach_launches_do_not_grow_with_the_leaves(dtype, p):
+def test_foreach_launches_do_not_grow_with_the_leaves(accelerator, dtype, p):
     tx = gradrail.chain(
         gradrail.skip_nonfinite(backend="foreach"),
         gradrail.clip_by_global_norm(1.0, p, backend="foreach"),
@@ -68,60 +66,18 @@ def test_foreach_launches_do_not_grow_with_the_leaves(dtype, p):
     )
     launches = []
     for count in (2, 50):
-        grads = [torch.randn(3, 3).to(dtype) for _ in range(count)]
-        _, state = tx.update(grads, tx.init(grads))
+        grads = [torch.full((3, 3), 9.0, dtype=dtype) for _ in range(count)]
+        _, state = tx.update(copy(grads), tx.init(grads))
         with Operations() as seen:
             tx.update(grads, state)
-        views = {"view", "_unsafe_view", "detach", "empty_like", "split_with_sizes"}
+        views = {
+            "view",
+            "as_strided",
+            "_unsafe_view",
+            "detach",
+            "empty_like",
+            "select",
+            "split_with_sizes",
+        }
         launches.append([name for name in seen.names if name not in views])
     assert launches[0] == launches[1]
-
-
-@pytest.fixture
-def calls(monkeypatch):
-    """Adds a backend as docs/architecture.md says, and lists the primitives that it runs."""
-    seen = []
-
-    class Doubles(PerLeaf):
-        name = "doubles"
-        description = "it likes float64"
-
-        @staticmethod
-        def refusal(leaf, forced):
-            return None if leaf.dtype == torch.float64 else "the leaf is not float64"
-
-        def norm(self, p):
-            seen.append("norm")
-            return super().norm(p)
-
-        def scale(self, factor, per, inplace):
-            seen.append("scale")
-            return super().scale(factor, per, inplace)
-
-        def clamp(self, *arguments):
-            seen.append("clamp")
-            return super().clamp(*arguments)
-
-    monkeypatch.setattr(choice, "BACKENDS", [Doubles, *choice.BACKENDS])
-    return seen
-
-
-@pytest.mark.parametrize("name", ["auto", "doubles"])
-def test_an_added_backend_is_reported_and_runs(calls, name, inplace):
-    grad = tensor([3.0, 4.0], torch.float64)
-    assert list(gradrail.backend_report(grad).values()) == ["doubles (it likes float64)"]
-    clip = gradrail.clip_by_global_norm(1.0, backend=name)
-    tx = gradrail.chain(gradrail.skip_nonfinite(backend=name), clip)
-    clipped, _ = once(tx, grad, inplace)
-    clamped, _ = once(gradrail.clip_by_value(0.7, backend=name), clipped, inplace)
-    assert_close(clamped, tensor([0.6, 0.7], torch.float64))
-    assert calls == ["norm", "scale", "clamp"]
-
-
-def test_an_added_backend_serves_the_drop_ins_and_leaves_the_rest_to_the_others(calls):
-    params = [torch.zeros(1, dtype=d, requires_grad=True) for d in (torch.float64, torch.float32)]
-    params[0].grad, params[1].grad = tensor([3.0], torch.float64), tensor([4.0])
-    assert gradrail.clip_grad_norm_(params, 1.0) == 5
-    gradrail.clip_grad_value_(params, 0.7)
-    assert [param.grad.item() for param in params] == pytest.approx([0.6, 0.7])
-    assert calls == ["norm", "scale", "clamp"]

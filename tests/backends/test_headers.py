@@ -36,17 +36,17 @@ def view_of_a_later_leaf():
     return view
 
 
-HISTORY, UNWRITABLE = 1, 2
+# Whether each may be overwritten.
 KINDS = {
-    "plain": (lambda: torch.ones(2), 0),
-    "view": (lambda: torch.ones(3)[1:], 0),
-    "frozen": (lambda: torch.nn.Parameter(torch.ones(2)).requires_grad_(False), 0),
-    "leaf": (lambda: torch.ones(2, requires_grad=True), HISTORY),
-    "computed": (lambda: torch.ones(2, requires_grad=True) * 2, HISTORY),
-    "view of a later leaf": (view_of_a_later_leaf, HISTORY),
-    "inference": (inference, UNWRITABLE),
-    "inference with other data": (inference_with_other_data, UNWRITABLE),
-    "negative view": (lambda: torch._neg_view(torch.ones(2)), None),
+    "plain": (lambda: torch.ones(2), True),
+    "view": (lambda: torch.ones(3)[1:], True),
+    "frozen": (lambda: torch.nn.Parameter(torch.ones(2)).requires_grad_(False), True),
+    "leaf": (lambda: torch.ones(2, requires_grad=True), False),
+    "computed": (lambda: torch.ones(2, requires_grad=True) * 2, False),
+    "view of a later leaf": (view_of_a_later_leaf, False),
+    "inference": (inference, False),
+    "inference with other data": (inference_with_other_data, False),
+    "negative view": (lambda: torch._neg_view(torch.ones(2)), False),
 }
 
 
@@ -71,8 +71,11 @@ def test_an_unknown_layout_gives_no_shortcut(monkeypatch):
 def test_each_kind_of_tensor_is_recognized(either_way, kind):
     make, expected = KINDS[kind]
     leaves = [make() for _ in range(20)]  # enough to be prefetched
-    batch, flags = _kernels.scan(leaves, True)
-    assert (None if batch is None else flags) == expected
+    has_history = leaves[0].requires_grad
+    assert _kernels.are_writable(leaves) == (expected or has_history)
+    tx = gradrail.clip_by_value(0.5)
+    if has_history or expected:
+        assert (tx.update(leaves, tx.init(leaves))[0][0] is leaves[0]) == expected
 
 
 def test_a_step_bumps_the_versions_of_what_it_writes(either_way):
@@ -102,7 +105,7 @@ def test_torch_is_not_asked_about_a_tensor_just_because_it_has_other_keys():
     # Like a CUDA tensor, an inference tensor lacks the keys of a plain CPU one.
     leaves, negative = [inference()], [torch._neg_view(torch.ones(2))]
     with Asked():
-        _kernels.scan(leaves, False)
+        _kernels.are_writable(leaves)
         assert not asked
-        _kernels.scan(negative, False)
+        _kernels.are_writable(negative)
     assert asked == ["is_neg"]

@@ -108,8 +108,9 @@ def test_it_fuses_inside_accumulate_and_partition(taken):
         parts = gradrail.partition({True: gradrail.muon(), False: adamw(0.1)}, is_matrix)
         return gradrail.accumulate(chain(guard(), clip(1.0), parts), 2)
 
-    # Each group fuses AdamW, Muon's momentum, and its decay and rate.
-    check(taken, make, tree(0), steps(bad=False), fused=12)
+    # Each of 8 calls adds to the mean. Each of 4 groups then runs the guard and the clip, AdamW,
+    # Muon's momentum, and its decay and rate.
+    check(taken, make, tree(0), steps(bad=False), fused=24)
 
 
 @pytest.mark.parametrize("method", ["step", "update"])
@@ -227,7 +228,7 @@ ONES = [torch.ones(2, 2)]
         (ONES, chain(guard(), clip(1.0), adam(SCHEDULE)), "^fused: skip_nonfinite, .*; 2 passes$"),
         (ONES, chain(gradrail.clip_by_value(1.0), sgd(1.0)), "^fused: clip_by_value.*; 1 pass$"),
         (ONES * 2, gradrail.partition({0: adam(), 1: lion()}, [0, 1]), "^fused.*; 1 pass$"),
-        (ONES, gradrail.muon(), r"^partly.*but not the end of scale_by_muon \(it uses map_whole"),
+        (ONES, gradrail.muon(), r"^partly.*but not the end of scale_by_muon \(it runs on real"),
         (ONES, chain(custom(lambda g, s: (g, {})), adam()), r"^partly.*custom \(.*fuse=True"),
         ([ONES[0].half()], gradrail.accumulate(adam(), 1), "^fused: accumulate, "),
         (ONES, torchopt.adam(), "^not fused.*not one of gradrail's"),
@@ -245,4 +246,5 @@ def test_the_report_says_whether_it_fuses_and_why_not(taken, params, tx, report)
     assert re.search(report, found)
     params, tx = [x if x.dim() == 1 else x.clone() for x in params], chain(tx)
     tx.step(params, converted(torch.ones_like, params), tx.init(params))
-    assert bool(taken["steps"] + taken["on a device"]) != found.startswith("not")
+    only_adds = "not one of" in found  # its updates are added to the parameters by a program
+    assert bool(taken["steps"] + taken["on a device"] - only_adds) != found.startswith("not")

@@ -142,7 +142,12 @@ def test_a_users_guard_after_an_optimizer_is_refused(fuse):
         return grads, {}
 
     with pytest.raises(ValueError, match=r"custom\(\) comes after scale_by_adam"):
-        chain(adam(), custom(apply, fuse=fuse)).init(tensor(1.0))
+        chain(adam(), custom(apply, fuse=fuse, skips=True)).init(tensor(1.0))
+    tx, weight = chain(adam(), custom(apply, fuse=fuse)), tensor(1.0)
+    state, fresh = tx.init(weight), tx.init(weight)
+    with pytest.raises(ValueError, match=r"custom\(\) comes after scale_by_adam"):
+        tx.step(weight, tensor(1.0), state)
+    assert_same([weight, state], [tensor(1.0), fresh])
 
 
 @pytest.mark.parametrize("per_leaf", [{}, {"lr": None}], ids=["one rate", "a rate for each leaf"])

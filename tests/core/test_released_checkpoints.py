@@ -28,7 +28,7 @@ SHAPES = {"weight": (2, 3), "bias": (2,), "head": (1, 2)}
 @gradrail.factory
 def own_rule(lr):
     def init(params):
-        return {"mean": params.zeros(), "_sizes": torch.zeros(len(params)), "norm": 0.0}
+        return {"mean": params.zeros(), "_sizes": params.full(0.0), "norm": 0.0}
 
     def apply(grads, state, lr):
         mean = state["mean"].lerp(grads, 0.5)

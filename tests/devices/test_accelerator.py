@@ -152,13 +152,13 @@ def test_a_tied_parameter_steps_once_and_a_gradient_may_be_the_parameter(acceler
     assert_close(params, [tensor([-0.5]), tensor([-0.5]), tensor([2.0])])
 
 
-def test_a_stretch_after_a_barrier_takes_over_the_pending_skip_and_factor(taken):
+def test_a_skip_reaches_the_programs_after_a_barrier(taken):
     def make():
         watch = custom(lambda grads, state: (grads, {}))
         return chain(guard(), clip(1.0), watch, adamw(0.1), watch, gradrail.trace(0.5))
 
     beside_float64(make, tree(0), steps())
-    assert taken["on a device"] == 2 * len(steps())
+    assert taken["on a device"] == 3 * len(steps())
 
 
 def test_half_precision_is_widened_in_bounded_parts(monkeypatch):
@@ -199,8 +199,8 @@ def test_a_hyperparameter_keeps_its_derivative_in_place(accelerator, rule):
 
 
 @pytest.mark.parametrize("limit", [0.999, 0.7, 1e-3, 1e-20])
-def test_a_bf16_factor_is_rounded_toward_zero(accelerator, inplace, limit):
-    result, _ = once(clip(limit), tensor([1.0], torch.bfloat16), inplace)
+def test_a_bf16_factor_is_rounded_toward_zero(accelerator, limit):
+    result, _ = once(clip(limit), tensor([1.0], torch.bfloat16))
     assert limit * (1 - 2**-7) < result.item() <= limit
 
 

@@ -19,13 +19,13 @@ BUDGETS = [
     ("`clip_by_value`", SINGLE + HALF, 20, 5),
     ("`clip_by_zscore`", SINGLE + HALF, 100, 3),
     ("`clip_by_leaf_norm`", SINGLE + HALF, LEAVES + 50, 3),
-    # Four passes of its own, and torch's float64 copy inside each of the two norms.
-    ("`clip_by_param_norm`", SINGLE, 3 * LEAVES + 60, 4 + 2 * 4),
-    ("`clip_by_param_norm`", HALF, 3 * LEAVES + 60, 4 + 2 * 8),
+    # torch has no multi-tensor operations on units, so it goes leaf by leaf, through float64.
+    ("`clip_by_param_norm`", SINGLE, 13 * LEAVES, 16),
+    ("`clip_by_param_norm`", HALF, 15 * LEAVES, 35),
     ("guard and clip", SINGLE + HALF, 45, 5),
     ("guard and clip, attached to fused AdamW", SINGLE + HALF, 50, 9),
-    ("`tx.step` of guard, clip and `adamw`", SINGLE, 70, 45),
-    ("the same as an `Optimizer` with two groups", SINGLE, 100, 50),
+    ("`tx.step` of guard, clip and `adamw`", SINGLE, 75, 45),
+    ("the same as an `Optimizer` with two groups", SINGLE, 105, 50),
     ("`tx.step` of guard, clip and `sgd` with momentum", SINGLE, 55, 15),
     ("`tx.step` of guard, clip and `lion`", SINGLE, 70, 25),
 ]

@@ -106,8 +106,11 @@ def test_the_optimizer_never_moves_on_the_zeros_of_a_skipped_step(make):
     for grad in (1.0, NAN):
         step(optimizer, {weight: grad})
         assert (weight.item(), optimizer.stepped) == (pytest.approx(-1e-3), grad == 1)
-    with pytest.raises(ValueError, match=r"holds accumulate.*gradrail\.attach"):
-        make([weight], gradrail.accumulate(chain(), 2))
+    weight = zeros()
+    optimizer = make([weight], gradrail.accumulate(chain(), 2))
+    for _ in range(3):
+        step(optimizer, {weight: 1.0})
+    assert weight.item() == pytest.approx(-1e-3)
     weight = zeros()
     optimizer = make([weight], chain())
     gradrail.attach(optimizer, gradrail.accumulate(chain(), 2))

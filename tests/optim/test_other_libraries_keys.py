@@ -118,7 +118,7 @@ def test_prodigy_shows_its_estimate_in_each_group(make):
     shown = [group["d"] for group in [*optimizer.param_groups, *resumed.param_groups]]
     assert shown == [pytest.approx(estimate)] * 3
     resumed.param_groups[0]["d"] = 0.5
-    with pytest.raises(ValueError, match="only shows Prodigy's estimate"):
+    with pytest.raises(ValueError, match="only shows the estimate of prodigy"):
         step(resumed, {weight: [[1.0]]})
 
 

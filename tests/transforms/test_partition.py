@@ -112,9 +112,10 @@ def test_with_a_label_for_each_leaf_the_work_is_linear(inner, inplace):
             total[0] += 1
             return tally
 
+        _, state = tx.update(leaves, tx.init(leaves), leaves, inplace=inplace)
         sys.settrace(tally)
         try:
-            result, _ = tx.update(leaves, tx.init(leaves), leaves, inplace=inplace)
+            result, _ = tx.update(leaves, state, leaves, inplace=inplace)
         finally:
             sys.settrace(None)
         assert result == [1] * count

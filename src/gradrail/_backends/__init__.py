@@ -1,1 +1,1 @@
-"""The kernels: a few primitives over a group of dense tensors, and the choice among them."""
+"""The targets that run programs, and the choice among them."""

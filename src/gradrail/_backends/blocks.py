@@ -17,13 +17,18 @@ Block: TypeAlias = tuple[slice, ...]
 _ON_HOST, _ON_DEVICE = 1 << 16, 1 << 21
 
 
+def most_for(tensor: Tensor) -> int:
+    """The size of a block on a tensor's device, or 0 if nothing is gained by blocks there."""
+    if not is_eager() or type(tensor) not in PLAIN_TYPES or tensor.device.type in LAZY_DEVICES:
+        return 0
+    return _ON_HOST if is_host(tensor.device) else _ON_DEVICE
+
+
 def size_for(tensor: Tensor, *operands: object) -> int | None:
     """The size of the blocks to work on a tensor in, or None if it is to be taken whole."""
-    if not is_eager() or type(tensor) not in PLAIN_TYPES or tensor.device.type in LAZY_DEVICES:
-        return None
-    most = _ON_HOST if is_host(tensor.device) else _ON_DEVICE
+    most = most_for(tensor)
     is_followed = any(map(needs_grad, (tensor, *operands)))
-    return most if tensor.numel() > most and not (is_followed or tensor.is_sparse) else None
+    return most if 0 < most < tensor.numel() and not (is_followed or tensor.is_sparse) else None
 
 
 def cut(shape: Sequence[int], most: int) -> Iterator[Block]:

@@ -9,6 +9,7 @@ from typing import Any, NamedTuple
 
 from torch import Tensor
 
+from gradrail._base.interrupts import uninterrupted
 from gradrail._base.torch_internals import undisturbed
 from gradrail._base.trees import State, Tree
 from gradrail._program.classes import classify
@@ -71,8 +72,20 @@ class DeviceKernel(ABC):
             if dtype not in TYPES:
                 raise UnfitError(f"the state's {field.path[-1]!r} is {dtype}")
 
-    def run(self, trees: list[Tree], state: State, inputs: list[Any], overwrites: bool) -> Any:
-        """As `run` in native/_kernels.pyi."""
+    def run(
+        self,
+        trees: list[Tree],
+        state: State,
+        inputs: list[Any],
+        overwrites: bool,
+        receipt: list[Any],
+    ) -> Any:
+        """As the CPU's `Kernel.run`."""
+        with uninterrupted():
+            receipt.append(self._run(trees, state, inputs, overwrites))
+        return receipt[-1]
+
+    def _run(self, trees: list[Tree], state: State, inputs: list[Any], overwrites: bool) -> Any:
         containers = self._state.containers_of(state)
         try:
             fields = self._state.fields_in(containers or [])

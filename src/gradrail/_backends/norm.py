@@ -1,4 +1,4 @@
-"""What backends measure and multiply by: norms and factors that cannot leave the float range."""
+"""Norms and clipping factors, in forms that cannot leave the floating-point range."""
 
 from __future__ import annotations
 
@@ -9,8 +9,7 @@ from typing import Literal, TypeAlias
 import torch
 from torch import Tensor
 
-from gradrail._base.numbers import INF, Flag, Number, as_flag, as_tensor, peak, where
-from gradrail._base.torch_internals import needs_grad
+from gradrail._base.numbers import INF, Flag, Number, as_flag, as_tensor, detached, peak, where
 
 # What one norm or one factor covers, which is called a row. An example is a slice along axis 0. So
 # is a unit, except that a leaf of under two dimensions is one unit.
@@ -52,15 +51,15 @@ class Factor:
         """Whether `second` is known to be 1."""
         return type(self.second) is float and self.second == 1
 
+    def detach(self) -> Factor:
+        return Factor(detached(self.first), detached(self.second), self.clipped)
+
     def where(self, condition: Flag, other: Factor) -> Factor:
         """This factor where `condition` holds, and `other` elsewhere."""
         first = where(condition, self.first, other.first)
         whole = self.is_whole and other.is_whole
         second = 1.0 if whole else where(condition, self.second, other.second)
         return Factor(first, second, condition | other.clipped)
-
-
-UNCHANGED = Factor(1.0, 1.0, False)
 
 
 class Norm:
@@ -73,86 +72,79 @@ class Norm:
 
     __slots__ = ("magnitude", "p", "total")
 
-    def __init__(self, magnitude: Number, total: Number, p: float) -> None:
-        self.magnitude, self.total, self.p = magnitude, total, p
+    def __init__(self, magnitude: Tensor, total: Tensor, p: float) -> None:
+        self.magnitude = magnitude
+        self.total = total
+        self.p = p
 
     @property
-    def finite(self) -> Flag:
+    def finite(self) -> Tensor:
         """Whether all the entries are finite."""
         return self.magnitude < INF
 
     @property
-    def multiple(self) -> Number:
+    def multiple(self) -> Tensor:
         """The norm over its magnitude."""
-        try:
-            return self.total if self.p == INF else self.total ** (1 / self.p)
-        except OverflowError:
-            return INF
+        return self.total if self.p == INF else self.total ** (1 / self.p)
 
     @property
-    def value(self) -> Number:
+    def value(self) -> Tensor:
         return self.magnitude * self.multiple
 
     def factor(self, limit: Number) -> Factor:
         """`min(1, limit / norm)`, or 1 where an entry is not finite."""
         multiple = self.multiple
-        clipped = (self.magnitude < INF) & (self.magnitude * multiple > limit)
-        if clipped is False:
-            return UNCHANGED
+        clipped = self.finite & (self.magnitude * multiple > limit)
         # The inputs are made safe, not the quotient: where() would pass a NaN slope back.
-        magnitude = where(clipped, self.magnitude, 1.0)
-        ratio = where(clipped, limit, multiple) / multiple
-        whole = where(clipped, ratio / magnitude, 1.0)
+        magnitude = torch.where(clipped, self.magnitude, 1.0)
+        ratio = torch.where(clipped, limit, multiple) / multiple
+        whole = torch.where(clipped, ratio / magnitude, 1.0)
         tiny = (whole < _SMALLEST_WHOLE_FACTOR) & (ratio > 0)
-        if tiny is False:
-            return Factor(whole, 1.0, clipped)
-        half = where(tiny, ratio, 1.0) ** 0.5 / magnitude**0.5
-        return Factor(where(tiny, half, whole), where(tiny, half, 1.0), clipped)
+        half = torch.where(tiny, ratio, 1.0) ** 0.5 / magnitude**0.5
+        return Factor(torch.where(tiny, half, whole), torch.where(tiny, half, 1.0), clipped)
 
     def after(self, factor: Factor) -> Norm:
-        """The norm that the entries will have once they are multiplied by `factor`."""
+        """The norm that the entries have once they are multiplied by `factor`."""
         return Norm(self.magnitude * factor.first * factor.second, self.total, self.p)
 
     def or_one(self, keep: Tensor) -> Norm:
         """This norm if `keep` holds, and otherwise 1."""
-        return Norm(where(keep, self.magnitude, 1.0), where(keep, self.total, 1.0), self.p)
+        magnitude = torch.where(keep, self.magnitude, 1.0)
+        return Norm(magnitude, torch.where(keep, self.total, 1.0), self.p)
 
-    def on(self, device: torch.device) -> TensorNorm:
-        return TensorNorm(as_tensor(self.magnitude, device), as_tensor(self.total, device), self.p)
+    def detach(self) -> Norm:
+        return Norm(self.magnitude.detach(), self.total.detach(), self.p)
 
+    def on(self, device: torch.device) -> Norm:
+        return Norm(as_tensor(self.magnitude, device), as_tensor(self.total, device), self.p)
 
-class TensorNorm(Norm):
-    """A norm whose parts are tensors, so that it can be joined with others."""
+    def reshape(self, *shape: int) -> Norm:
+        return Norm(self.magnitude.reshape(shape), self.total.reshape(shape), self.p)
 
-    __slots__ = ()
-    magnitude: Tensor
-    total: Tensor
-
-    def reshape(self, *shape: int) -> TensorNorm:
-        return TensorNorm(self.magnitude.reshape(shape), self.total.reshape(shape), self.p)
-
-    def split(self, sizes: list[int]) -> list[TensorNorm]:
+    def split(self, sizes: list[int]) -> list[Norm]:
         pairs = zip(self.magnitude.split(sizes), self.total.split(sizes), strict=True)
-        return [TensorNorm(magnitude, total, self.p) for magnitude, total in pairs]
+        return [Norm(magnitude, total, self.p) for magnitude, total in pairs]
 
-    def pooled(self, *, replicas: bool = False) -> TensorNorm:
+    def pooled(self, *, replicas: bool = False) -> Norm:
         """The norm of the norms along axis 0, or their largest if they measure `replicas`."""
         magnitude = peak(self.magnitude, 0)
         usable = (magnitude > 0) & (magnitude < INF)
         ratio = self.magnitude / magnitude
         terms = self.total * (ratio if self.p == INF else ratio**self.p)
         total = terms.amax(0) if replicas or self.p == INF else terms.sum(0)
-        return TensorNorm(magnitude, torch.where(usable, total, 1.0), self.p)
+        return Norm(magnitude, torch.where(usable, total, 1.0), self.p)
 
 
-class PlainNorm(TensorNorm):
-    """An accelerator's float64 norm of narrower leaves, which needs no `total` to stay in range.
+class PlainNorm(Norm):
+    """A float64 norm of narrower leaves, which needs no `total` to stay in range.
 
-    Each operation on it is a launch, so it takes the shortest way. Its factor is never split.
+    It is for where each operation is a launch, so it takes the shortest way. Its factor is never
+    split.
     """
 
     def __init__(self, value: Tensor, p: float) -> None:
-        self.magnitude, self.p = value, p
+        self.magnitude = value
+        self.p = p
 
     @functools.cached_property
     def finite(self) -> Tensor:
@@ -167,8 +159,6 @@ class PlainNorm(TensorNorm):
         return self.magnitude
 
     def factor(self, limit: Number) -> Factor:
-        if needs_grad(limit):
-            return super().factor(limit)
         clipped = self.finite & (self.magnitude > limit)
         return Factor(torch.where(clipped, torch.div(limit, self.magnitude), 1.0), 1.0, clipped)
 
@@ -178,29 +168,12 @@ class PlainNorm(TensorNorm):
     def or_one(self, keep: Tensor) -> Norm:
         return PlainNorm(torch.where(keep, self.magnitude, 1.0), self.p)
 
-    def on(self, device: torch.device) -> TensorNorm:
-        return PlainNorm(as_tensor(self.magnitude, device), self.p)
+    def detach(self) -> Norm:
+        return self
 
-    def reshape(self, *shape: int) -> TensorNorm:
-        return PlainNorm(self.magnitude.reshape(shape), self.p)
-
-    def pooled(self, *, replicas: bool = False) -> TensorNorm:
+    def pooled(self, *, replicas: bool = False) -> Norm:
         order = INF if replicas else self.p
         return PlainNorm(torch.linalg.vector_norm(self.magnitude, order, dim=0), self.p)
-
-
-def shrunk(norm: Norm, pending: Factor | None, limit: Number) -> tuple[Norm, Factor, Factor]:
-    """A clip of entries whose `norm` was measured before a factor that is pending on them.
-
-    Returns their true norm, the clip's own factor, and the factor that is pending after it.
-    """
-    whole = norm.factor(limit)
-    if pending is None:
-        return norm, whole, whole
-    # Not the product of the two factors, which could underflow.
-    norm = norm.after(pending)
-    own = norm.factor(limit)
-    return norm, own, whole.where(own.clipped, pending)
 
 
 def summary(norm: Norm, factor: Factor, device: torch.device) -> tuple[Tensor, Tensor, Tensor]:
@@ -210,12 +183,12 @@ def summary(norm: Norm, factor: Factor, device: torch.device) -> tuple[Tensor, T
     return smallest, as_flag(factor.clipped, device).any(), as_flag(norm.finite, device).all()
 
 
-def in_range(value: Tensor, p: float) -> TensorNorm:
+def in_range(value: Tensor, p: float) -> Norm:
     """Norms whose values are known not to have overflowed."""
-    return TensorNorm(value, torch.ones_like(value), p)
+    return Norm(value, torch.ones_like(value), p)
 
 
-def concatenate(norms: list[TensorNorm]) -> TensorNorm:
+def concatenate(norms: list[Norm]) -> Norm:
     return (
         norms[0]
         if len(norms) == 1
@@ -223,11 +196,9 @@ def concatenate(norms: list[TensorNorm]) -> TensorNorm:
     )
 
 
-def joined(
-    norms: list[TensorNorm], join: Callable[[list[Tensor], float], Tensor], p: float
-) -> TensorNorm:
+def joined(norms: list[Norm], join: Callable[[list[Tensor], float], Tensor], p: float) -> Norm:
     """Vectors of norms as one. `join` gets one part of each, and that part of a norm of 0."""
     magnitudes = join([norm.magnitude for norm in norms], 0.0)
     if norms and all(type(norm) is PlainNorm for norm in norms):
         return PlainNorm(magnitudes, p)
-    return TensorNorm(magnitudes, join([norm.total for norm in norms], 1.0), p)
+    return Norm(magnitudes, join([norm.total for norm in norms], 1.0), p)

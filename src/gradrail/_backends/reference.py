@@ -126,7 +126,7 @@ class Evaluation:
         tables = [torch.zeros(0, 0, dtype=torch.float64, device=CPU)] if is_by_unit else []
         for index in members(reduction.leaves) if is_by_unit else range(self._program.count):
             if reduction.leaves >> index & 1 and index in self._shapes:
-                rows = self._rows(operand_of(reduction, self._program), index).to(torch.float64)
+                rows = self._rows(_operand_of(reduction, self._program), index).to(torch.float64)
             else:
                 rows = torch.zeros(self._units(index) if is_by_unit else 1, 0, device=CPU).double()
             tables.append(rows if is_by_unit else rows.reshape(1, rows.numel()))
@@ -144,7 +144,7 @@ def computed(operation: str, operands: list[Tensor]) -> Tensor:
     return operations.computed(operation, operands)
 
 
-def operand_of(reduction: Reduction, program: Program) -> Entry:
+def _operand_of(reduction: Reduction, program: Program) -> Entry:
     """For "outside", that is the entries whose maximum it is."""
     if reduction.operation != "outside" or not reduction.leaves:
         return reduction.entry

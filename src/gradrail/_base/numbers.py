@@ -82,6 +82,20 @@ def negate(condition: Flag) -> Flag:
     return not condition if isinstance(condition, bool) else ~condition
 
 
+def both(first: Flag, second: Flag) -> Flag:
+    """`first & second`, which is one of the two wherever that is known."""
+    if first is True or second is False or first is second:
+        return second
+    return first if second is True or first is False else first & second
+
+
+def either(first: Flag, second: Flag) -> Flag:
+    """`first | second`, likewise."""
+    if first is False or second is True or first is second:
+        return second
+    return first if second is False or first is True else first | second
+
+
 def minimum(a: Number, b: Number) -> Number:
     return where(b < a, b, a)
 

@@ -424,13 +424,13 @@ def _below_grad(tensor: Tensor) -> Tensor:
     return tensor
 
 
-def wait_for(condition: Tensor, refusal: str) -> bool:
-    """Reads a condition on the host, or raises with `refusal` where nobody can."""
+def wait_for(condition: Tensor, refusal: str) -> Any:
+    """Reads a flag or a vector of them on the host, or raises with `refusal` where nobody can."""
     if is_compiling():
         torch._dynamo.graph_break(msg=refusal)  # under fullgraph=True, an error with that reason
     elif not is_readable(condition):
         raise RuntimeError(refusal)
-    return bool(condition)
+    return condition.tolist() if condition.dim() else bool(condition)
 
 
 def require(

@@ -27,7 +27,6 @@ class Arguments:
     """What `Rule` makes of its `hyperparameters`, `ranges` and `per_leaf`.
 
     Attributes:
-        constants: The values, if all are numbers and none is masked.
         per_leaf: The names of those that may differ by leaf.
     """
 
@@ -49,7 +48,6 @@ class Arguments:
         self.masks = {k: Labels(x, "mask", as_bool) for k, x in per_leaf.items() if x is not None}
         self.varying = [name for name, own in self.each.items() if own.varies]
         self.numbers = {name: own.given for name, own in self.each.items() if not own.varies}
-        self.constants = None if self.varying or self.masks else self.numbers
 
     def _made(self, kind: type, name: str, value: Any) -> Any:
         return kind(name, value, *self._ranges.get(name, ()), is_a_rate=name == "lr")
@@ -58,8 +56,8 @@ class Arguments:
         """For each key of an optimizer's groups, the names of those that it sets."""
         found = {key: [x] if isinstance(x, str) else list(x) for key, x in options.items()}
         for key, names in found.items():
-            if key == "lr":
-                raise ValueError("options cannot have 'lr'; call the hyperparameter 'lr' instead.")
+            if key == "lr" and names != ["lr"]:
+                raise ValueError("options['lr'] can only be 'lr'; call the hyperparameter 'lr'.")
             if not names or any(name not in self.each for name in names):
                 raise ValueError(
                     f"options[{key!r}] is {names}, but hyperparameters has only {list(self.each)}."

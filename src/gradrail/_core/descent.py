@@ -1,4 +1,4 @@
-"""Finds the leaves that a chain would certainly move uphill, by adding their gradients to them."""
+"""Refuses a chain that would certainly move a leaf uphill, or whose guard comes too late."""
 
 from __future__ import annotations
 
@@ -7,13 +7,12 @@ from typing import Any
 from torch.compiler import is_compiling
 
 from gradrail._base import trees
-from gradrail._base.trees import Tree
+from gradrail._base.trees import State, Tree
 from gradrail._core.stage import Stage
-from gradrail._tensors.call import Call
-from gradrail._tensors.leaves import Leaves
+from gradrail._tensors.tensors import Tensors
 
 
-def require_descent(stage: Stage, params: Leaves) -> None:
+def require_descent(stage: Stage, params: Tensors) -> None:
     """That each leaf may be turned downhill, as under an optimizer it must."""
     if stage.surely_descends():
         return
@@ -41,7 +40,7 @@ class PartialRates:
         structure = None if is_compiling() else trees.structure(params)
         climbing = self._climbing
         if structure is None or structure != self._structure:
-            indices, is_any_rated = _survey(self._stage, Leaves(params, Call()))
+            indices, is_any_rated = _survey(self._stage, Tensors.of(params, "params"))
             paths = trees.paths(params)
             climbing = {paths[index] for index in indices if is_any_rated}
         if structure is not None:
@@ -51,14 +50,35 @@ class PartialRates:
             raise _left_out(f"params{trees.spell(path)}")
 
 
-def _survey(stage: Stage, params: Leaves) -> tuple[list[int], bool]:
+def require_guards_first(top: Stage, params: Tensors, state: State) -> None:
+    """That no guard comes after moments that no earlier guard protects."""
+    members = [stage for _, stage in top.members()]
+    if not any(stage.skips for stage in top.walk()) or members[0].skips:
+        return
+    guarded: set[int] = set()
+    exposed: dict[int, str] = {}
+    for stage, leaves, path in top.reach(params):
+        for earlier in [
+            exposed[index] for index in leaves.tensors if stage.skips and index in exposed
+        ]:
+            raise ValueError(
+                f"{stage.name}() comes after {earlier}, whose moments a bad step has spoiled by "
+                f"then; put the guard first in the chain."
+            )
+        guarded.update(leaves.tensors if stage.skips else ())
+        if stage.has_moments(trees.at(state, path), leaves):
+            name = stage.name or "another library's transformation"
+            exposed |= {index: name for index in leaves.tensors if index not in guarded}
+
+
+def _survey(stage: Stage, params: Tensors) -> tuple[list[int], bool]:
     """The leaves that meet nothing which may stop or turn them, and whether any meets a rate."""
-    climbing = set(params._present)
+    climbing = set(params.tensors)
     is_any_rated = False
-    for inner, seen in stage.reach(params):
-        passed = () if inner.may_descend() else inner.passed_on(seen)._present
-        climbing -= seen._present.keys() - passed
-        is_any_rated |= inner.has_a_rate() and bool(seen._present)
+    for inner, seen, _ in stage.reach(params):
+        passed = () if inner.may_descend() else inner.passed_on(seen).tensors
+        climbing -= seen.tensors.keys() - passed
+        is_any_rated |= inner.has_a_rate() and bool(seen.tensors)
     return sorted(climbing), is_any_rated
 
 

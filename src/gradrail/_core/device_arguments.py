@@ -17,9 +17,9 @@ from gradrail._base.numbers import is_zero
 from gradrail._base.trees import Path
 from gradrail._core.hyperparameters import Hyperparameter, HyperparameterTree, Schedule, is_tree
 from gradrail._program.entries import LeafSet, leaf_set
-from gradrail._program.program import MOST_PARTS
 from gradrail._tensors.arithmetic import ByLeaf, Operand, product
-from gradrail._tracing.inputs import DeclinedError, Fixed, Given, LeafValues
+from gradrail._tensors.call import Call
+from gradrail._tracing.inputs import DeclinedError, Fixed, LeafValues, routed_tensors
 from gradrail._tracing.outline import Outline, Outliner
 from gradrail._tracing.traced import Traced
 
@@ -39,8 +39,8 @@ class _Factor(NamedTuple):
 class _Product:
     """A hyperparameter at one step: the numbers that the host knows, times some factors."""
 
-    def __init__(self, given: Given, step: Tensor) -> None:
-        self._given = given
+    def __init__(self, call: Call, step: Tensor) -> None:
+        self._call = call
         self._step = step
         self.numbers: Operand = 1.0
         self.factors: list[_Factor] = []
@@ -57,14 +57,12 @@ class _Product:
             for x, own in routed.items()
         }
         self.numbers = product(self.numbers, ByLeaf({i: known[x] for i, x in value.values.items()}))
-        if len(self.factors) > MOST_PARTS:
-            raise DeclinedError
 
     def _known_part(self, value: Any, leaves: LeafSet | None) -> float:
         """The value if the host knows it. Otherwise it becomes a factor, and this is 1."""
         owner = value if isinstance(value, Hyperparameter) else None
         value = self.asked(owner) if owner else value
-        is_unknown = isinstance(value, Tensor) and value.device == self._given.target.device
+        is_unknown = isinstance(value, Tensor) and value.device == self._call.target.device
         if is_unknown and value.dim() and not owner:
             raise DeclinedError
         if is_unknown or isinstance(value, Outline):
@@ -79,19 +77,19 @@ class _Product:
         """What it was given or, once for each step, what its schedule says."""
         if not callable(own.given):
             return own.given
-        if own not in self._given.known:
+        if own not in self._call.known:
             own.outliner = own.outliner or Outliner(own.given, _is_fixed(own.given))
-            self._given.known[own] = own.outliner.ask(self._step)
-        return self._given.known[own]
+            self._call.known[own] = own.outliner.ask(self._step)
+        return self._call.known[own]
 
 
 def traced(rule: Any, leaves: Traced, path: Path, names: list[str], step: Any) -> dict[str, Any]:
     """Stand-ins for some of a rule's hyperparameters, given one for its count of steps."""
     link = leaves.link
     products = partial(_products, link.place_of(rule), path, leaves.leaves, names)
-    fed = iter(link.feed(lambda given: _read(products(given)), not rule.arguments.varying))
+    fed = iter(link.feed(lambda call: _read(products(call)), not rule.arguments.varying))
     found = {}
-    for name, own in zip(names, products(link.given), strict=True):
+    for name, own in zip(names, products(link.call), strict=True):
         next(fed)
         found[name] = next(fed)
         for factor in own.factors:
@@ -119,14 +117,14 @@ def _read(products: list[_Product]) -> list[Any]:
 
 
 def _products(
-    place: int, path: Path, routed: LeafSet, names: list[str], given: Given
+    place: int, path: Path, routed: LeafSet, names: list[str], call: Call
 ) -> list[_Product]:
-    rule = given.stages[place]
-    step = trees.at(given.state, path)[rule.name]["_step"]
-    overrides = (given.overrides or {}).get(rule, {})
+    rule = call.stages[place]
+    step = trees.at(call.state, path)[rule.name]["_step"]
+    overrides = (call.overrides or {}).get(rule, {})
     found = []
     for name in names:
-        found.append(_Product(given, step))
+        found.append(_Product(call, step))
         own = rule.arguments.each[name]
         override, multiplies = overrides.get(name, (1.0, True))
         if multiplies:
@@ -134,7 +132,9 @@ def _products(
             if is_single and name in rule.arguments.per_leaf and is_tree(found[-1].asked(own)):
                 own = rule.arguments.tree_from_a_schedule(name, found[-1].asked(own))
             is_a_tree = isinstance(own, HyperparameterTree)
-            found[-1].times(ByLeaf(own.entries.of(given.leaves(routed))) if is_a_tree else own)
+            found[-1].times(
+                ByLeaf(own.entries.of(routed_tensors(call, routed))) if is_a_tree else own
+            )
         found[-1].times(override)
     return found
 

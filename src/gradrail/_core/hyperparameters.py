@@ -26,7 +26,7 @@ from gradrail._base.trees import Tree
 from gradrail._core.labels import Labels
 from gradrail._tensors import shards
 from gradrail._tensors.arithmetic import ByLeaf, Operand
-from gradrail._tensors.leaves import Leaves
+from gradrail._tensors.tensors import Tensors
 
 Schedulable: TypeAlias = float | Tensor | Callable[[Tensor], float | Tensor]
 
@@ -171,19 +171,19 @@ class HyperparameterTree:
         self.high = high
         self.entries = Labels(given, name, entry)
 
-    def over(self, leaves: Leaves, step: Number, device: torch.device, on_host: bool) -> ByLeaf:
+    def over(self, leaves: Tensors, step: Number, device: torch.device, on_host: bool) -> ByLeaf:
         entries = [x for x in self.entries.prefixes.values() if isinstance(x, Hyperparameter)]
         # Widening each would cost an autograd node, and each is cast to its leaf's dtype anyway.
         known = {x: x.checked(x.unchecked(step), device, on_host, widens=False) for x in entries}
         values = {}
         for index, entry in self.entries.of(leaves).items():
-            if isinstance(entry, Tensor) and index in leaves._present:
+            if isinstance(entry, Tensor) and index in leaves.tensors:
                 self._check_fit(entry, leaves, index)
             values[index] = entry if isinstance(entry, Tensor) else known[entry]
         return ByLeaf(values)
 
-    def _check_fit(self, entry: Tensor, leaves: Leaves, index: int) -> None:
-        leaf = leaves._present[index]
+    def _check_fit(self, entry: Tensor, leaves: Tensors, index: int) -> None:
+        leaf = leaves.tensors[index]
         if entry.shape != leaf.shape or shards.is_dtensor(entry) != shards.is_dtensor(leaf):
             raise ValueError(
                 f"{self.name} for {leaves.name(index)} must be a single value, or shaped "

@@ -10,7 +10,8 @@ from typing import Any, Generic, TypeAlias
 from gradrail._base import checks, trees
 from gradrail._base.numbers import Value
 from gradrail._base.trees import Tree
-from gradrail._tensors.leaves import Leaves
+from gradrail._program.entries import members
+from gradrail._tensors.tensors import Tensors
 
 Mask: TypeAlias = Tree | Callable[[trees.Path, Any], bool]
 
@@ -41,12 +42,12 @@ class Labels(Generic[Value]):
         """As in `Stage`. A function is asked at each step."""
         return None if self.function else tuple(self.prefixes.items())
 
-    def of(self, leaves: Leaves, known: dict[int, Value] | None = None) -> dict[int, Value]:
+    def of(self, leaves: Tensors, known: dict[int, Value] | None = None) -> dict[int, Value]:
         """The value of each leaf that has an update or a parameter. Those `known` are not asked."""
         judged = self.judged(leaves)
         if known and all(index in known for index in judged):
             return known
-        paths = trees.paths(leaves._tree)
+        paths = trees.paths(leaves.origin.tree)
         if self.function is None:
             return self._by_prefix(paths, judged)
         values = dict(known or {})
@@ -55,14 +56,14 @@ class Labels(Generic[Value]):
             values[index] = self._convert(label, f"{self._argument}({paths[index]}, leaf)")
         return values
 
-    def judged(self, leaves: Leaves) -> dict[int, Any]:
+    def judged(self, leaves: Tensors) -> dict[int, Any]:
         """What the function is shown of each leaf: its parameter, or else its update."""
-        if leaves._call.params is None:
-            return leaves._present
-        flat = leaves._flat_params()
-        return {index: flat[index] for index in leaves._routed() if flat[index] is not None}
+        if leaves.origin.params is None:
+            return leaves.as_passed()
+        flat = leaves.origin.flat_params()
+        return {index: flat[index] for index in members(leaves.leaves) if flat[index] is not None}
 
-    def warn_of_unused(self, leaves: Leaves, wanted: Mapping[Value, str]) -> dict[int, Value]:
+    def warn_of_unused(self, leaves: Tensors, wanted: Mapping[Value, str]) -> dict[int, Value]:
         """`of`, with a warning if a function gives no leaf some value, which `wanted` describes."""
         values = self.of(leaves)
         given = list(values.values())
@@ -71,8 +72,8 @@ class Labels(Generic[Value]):
                 warnings.warn(self._unused(leaves, what, list(values)), stacklevel=2)
         return values
 
-    def _unused(self, leaves: Leaves, what: str, indices: list[int]) -> str:
-        paths = trees.paths(leaves._tree)
+    def _unused(self, leaves: Tensors, what: str, indices: list[int]) -> str:
+        paths = trees.paths(leaves.origin.tree)
         shown = ", ".join(repr(paths[index]) for index in indices[:_MOST_SHOWN])
         more = f" and {len(indices) - _MOST_SHOWN} more" if len(indices) > _MOST_SHOWN else ""
         hint = (

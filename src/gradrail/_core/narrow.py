@@ -9,6 +9,7 @@ from __future__ import annotations
 
 import re
 from collections.abc import Mapping
+from functools import partial
 from typing import Any
 
 import torch
@@ -17,14 +18,15 @@ from torch import Tensor
 from gradrail._base import trees
 from gradrail._base.hashing import key_of
 from gradrail._base.trees import Path, State, Tree
-from gradrail._program.entries import KEYS, Entry, LeafSet, leaf_set
+from gradrail._core.context import Context, Flow
+from gradrail._core.notes import Notes
+from gradrail._program.entries import KEYS, LeafSet, has, leaf_set
 from gradrail._tensors import stored
-from gradrail._tensors.call import Notes
 from gradrail._tensors.constants import Constant
 from gradrail._tensors.grouping import Present
+from gradrail._tensors.presence import Presence
 from gradrail._tensors.stored import Format
-from gradrail._tracing.inputs import DeclinedError
-from gradrail._tracing.link import Link
+from gradrail._tensors.value import TreeValue
 
 # What the keys of the state end in. The number is the version of the format.
 CODES, SCALES, REMAINDERS, DITHER = "@codes1", "@scales1", "@remainders1", "@dither1"
@@ -61,17 +63,15 @@ def moments_in(state: State, owner: str) -> dict[str, Moment]:
 
 def first(name: str, start: Constant, wanted: Mapping[Format, LeafSet]) -> dict[str, Tree]:
     """The trees of a first moment, given the leaves that want each narrow format."""
-    model = start.model
-    forms: dict[int, Format] = dict.fromkeys(model._present, "wide")
-    for form, leaves in wanted.items():
-        forms |= {
-            i: stored.format_for(x, form) for i, x in model._present.items() if leaves >> i & 1
-        }
+    leaves = start.model.tensors
+    forms: dict[int, Format] = dict.fromkeys(leaves, "wide")
+    for form, own in wanted.items():
+        forms |= {i: stored.format_for(x, form) for i, x in leaves.items() if has(own, i)}
     parts = {i: [x] for i, x in start.made_for([i for i in forms if forms[i] == "wide"]).items()}
     for index in [index for index in forms if index not in parts]:
-        parts[index] = stored.filled(forms[index], model._present[index], start.value or 0.0)
+        parts[index] = stored.filled(forms[index], leaves[index], start.value)
     found = _by_tree(name, parts, has_codes="8bit" in wanted)
-    return {key: model._like(own)._as_tree() for key, own in found.items()}
+    return {key: start.model.like(own).tree() for key, own in found.items()}
 
 
 def _by_tree(name: str, parts: dict[int, list[Tensor]], has_codes: bool) -> dict[str, Present]:
@@ -112,76 +112,74 @@ class Moment:
             i for i, own in pairs if self.format_of(i) == "8bit" and not stored.scales_fit(*own)
         ]
 
-    def widened(self, indices: list[int]) -> list[Any]:
-        """`flat`, with float32 for these leaves if they are narrow."""
-        flat = list(self.flat)
-        for index in indices if self.key is not None else ():
-            flat[index] = self._wide(index)
-        return flat
-
-    def _wide(self, index: int) -> Tensor:
-        if self.format_of(index) == "8bit":
-            return stored.decoded(self.flat[index], (self.scales or [])[index])
-        return self.flat[index].float() if self.format_of(index) == "bf16" else self.flat[index]
-
-    def narrowed(self, news: Present) -> dict[str, Present]:
-        """Its next tensors for each of its trees."""
-        if self.key is None:
-            return {self.name: news}
-        forms = {index: self.format_of(index) for index in news}
-        parts = {index: [new] for index, new in news.items()}
-        for index in [index for index in news if forms[index] != "wide"]:
-            # Only codes depend on the old value.
-            old = self._wide(index) if forms[index] == "8bit" else news[index]
-            parts[index] = stored.encoded(forms[index], news[index], old, self.key, index)
-        return _by_tree(self.name, parts, self.scales is not None)
+    def leaves_in(self, form: Format) -> LeafSet:
+        return leaf_set(index for index in range(len(self.flat)) if self.format_of(index) == form)
 
 
-class Slots:
-    """A moment in a program.
+class OpenMoment:
+    """A moment during one step.
 
     Attributes:
-        entry: Its old entries.
+        value: What it holds for the leaves of some updates, in float32 at least.
     """
 
     def __init__(
-        self, link: Link, path: Path, moment: Moment, leaves: LeafSet, fields: Any
+        self, context: Context, path: Path, moment: Moment, updates: TreeValue, fields: Any
     ) -> None:
-        self._link = link
+        self._context = context
+        self._path = (*path, "moments", moment.name)
         self._key = fields.get(dither_field(moment.name))
-        program = link.program
-        own = (*path, "moments", moment.name)
-        if moment.key is None:
-            self._slot = link.slot_at(own, leaves)
-            self.entry = program.load(self._slot)
-            return
-        if len(moment.flat) != program.count or moment.misfits():
-            raise DeclinedError
-        forms = list(map(moment.format_of, range(program.count)))
-        self._sets: dict[Format, LeafSet] = {
-            form: leaves & leaf_set(i for i, x in enumerate(forms) if x == form)
-            for form in ("wide", "bf16", "8bit")
-        }
-        coded = self._sets["8bit"]
-        self._slot = link.slot_at(own, leaves & ~coded, is_narrow=True)
-        self.entry = program.load(self._slot)
-        if coded:
-            codes, scales = ((*path, "moments", moment.name + x) for x in (CODES, SCALES))
-            self._codes = link.narrow_slot_at(codes, torch.uint8)
-            self._scales = link.narrow_slot_at(scales, torch.float32, by_block=True)
-            entry = program.graph.entry("decoded", *map(program.load, (self._codes, self._scales)))
-            self.entry = program.graph.either([(leaves & ~coded, self.entry), (coded, entry)])
-
-    def write(self, leaves: LeafSet, entry: Entry, keep: Any) -> None:
-        link, graph = self._link, self._link.program.graph
         if self._key is None:
-            link.write_slot(self._slot, leaves, entry, keep, link.overwrites)
+            self.value = context.load(self._path, updates)
             return
-        dither = link.dither(self._key)
-        parts = {x: stored.narrowed(graph.entry, x, entry, dither, self.entry) for x in self._sets}
-        coded = leaves & self._sets["8bit"]
-        rest = graph.either((x, parts[form][0]) for form, x in self._sets.items() if form != "8bit")
-        link.write_slot(self._slot, leaves & ~coded, rest, keep, link.overwrites)
-        if coded:
-            link.write_slot(self._codes, coded, parts["8bit"][0], keep, link.overwrites)
-            link.write_slot(self._scales, coded, parts["8bit"][1], keep, link.overwrites)
+        context.index_entries()
+        self._halved = moment.leaves_in("bf16") & updates.leaves
+        self._coded = moment.leaves_in("8bit") & updates.leaves
+        self._coded_paths = [(*path, "moments", moment.name + x) for x in (CODES, SCALES)]
+        parts = [context.load(self._path, updates.part(~self._coded), torch.bfloat16)]
+        if self._coded:
+            pairs = zip(self._coded_paths, stored.KINDS["8bit"], strict=True)
+            operands = [context.load(own, updates.part(self._coded), kind) for own, kind in pairs]
+            parts += context.converted(stored.decoding, operands, None, [torch.float32])
+        self.value = parts[0].joined(parts)
+
+    def write(self, new: TreeValue, presence: Presence) -> None:
+        context = self._context
+        if self._key is None:
+            context.store(self._path, new, presence)
+            return
+        parts = [new.part(~(self._halved | self._coded))]
+        if self._halved:
+            parts += self._narrowed("bf16", new.part(self._halved))
+        context.store(self._path, new.joined(parts), presence)
+        if self._coded:
+            results = self._narrowed("8bit", new.part(self._coded))
+            for path, result in zip(self._coded_paths, results, strict=True):
+                context.store(path, result, presence)
+
+    def _narrowed(self, form: Format, new: TreeValue) -> list[Any]:
+        formula = partial(stored.narrowed, form)
+        return self._context.converted(formula, [new, self.value], self._key, stored.KINDS[form])
+
+
+def remainders(context: Context, path: Path, updates: TreeValue) -> tuple[list[Any], LeafSet]:
+    """The two trees of bytes in the state of a `low_precision`, and the leaves that have them."""
+    paths = [(*path, "moments", name) for name in BYTES]
+    pairs = zip(*(trees.flatten(context.state_at(own[:-1])[own[-1]]) for own in paths), strict=True)
+    held = leaf_set(i for i, own in enumerate(pairs) if all(x is not None for x in own))
+    return [context.load(own, updates.part(held), torch.uint8) for own in paths], held
+
+
+def whole_weights(context: Context, flow: Flow) -> Any:
+    """The parameters as the rules see them: a compensated one together with its remainder."""
+    params = context.params(flow.updates)
+    if flow.remainders is None:
+        return params
+    context.index_entries()
+    loaded, held = remainders(context, flow.remainders, flow.updates)
+    halves = context.halves(flow.updates.part(held))
+    parts = [params.part(~sum(halves.values()))]
+    for half, own in [(half, own) for half, own in halves.items() if own]:
+        operands = [params.part(own), *loaded]
+        parts += context.converted(partial(stored.extending, half), operands, None, [torch.float32])
+    return params.joined(parts)

@@ -53,9 +53,8 @@ class Records:
         paths = [path for path, stage in self.places if any(stage is x for x in positional)]
         return with_record(state, paths, keys_of(tree)) if paths else state
 
-    def find(self, state: State) -> tuple[str, list[Path]]:
-        """The record, which is the same throughout a state, and where it stands."""
-        record, paths = "", []
+    def find(self, state: State) -> str:
+        """The record, which is the same throughout a state, or "" if it has none."""
         for path, _ in self.places:
             node = state
             try:
@@ -64,9 +63,8 @@ class Records:
             except (LookupError, TypeError):  # it is the wrong state, as the stage will say
                 break
             if type(node) is dict and KEYS in node:
-                record = record_in(node)
-                paths.append(path)
-        return record, paths
+                return record_in(node)
+        return ""
 
 
 def _places(stage: Stage, path: Path, outer: Path | None) -> list[tuple[Path, Stage]]:

@@ -7,26 +7,23 @@ from typing import Any
 
 import torch
 
-from gradrail._backends import native
-from gradrail._backends.choice import choose
+from gradrail._backends.accelerator.kernel import ForeachKernel
 from gradrail._backends.staging import dtype_in_kernel
-from gradrail._backends.targets import NATIVE, Target, described, target_for
+from gradrail._backends.targets import described, refusal, target_for
 from gradrail._base import trees
 from gradrail._base.devices import is_host
 from gradrail._base.torch_internals import needs_grad
 from gradrail._base.trees import Tree
-from gradrail._core.fused import Mode, traced
+from gradrail._core.context import Flow, Output, Row
 from gradrail._core.rule import Rule
 from gradrail._core.runner import Runner
+from gradrail._core.segments import Segments
 from gradrail._core.series import Series
 from gradrail._core.stage import Stage
 from gradrail._core.transformation import Pair, stage_of
-from gradrail._program.program import UnfitError
 from gradrail._tensors import aliasing, shards
 from gradrail._tensors.call import Call
-from gradrail._tensors.leaves import Leaves
-from gradrail._tracing.inputs import DeclinedError, Given
-from gradrail._tracing.link import Link
+from gradrail._tensors.tensors import Tensors
 
 
 def backend_report(tree: Tree, tx: Pair | None = None) -> dict[Any, str]:
@@ -45,86 +42,123 @@ def backend_report(tree: Tree, tx: Pair | None = None) -> dict[Any, str]:
         fusion fused: add_decayed_weights, scale_by_learning_rate; 1 pass
     """
     choices: dict[tuple[torch.device, torch.dtype], dict[str, None]] = {}
-    leaves = Leaves(tree, Call(root="tree"))
-    leaves._check_leaves()
-    for _, leaf in leaves.items():
+    leaves = Tensors.of(tree, "tree")
+    leaves.check()
+    for leaf in leaves.tensors.values():
         choices.setdefault((leaf.device, leaf.dtype), {})[described(shards.local(leaf))] = None
     report = {group: " and ".join(found) for group, found in choices.items()}
-    return report if tx is None else {**report, "fusion": _fusion(leaves, stage_of(tx, "tx"))}
+    if tx is None:
+        return report
+    runner = Runner(stage_of(tx, "tx"))
+    reason = _leaves_refusal(leaves, runner.backend) or _derivative_wanted(runner.stage)
+    return {
+        **report,
+        "fusion": f"not fused: {reason}" if reason else _fusion(_surveyed(tree, runner)),
+    }
 
 
-def _fusion(leaves: Leaves, top: Stage) -> str:
-    runner = Runner(top)
-    # A stage that names another backend is reported as a barrier.
-    target = target_for(leaves.device, runner.backend) or target_for(leaves.device, "auto")
-    refusal = _leaves_refusal(leaves, target) or _derivative_wanted(top)
-    if refusal:
-        return f"not fused: {refusal}"
-    stages = [stage for stage in dict.fromkeys(top.walk()) if not isinstance(stage, Series)]
-    try:
-        barriers, passes = _surveyed(leaves, runner, target or NATIVE)
-    except UnfitError as error:
-        return f"not fused: {error}"
-    except DeclinedError:
-        return "not fused: the kernel does not take its state or its arguments"
-    fused = [stage for stage in stages if stage not in barriers]
+class _Survey(Segments):
+    """Asks the planner as a step would, but only traces its programs and only checks its stages.
+
+    Attributes:
+        programs: Those of the plan.
+        fused: The stages in them.
+        apart: Each other stage that does work of its own, and why it runs on tensors.
+    """
+
+    def __init__(self, *arguments: Any) -> None:
+        super().__init__(*arguments)
+        self.programs: list[Any] = []
+        self.fused: list[Stage] = []
+        self.apart: dict[Stage, str] = {}
+        self._is_planning = False
+
+    def survey(self, row: Row, flow: Flow) -> None:
+        self.checked(row, flow)
+        self.is_checking = self._is_planning = True
+        self.run(row, flow, "params")
+
+    def run(self, row: Row, flow: Flow, output: Output | None = None) -> Flow:
+        if not self._is_planning:
+            return super().run(row, flow)
+        start = 0
+        while start < len(row):
+            segment = self._planner.segment(row, start, lambda *x: self._traced(flow, output, *x))  # noqa: B023
+            stop = max(segment.stop, start + 1)
+            stages = [inner for stage, _ in row[start:stop] for inner in stage.walk()]
+            if segment.found:
+                self.programs.append(segment.found)
+                self.fused += stages
+            elif flow.updates.tensors and (isinstance(stages[0], Rule) or not stages[1:]):
+                self.apart[stages[0]] = segment.reason
+            self._is_planning = not segment.found
+            for stage, path in row[start:stop]:
+                flow = self.run_one(stage, path, flow)
+            self._is_planning = True
+            start = stop
+        return flow
+
+    def _traced(
+        self, flow: Flow, output: Output | None, row: Row, backend: str, is_last: bool
+    ) -> Any:
+        stages = [inner for stage, _ in row for inner in stage.walk()]
+        found = self._mode_for(flow, stages, backend, output if is_last else None, None)
+        return found and self._planner.programs(row).planned(*found)
+
+    def may_write_early(self, stages: Any) -> bool:
+        return True
+
+
+def _surveyed(params: Tree, runner: Runner) -> _Survey:
+    with warnings.catch_warnings(), torch.no_grad():
+        warnings.simplefilter("ignore")
+        state = runner.init(params)
+        grads = trees.rebuild(
+            params, [x if x is None else x.detach() for x in trees.flatten(params)]
+        )
+        extras = {name: False if name == "flush" else 1.0 for name in runner.extras}
+        call = Call(grads, params, state, extras)
+        call.runner = runner
+        call.has_group = runner.process_group is not None
+        call.is_a_survey = True
+        survey = _Survey(call, call.tensors(), runner.backend, runner.planner)
+        survey.survey(runner.row(), Flow(call.tensors()))
+    return survey
+
+
+def _fusion(survey: _Survey) -> str:
+    fused = [stage for stage in dict.fromkeys(survey.fused) if not isinstance(stage, Series)]
     apart: dict[str, list[Stage]] = {}
-    for stage in [stage for stage in stages if stage in barriers]:
-        apart.setdefault(barriers[stage], []).append(stage)
+    for stage, reason in survey.apart.items():
+        apart.setdefault(reason, []).append(stage)
     rest = "; ".join(f"{_names(own)} ({reason})" for reason, own in apart.items())
     if not fused:
         return f"not fused: {rest or 'the chain is empty'}"
     if rest:
         return f"partly fused: {_names(fused)}; but not {rest}"
+    kernels = [program.kernel for program in survey.programs]
+    passes = (
+        0 if any(isinstance(x, ForeachKernel) for x in kernels) else sum(x.passes for x in kernels)
+    )
     return f"fused: {_names(fused)}" + (f"; {passes} pass{'es' * (passes != 1)}" if passes else "")
 
 
-def _surveyed(leaves: Leaves, runner: Runner, target: Target) -> tuple[dict[Stage, str], int]:
-    """Why each stage that breaks the chain does, and the passes if none does."""
-    top = runner.stage
-    params = leaves._as_tree()
-    with warnings.catch_warnings(), torch.no_grad():
-        warnings.simplefilter("ignore")
-        state = runner.init(params)
-    grads = trees.rebuild(params, [x if x is None else x.detach() for x in trees.flatten(params)])
-    extras = dict.fromkeys(runner.extras, 1.0) | {"flush": False}
-    given = Given(grads, params, state, extras, None, {}, stages=list(top.walk()), target=target)
-
-    def survey(across_ranks: bool) -> Link:
-        link = Link(given, True, across_ranks)
-        link.barriers = {}
-        traced(top.flatten(), top.paths(), link, Mode("params"))
-        return link
-
-    link = survey(across_ranks=False)
-    if runner.process_group is not None or shards.any_in(params):
-        # Rules that only measure and leave a factor pending lose nothing by a collective.
-        sharded = survey(across_ranks=True)
-        link.barriers = {
-            x: why for x, why in (sharded.barriers or {}).items() if x not in link.watchers
-        }
-    if link.barriers:
-        return link.barriers, 0
-    kernel = target.kernel(link.program, (1 << len(leaves)) - 1, True)
-    return {}, 0 if target.is_stepwise else kernel.passes
-
-
-def _leaves_refusal(leaves: Leaves, target: Target | None) -> str | None:
-    for index, whole in leaves.items():
+def _leaves_refusal(leaves: Tensors, backend: str) -> str | None:
+    # A stage that names another backend is reported by itself.
+    target = target_for(leaves.device, backend) or target_for(leaves.device, "auto")
+    for index, whole in leaves.tensors.items():
         leaf = shards.local(whole)
-        refusal = None
-        if target is None:
-            refusal = (is_host(leaf.device) and native.MISSING) or choose(leaf)[1]
-        elif leaf.device != target.device:
-            refusal = f"it is not on {target.device}, as others are"
-        elif dtype_in_kernel(leaf, target.device) is None:
-            refusal = choose(leaf)[1]
+        reason = None
+        if target is not None and leaf.device != target.device:
+            reason = f"it is not on {target.device}, as others are"
+        elif target is None or dtype_in_kernel(leaf, target.device) is None:
+            reason = refusal("native" if is_host(leaf.device) else "foreach", leaf)
         elif aliasing.is_unwritable(leaf):
-            refusal = "it cannot be overwritten"
+            reason = "it cannot be overwritten"
         elif not whole.is_leaf:
-            refusal = "it has autograd history"
-        if refusal:
-            return f"no kernel takes {leaves.name(index)}, since {refusal}"
+            reason = "it has autograd history"
+        if reason:
+            return f"no kernel takes {leaves.name(index)}, since {reason}"
     return None
 
 

@@ -1,64 +1,80 @@
-"""The route that each `update` and `step` takes."""
+"""Takes each `update` and `step`: as one program if it can be, and otherwise by segments."""
 
 from __future__ import annotations
 
-from collections.abc import Callable, Sequence
+import contextlib
+from collections.abc import Callable
 from typing import Any
 
+import torch
+from torch import Tensor
 from torch.compiler import is_compiling
 
-from gradrail._backends.choice import runs_pure_programs
-from gradrail._backends.targets import NATIVE, target_for
+from gradrail._backends.targets import differentiating_target, refusal_by_name, target_for
 from gradrail._base import trees
-from gradrail._base.numbers import Flag
-from gradrail._base.torch_internals import is_eager
+from gradrail._base.interrupts import uninterrupted
+from gradrail._base.numbers import both
+from gradrail._base.torch_internals import allows_custom_backward, has_history, has_levels
 from gradrail._base.trees import ReorderedError, State, Tree
 from gradrail._core import pairing
-from gradrail._core.descent import PartialRates
-from gradrail._core.fused import Fused, Mode, Result
-from gradrail._core.pure import Pure, all_have_history
-from gradrail._core.stage import FACTORIES, Stage, plan_each
-from gradrail._core.stretches import Stretches
-from gradrail._program.entries import LeafSet
+from gradrail._core.commit import commit
+from gradrail._core.context import Flow, Output, Row
+from gradrail._core.descent import PartialRates, require_guards_first
+from gradrail._core.eager import Eager
+from gradrail._core.notes import Notes
+from gradrail._core.outcome import Ending, Outcome
+from gradrail._core.planner import Planner, declared_extent
+from gradrail._core.segments import Segments
+from gradrail._core.stage import FACTORIES, Stage
+from gradrail._core.tracer import Mode
+from gradrail._program.entries import has
 from gradrail._tensors import shards
-from gradrail._tensors.applying import Target
-from gradrail._tensors.call import Call, Notes
-from gradrail._tensors.leaves import Leaves
-from gradrail._tracing.inputs import Given
-
-_UPDATE = Mode("updates")
-_STEP = Mode("params")
-_PURE_UPDATE = Mode("updates", overwrites=False, is_pure=True)
-_PURE_STEP = Mode("params", overwrites=False, is_pure=True)
+from gradrail._tensors.applying import Parameters
+from gradrail._tensors.call import Call
+from gradrail._tensors.tensors import Tensors
 
 
 class Runner:
-    """A stage at the top level, whose `init`, `update` and `step` take trees."""
+    """A stage at the top level, whose `init`, `update` and `step` take trees.
 
-    def __init__(self, stage: Stage) -> None:
+    Args:
+        row: What takes its steps, if the caller has added to the stage's own.
+
+    Attributes:
+        extras: The further keyword arguments that any stage reads.
+        process_group: That of the first stage which has one.
+        backend: The first that a stage names, or else `"auto"`.
+    """
+
+    def __init__(self, stage: Stage, row: Row | None = None) -> None:
         self.stage = stage
-        self._stretches = Stretches(stage.flatten())
+        self.planner = Planner(stage)
         # Most chains are built only to become part of another, so these wait for a first step.
-        self._fused: Fused | None = None
-        self._pure: Pure | None = None
+        self._row = row
+        self._whole: Any = None
         self._records = pairing.Records(stage)
+        self._guards: list[Stage] = []
         self.extras: set[str] = set()
         self.process_group: Any = None
-        self._reshapes = False
+        self.backend = "auto"
         self._needs_step = False
-        self.backend = "auto"  # or else the first that a stage names
         has_a_rate = False
         for inner in stage.walk():
             has_a_rate |= inner.has_a_rate()
             self.extras.update(inner.extras)
-            self._reshapes |= inner.reshapes
             self._needs_step |= inner.needs_step
+            self._guards += [inner] if inner.skips else []
             if self.backend == "auto":
                 self.backend = inner.settings.backend
             if self.process_group is None:
                 self.process_group = inner.settings.process_group
         is_in_doubt = has_a_rate and not stage.surely_descends()
         self._partial_rates = PartialRates(stage) if is_in_doubt else None
+
+    def row(self) -> Row:
+        return self.stage.row(()) if self._row is None else self._row
+
+    # The public functions
 
     def init(self, params: Tree) -> State:
         return self._records.added(*self.bare_init(params), params)
@@ -67,11 +83,11 @@ class Runner:
         self, params: Tree, names: list[str] | None = None, weights: list[Any] | None = None
     ) -> tuple[State, list[Stage]]:
         """The first state with no record of the keys, and the stages that have a use for one."""
-        leaves = Leaves(params, Call(root="params"))
-        notes = leaves._call.notes = Notes()
-        notes.weights = weights
-        leaves._call.names = names
-        state = self.stage.init(leaves)
+        leaves = Tensors.of(params, "params")
+        leaves.origin.names = names
+        notes = Notes(weights)
+        state = self.stage.init(leaves, notes)
+        require_guards_first(self.stage, leaves, state)
         return state, notes.positional
 
     def update(
@@ -88,172 +104,146 @@ class Runner:
                 "low_precision with weights= must add the updates itself, so it has no update; "
                 "call tx.step(params, grads, state), or use gradrail.Optimizer."
             )
-        if extras:
-            self._check_extras(extras)
-        return self._by_key(self._update, "updates", updates, state, params, inplace, extras)
+        return self.by_key(Call(updates, params, state, extras, inplace), "updates")
 
     def step(
         self, params: Tree, grads: Tree, state: State, inplace: bool, extras: dict[str, Any]
     ) -> tuple[Tree, State]:
         if self._partial_rates:
             self._partial_rates.check(params, grads)
-        return self._by_key(self._step, "grads", grads, state, params, inplace, extras)
+        return self.by_key(Call(grads, params, state, extras, inplace, "grads"), "params")
 
-    def _by_key(
-        self,
-        route: Callable[..., tuple[Tree, State]],
-        name: str,
-        updates: Tree,
-        state: State,
-        params: Tree,
-        inplace: bool,
-        extras: dict[str, Any],
-    ) -> tuple[Tree, State]:
-        """Takes a route with the trees in one order, and returns its tree in the caller's."""
-        record, places = self._records.find(state) if self._records.places else ("", [])
+    def by_key(self, call: Call, output: Output) -> tuple[Tree, State]:
+        """Takes a step with the trees in one order, and returns its tree in the caller's."""
+        record = self._records.find(call.state)
         if not record:
             try:
-                return route(updates, state, params, inplace, extras)
-            except ReorderedError:  # raised while planning, so nothing has been written
+                return self._whole_or_none(call, output)
+            except ReorderedError:  # raised by the checks, so nothing has been written
                 pass
-        own, partners = pairing.arranged(updates, name, params, state, record)
-        result, following = route(own, state, partners, inplace, extras)
-        given, passed = (updates, own) if name == "updates" else (params, partners)
-        result = result if passed is given else trees.arranged_like(given, result)
-        return result, pairing.with_record(following, places, record)
+        updates, params = pairing.arranged(call.updates, call.root, call.params, call.state, record)
+        own = Call(updates, params, call.state, call.extras, call.inplace, call.root)
+        result, state = self._whole_or_none(own, output)
+        given, passed = (call.params, params) if output == "params" else (call.updates, updates)
+        return result if passed is given else trees.arranged_like(given, result), state
 
-    def _update(
-        self, updates: Tree, state: State, params: Tree, inplace: bool, extras: dict[str, Any]
-    ) -> tuple[Tree, State]:
-        given = Given(updates, params, state, extras, None, {}, inplace)
-        done = self._in_one_program(given, _UPDATE) if inplace else None
-        if done:
-            return _without_frozen(updates, done.leaves) if self._reshapes else updates, done.state
-        done = self._purely(given, _PURE_UPDATE)
-        if done:
-            return done.tree, done.state
-        states = self.stage.unpack(state)
-        call = Call(params, inplace, extras)
-        call.known = given.known if is_eager() else None
-        leaves = Leaves(updates, call)
-        self._run(leaves, states, None)
-        return leaves._finish(), self.stage.pack(states)
+    def _whole_or_none(self, call: Call, output: Output) -> tuple[Tree, State]:
+        """If Ctrl-C comes once the tensors are written, the given state becomes the next."""
+        try:
+            outcome = self.take(call, output)
+            return self.tree_of(outcome, call, output), outcome.state
+        except KeyboardInterrupt:
+            if call.inplace and call.receipt and type(call.receipt[-1]) is tuple:
+                call.state.update(call.receipt[-1][0])
+            raise
 
-    def _step(
-        self, grads: Tree, state: State, params: Tree, inplace: bool, extras: dict[str, Any]
-    ) -> tuple[Tree, State]:
-        given = Given(grads, params, state, extras, None, {}, inplace)
-        done = self.quick_step(given, _STEP) if inplace else None
-        if done:
-            return params, done[0]
-        if extras:
-            self._check_extras(extras)
-        result = self._purely(given, _PURE_STEP)
-        if result:
-            return result.tree, result.state
-        states = self.stage.unpack(state)
-        call = Call(params, inplace, extras, "grads")
-        call.known = given.known if is_eager() else None
-        return self.checked_step(grads, states, call)
+    @staticmethod
+    def tree_of(outcome: Outcome, call: Call, output: Output) -> Tree:
+        """The parameters after a step, or else its updates."""
+        if outcome.has_a_tree:
+            return outcome.tree
+        if output == "params" or outcome.ending.is_every_leaf:
+            return call.params if output == "params" else call.updates
+        flat = enumerate(trees.flatten(call.updates))
+        thawed = [leaf if has(outcome.ending.leaves, index) else None for index, leaf in flat]
+        return trees.rebuild(call.updates, thawed)
 
-    def quick_step(self, given: Given, mode: Mode) -> tuple[State, Sequence[Flag]] | None:
-        """A whole step in place, on trees that only a kernel checks, if one takes it.
+    # One step
 
-        Returns the next state, and flags that all hold if the step was applied. If the mode
-        `owns_state`, that state may be the given one, with new values.
-        """
-        if given.extras:
-            self._check_extras(given.extras)
-        done = self._in_one_program(given, mode)
-        return (done.state, done.exports[:2]) if done else None
+    def take(self, call: Call, output: Output) -> Outcome:
+        return self.as_one_program(call, output) or self.by_segments(call, output)
 
-    def _in_one_program(self, given: Given, mode: Mode) -> Result | None:
-        if is_compiling() or self.process_group is not None:
-            return None
-        first = trees.first_tensor(given.updates)
-        target = None if first is None else target_for(first.device, self.backend)
-        if target is None:
-            return None
-        if target is not NATIVE:
-            mode = mode._replace(target=target)
-        # Sharded parameters can call for a collective that the updates alone do not show.
-        if shards.any_in(given.params):
-            mode = mode._replace(across_ranks=True)
-        if self._fused is None:
-            self._fused = Fused(self._stretches.stages, self.stage.paths(), self.stage.unpack)
-        return self._fused.run(given, mode)
-
-    def _purely(self, given: Given, mode: Mode) -> Result | None:
-        """A whole step into new tensors, as one autograd node."""
-        if (
-            not runs_pure_programs()
-            or self.process_group is not None
-            or shards.any_in(given.params)
-        ):
-            return None
-        if given.inplace and not all_have_history(trees.flatten(given.updates)):
-            return None
-        if self._pure is None:
-            self._pure = Pure(self._stretches.stages, self.stage.paths(), self.stage.unpack)
-        return self._pure.run(given, mode)
-
-    def checked_step(self, grads: Tree, states: list[State], call: Call) -> tuple[Tree, State]:
-        """Any step, from the unpacked states."""
-        self._check_extras(call.extras)
-        params, inplace = call.params, call.inplace
-        target = Target(params, grads, "grads", inplace, call.is_an_optimizers)
-        leaves = Leaves(target.updates, call)
-        leaves._positions = target.positions()
-        self._run(leaves, states, target)
-        call.keeps += [leaves._keep, leaves._is_a_step()]
-        if leaves._keep is False and inplace:
-            return params, self.stage.pack(states)
-        leaves._end_skip(True)
-        if leaves._factor is not None:
-            leaves._wide()
-        leaves._settle(narrow=False)
-        return target.add(leaves), self.stage.pack(states)
-
-    def plan(self, leaves: Leaves, state: State, watchers: int) -> Callable[[Flag], State]:
-        """`update` in two phases, for a caller that takes over what is still pending at the end.
-
-        The second is told whether to keep the step. The first few stages, the `watchers`, see it
-        either way.
-        """
-        states = self.stage.unpack(state)
-        planned = plan_each(self._stretches.stages, self._to_plan_on(leaves), states)
-
-        def run(keep: Flag) -> State:
-            watched = [each.run(leaves) for each in planned[:watchers]]
-            leaves.keep_if_(keep)
-            rest = self._stretches.run(planned, leaves, states, "update", watchers)
-            return self.stage.pack(watched + rest)
-
-        return run
-
-    def _run(self, leaves: Leaves, states: list[State], target: Target | None) -> None:
-        """Plans the stages, runs them, and replaces each state by the next."""
-        shown = self._to_plan_on(leaves)
-        planned = plan_each(self._stretches.stages, shown, states)
-        if target:
-            shown._grouped()  # which checks them
-            target.check(shown)
-        states[:] = self._stretches.run(planned, leaves, states, "step" if target else "update")
-
-    def _check_extras(self, extras: dict[str, Any]) -> None:
-        for name in extras:
+    def as_one_program(self, call: Call, output: Output) -> Outcome | None:
+        """A whole step on trees that only a kernel checks, if one takes it."""
+        call.runner = self
+        call.has_group = self.process_group is not None
+        for name in call.extras:
             if name not in self.extras:
                 raise TypeError(
                     f"update() got the argument {name!r}, which {self!r} does not take."
                 )
+        if is_compiling() or call.flat_shards is not None:
+            return None
+        if self._whole is None:
+            row = self.row()
+            self._whole = declared_extent(row, 0)[0] == len(row) and self.planner.programs(row)
+        mode = self._whole and self._mode_for(call, output)
+        outcome = mode and self._whole.run(call, mode)
+        return outcome if type(outcome) is Outcome else None
 
-    def _to_plan_on(self, leaves: Leaves) -> Leaves:
-        """The leaves, or a second object for them if planning will change their shapes."""
-        leaves._call.has_group = self.process_group is not None
-        if not self._reshapes:
-            return leaves
-        leaves._grouped()  # which checks them
-        return leaves._like(leaves._present, fresh=False)
+    def _mode_for(self, call: Call, output: Output) -> Mode | None:
+        first = trees.first_tensor(call.updates)
+        if first is None:
+            return None
+        has_params = call.params is not None
+        # Sharded parameters can call for a collective that the updates alone do not show.
+        are_shards = shards.any_in(call.params if has_params else call.updates)
+        if call.inplace and not (first.requires_grad or has_levels()):
+            target = target_for(first.device, self.backend)
+            return target and Mode(
+                output, target, has_params, are_shards, call.owns_state, call.rounding
+            )
+        target = differentiating_target(self.backend)
+        if target is None or are_shards or call.has_group or output not in ("params", "updates"):
+            return None
+        if call.inplace and not _all_have_history(call.updates):
+            return None
+        return Mode(
+            output,
+            target,
+            has_params,
+            is_pure=True,
+            overwrites_moments=False,
+            overwrites_updates=False,
+        )
+
+    def by_segments(self, call: Call, output: Output) -> Outcome:
+        """Any step. All its checks come first, and no stage writes while a later one may fail."""
+        call.runner = self
+        call.has_group = self.process_group is not None
+        self.stage.check_state(call.state)
+        call.tensors().check()
+        parameters = Parameters(call) if output == "params" else None
+        given = parameters.updates if parameters else call.tensors()
+        self._require_served(given)
+        row = self.row()
+        has_programs = allows_custom_backward()
+        context = (
+            Segments(call, given, self.backend, self.planner)
+            if has_programs
+            else Eager(call, given, self.backend)
+        )
+        forms = context.checked(row, Flow(given))
+        if parameters:
+            parameters.check(forms)
+        with uninterrupted() if call.inplace else contextlib.nullcontext():
+            flow = context.run_to_the_end(row, Flow(given), output)
+            applied = both(flow.is_applied(), flow.updates.is_a_step())
+            tree, state = commit(context, flow, forms, output, parameters)
+            call.receipt.append((state,))
+        ending = Ending(flow.updates.leaves, (flow.presence, None), exports=1)
+        return Outcome(state, [applied, *context.exports], ending).with_tree(tree)
+
+    def _require_served(self, given: Tensors) -> None:
+        """That each backend which a stage has asked for by name can serve the leaves."""
+        if self.backend == "auto":
+            return
+        for stage, leaves, _ in self.stage.reach(given):
+            backend = stage.settings.backend
+            for index, leaf in leaves.tensors.items() if backend != "auto" else ():
+                refusal = refusal_by_name(backend, shards.local(leaf))
+                if refusal:
+                    raise RuntimeError(
+                        f"backend={backend!r} cannot serve {given.name(index)}: {refusal}. Use "
+                        f"backend='auto'."
+                    )
+
+    def admit_guard(self, rule: Stage, call: Call) -> None:
+        """Checks the place of a rule that has turned out to skip steps."""
+        if not (is_compiling() or rule in self._guards):
+            rule.skips = True
+            require_guards_first(self.stage, call.tensors(), call.state)
+            self._guards.append(rule)
 
     def __repr__(self) -> str:
         return repr(self.stage)
@@ -262,14 +252,21 @@ class Runner:
         recipe = self.stage.recipe
         if recipe is None:
             raise TypeError(f"only what a factory made can be copied, not {self!r}.")
-        # A built-in factory goes by its public name, which does not change when files move.
-        maker = recipe.factory.__name__ if recipe.is_built_in() else recipe.factory
-        return _remake, (maker, recipe.args, recipe.kwargs)
+        # A factory of this package goes by its public name, which does not change when files move.
+        is_ours = (recipe.factory.__module__ or "").startswith("gradrail.")
+        return _remake, (
+            recipe.factory.__name__ if is_ours else recipe.factory,
+            recipe.args,
+            recipe.kwargs,
+        )
 
 
-def _without_frozen(updates: Tree, thawed: LeafSet) -> Tree:
-    flat = enumerate(trees.flatten(updates))
-    return trees.rebuild(updates, [leaf if thawed >> index & 1 else None for index, leaf in flat])
+def _all_have_history(tree: Tree) -> bool:
+    """Whether a call in place is as good as a functional one, since it can overwrite nothing."""
+    followed = (
+        x is None or (isinstance(x, Tensor) and has_history(x)) for x in trees.flatten(tree)
+    )
+    return torch.is_grad_enabled() and all(followed)
 
 
 def _remake(maker: str | Callable[..., Any], args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:

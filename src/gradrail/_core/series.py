@@ -1,58 +1,55 @@
-"""Stages that run one after another: a chain, and a guard with what it guards.
-
-Both run as one flat list. They differ only in how their states nest, which checkpoints fix.
-"""
+"""Stages that run one after another. They differ only in how their states nest."""
 
 from __future__ import annotations
 
 import copy
 from collections.abc import Iterator
+from typing import Any
 
 from gradrail._base.trees import Path, State
+from gradrail._core.context import Context, Flow, Row
+from gradrail._core.leaves import Leaves, Turn, value_of
+from gradrail._core.notes import Notes
 from gradrail._core.rule import Rule
-from gradrail._core.stage import Recipe, Run, Stage, plan_each, trace_each
-from gradrail._core.stretches import Stretches
-from gradrail._tensors.leaves import Leaves
-from gradrail._tracing.traced import Traced
+from gradrail._core.stage import Recipe, Stage
+from gradrail._tensors.tensors import Tensors
 
 # Each guard holds the rest of its chain, and Python can follow only so many levels of states.
 _MOST_GUARDS = 100
 
 
 class Series(Stage):
-    """A skip reaches to its end, and turns into zeros there."""
+    """It does nothing itself, so a row holds its members in its place."""
 
-    _stretches: Stretches
+    def apply(self, context: Context, flow: Flow, path: Path) -> Flow:
+        return context.run(self.row(path), flow)
 
-    def plan(self, leaves: Leaves, state: State) -> Run:
-        olds = self.unpack(state)
-        planned = plan_each(self.flatten(), leaves, olds)
+    def row(self, path: Path) -> Row:
+        return [own for keys, stage in self.members() for own in stage.row((*path, *keys))]
 
-        def run(leaves: Leaves) -> State:
-            outer = leaves._keep
-            states = self._stretches.run(planned, leaves, olds, "inner")
-            leaves._end_skip(outer)
-            return self.pack(states)
 
-        return run
-
-    def trace(self, leaves: Traced, path: Path) -> None:
-        outer = leaves.keep
-        self.unpack(leaves.link.state_at(path))  # which checks it
-        trace_each(self.flatten(), [(*path, *own) for own in self.paths()], leaves)
-        leaves.end_skip(outer)
+def members_below(keys: Path, stage: Stage) -> list[tuple[Path, Stage]]:
+    """Those of a stage whose state is under some keys."""
+    return [((*keys, *path), member) for path, member in stage.members()]
 
 
 class Guarded(Series):
-    """A rule that may skip, and what it guards. Without `inner`, a chain supplies that.
+    """A rule that may skip, with the state of what it guards inside its own.
 
     Args:
+        inner: What it guards. If that is None, a chain supplies all that comes after it.
         any_norm: Whether any p serves the rule, so that it can share the next stage's pass.
     """
 
+    skips = True
+
     def __init__(self, rule: Rule, inner: Stage | None, any_norm: bool) -> None:
-        self.rule, self.inner, self.any_norm = copy.copy(rule), inner, any_norm
-        self.name, self.settings = rule.name, rule.settings
+        self.rule = copy.copy(rule)
+        self.rule.skips = True
+        self.inner = inner
+        self.any_norm = any_norm
+        self.name = rule.name
+        self.settings = rule.settings
         self.inners = (self.rule,) if inner is None else (self.rule, inner)
         if inner is not None:
             # A rank that skipped alone would leave the others waiting in a later collective.
@@ -61,62 +58,98 @@ class Guarded(Series):
                 process_group=next((group for group in groups if group is not None), None),
                 norm_type=(inner if any_norm else rule).settings.norm_type,
             )
-        self._stretches = Stretches(self.flatten())
 
     def label(self, recipe: Recipe) -> None:
         super().label(recipe)
         self.rule.label(recipe)
 
-    def init(self, params: Leaves) -> State:
-        return {**self.rule.init(params), "inner": self.inner.init(params) if self.inner else {}}
+    def init(self, params: Tensors, notes: Notes) -> State:
+        own = self.rule.init(params, notes)
+        return {**own, "inner": self.inner.init(params, notes) if self.inner else {}}
 
     def nested(self) -> list[tuple[Path, Stage]]:
         return [(("inner",), self.inner)] if self.inner else []
 
-    def flatten(self) -> list[Stage]:
-        return [self.rule, *(self.inner.flatten() if self.inner else ())]
+    def members(self) -> list[tuple[Path, Stage]]:
+        return [((), self.rule), *(members_below(("inner",), self.inner) if self.inner else ())]
 
-    def paths(self) -> list[Path]:
-        return [(), *(("inner", *path) for path in (self.inner.paths() if self.inner else ()))]
+    def may_descend(self) -> bool:
+        return self.rule.may_descend()
 
-    def unpack(self, state: State) -> list[State]:
-        self.fields_of(state)
-        return [state, *(self.inner.unpack(state["inner"]) if self.inner else ())]
 
-    def pack(self, states: list[State]) -> State:
-        return {**states[0], "inner": self.inner.pack(states[1:]) if self.inner else {}}
+class Finished(Series):
+    """A rule, and then its `then`. Its state is the rule's."""
+
+    def __init__(self, rule: Rule) -> None:
+        self.inners = rule, _Then(rule)
+        self.settings = rule.settings
+
+    def label(self, recipe: Recipe) -> None:
+        super().label(recipe)
+        self.inners[0].label(recipe)
+        self.inners[1].name = f"the end of {self.name}"
+
+    def init(self, params: Tensors, notes: Notes) -> State:
+        return self.inners[0].init(params, notes)
+
+    def nested(self) -> list[tuple[Path, Stage]]:
+        return [((), self.inners[0])]
+
+    def members(self) -> list[tuple[Path, Stage]]:
+        return [((), stage) for stage in self.inners]
+
+
+class _Then(Stage):
+    barrier = "it runs on real tensors"
+
+    def __init__(self, rule: Rule) -> None:
+        self._rule = rule
+        self.settings = rule.settings
+
+    def init(self, params: Tensors, notes: Notes) -> State:
+        return {}
+
+    def check(self, context: Any, flow: Flow, path: Path) -> Flow:
+        if not self._rule.is_static:
+            context.may_fail(self)
+        return flow
+
+    def apply(self, context: Context, flow: Flow, path: Path) -> Flow:
+        turn = Turn(self.settings, flow.presence, context.is_in_doubt(flow))
+        result = self._rule.then(Leaves(flow.updates, turn))  # type: ignore[misc]
+        if not isinstance(result, Leaves):
+            raise TypeError(f"the then of {self._rule.name} must return Leaves.")
+        updates = value_of(result).as_updates(flow.updates)
+        return flow.with_updates(updates, flow.presence.unless_not(turn.decision))
 
 
 class Chain(Series):
     """Stages in a row.
 
     Attributes:
-        members: The stages, with nested chains opened up. In `inners`, a guard without `inner`
-            holds those after it.
+        stages: Those that it was given, with nested chains opened up. In `inners`, a guard without
+            `inner` holds those after it.
     """
 
     name = "chain"
-    members: list[Stage]
+    stages: list[Stage]
 
     def __init__(self, given: list[Stage]) -> None:
         self._given = given
-        members = [
-            x for each in given for x in (each.members if isinstance(each, Chain) else [each])
-        ]
-        if sum(isinstance(x, Guarded) and x.inner is None for x in members) > _MOST_GUARDS:
+        stages = [x for each in given for x in (each.stages if isinstance(each, Chain) else [each])]
+        if sum(isinstance(x, Guarded) and x.inner is None for x in stages) > _MOST_GUARDS:
             raise ValueError(
                 f"a chain can hold up to {_MOST_GUARDS} guards; one guards all after it."
             )
-        self.members = members
-        self.inners = tuple(members)
-        for index, member in enumerate(members):
-            if isinstance(member, Guarded) and member.inner is None:
-                rest = Chain(members[index + 1 :]) if members[index + 1 :] else None
-                self.inners = (*members[:index], Guarded(member.rule, rest, member.any_norm))
+        self.stages = stages
+        self.inners = tuple(stages)
+        for index, stage in enumerate(stages):
+            if isinstance(stage, Guarded) and stage.inner is None:
+                rest = Chain(stages[index + 1 :]) if stages[index + 1 :] else None
+                self.inners = (*stages[:index], Guarded(stage.rule, rest, stage.any_norm))
                 break
-        if members:
+        if stages:
             self.settings = self.inners[0].settings
-        self._stretches = Stretches(self.flatten())
 
     def label(self, recipe: Recipe) -> None:
         self.recipe = recipe  # whatever it is called, its state is a chain's
@@ -126,37 +159,28 @@ class Chain(Series):
         for stage in self._given:  # the chains among which have been opened up
             yield from stage.recipes()
 
-    def init(self, params: Leaves) -> State:
+    def init(self, params: Tensors, notes: Notes) -> State:
         states = []
         for stage in self.inners:
-            states.append(stage.init(params))
+            states.append(stage.init(params, notes))
             params = stage.passed_on(params)
         return {"chain": {}, "inner": tuple(states)}
 
     def nested(self) -> list[tuple[Path, Stage]]:
         return [(("inner", index), stage) for index, stage in enumerate(self.inners)]
 
-    def flatten(self) -> list[Stage]:
-        return [*self.inners[:-1], *self.inners[-1].flatten()] if self.inners else []
+    def members(self) -> list[tuple[Path, Stage]]:
+        nested = self.nested()
+        return [*nested[:-1], *members_below(*nested[-1])] if nested else []
 
-    def paths(self) -> list[Path]:
-        paths: list[Path] = [("inner", index) for index in range(len(self.inners))]
-        return [*paths[:-1], *((*paths[-1], *x) for x in self.inners[-1].paths())] if paths else []
-
-    def unpack(self, state: State) -> list[State]:
+    def check_state(self, state: State) -> None:
         self.fields_of(state)
-        states = state["inner"]
-        if len(states) != len(self.inners):
+        if len(state["inner"]) != len(self.inners):
             raise TypeError(
                 f"this chain has {len(self.inners)} stages, but got the state of one with "
-                f"{len(states)}; use the state that its own init returned."
+                f"{len(state['inner'])}; use the state that its own init returned."
             )
-        return [*states[:-1], *self.inners[-1].unpack(states[-1])] if states else []
-
-    def pack(self, states: list[State]) -> State:
-        last = len(self.inners) - 1
-        inner = (*states[:last], self.inners[last].pack(states[last:])) if self.inners else ()
-        return {"chain": {}, "inner": inner}
+        super().check_state(state)
 
     def __repr__(self) -> str:
         return super().__repr__() if self._is_named() else f"chain({', '.join(self._shown())})"

@@ -1,35 +1,22 @@
-"""The inside of a transformation, which runs in two phases so that an error writes nothing."""
+"""One member of a chain."""
 
 from __future__ import annotations
 
 import inspect
 from abc import ABC, abstractmethod
-from collections.abc import Callable, Hashable, Iterator, Sequence
-from typing import Any, NamedTuple, TypeAlias
+from collections.abc import Callable, Hashable, Iterator
+from typing import Any, NamedTuple
 
-import torch
 from torch import Tensor
 
-from gradrail._base import trees
-from gradrail._base.numbers import Flag, move
-from gradrail._base.trees import State
-from gradrail._program.program import UPDATES, UnfitError
-from gradrail._tensors.call import Settings
-from gradrail._tensors.leaves import Leaves
-from gradrail._tracing.traced import Traced
-
-# The second phase: it changes the leaves and returns the next state.
-Run: TypeAlias = Callable[[Leaves], State]
+from gradrail._base.trees import Path, State
+from gradrail._core.context import Context, Flow, Row
+from gradrail._core.notes import Notes
+from gradrail._tensors.origin import Settings
+from gradrail._tensors.tensors import Tensors
 
 # The first factory of each name. That is also the key of its state and its metrics' prefix.
 FACTORIES: dict[str, Callable[..., Any]] = {}
-
-INEXACT_SKIP = (
-    "cannot skip exactly under vmap, on tensors without data or in one compiled graph: the inner "
-    "transformation keeps Python values (the step of torchopt's radam and adamax, the first-call "
-    "flag of dampened momentum), which torch.where cannot restore. Use one whose state is all "
-    "tensors, such as adam, or sgd without dampening."
-)
 
 
 class Recipe(NamedTuple):
@@ -45,20 +32,21 @@ class Recipe(NamedTuple):
         bound.apply_defaults()
         return bound.arguments
 
-    def is_built_in(self) -> bool:
-        return (self.factory.__module__ or "").startswith("gradrail.")
-
 
 class Stage(ABC):
-    """One member of a chain. Its state is `{name: fields}`, and `"inner"` if it wraps others.
+    """Its state is `{name: fields}`, and has an `"inner"` too if it wraps others.
 
     Attributes:
         inners: The stages that it wraps.
         extras: The further keyword arguments of `update` that it reads.
-        reshapes: Whether it changes the shapes of the leaves, in `plan` as well as when it runs.
-        only_drops: Whether all that it changes so is to make some of them `None`.
+        barrier: Why no program can hold it, whatever the tensors are, or else None.
+        skips: Whether it is known to skip bad steps.
+        watches: Whether it changes nothing, and is to see the steps that a `GradScaler` skips.
+        waits: Whether it reads a tensor where it can, which no program on a device can do.
+        reshapes: Whether it changes the shapes of the leaves.
         comes_last: Whether it takes the updates that it sees for those that the parameters get.
         needs_step: Whether its updates are right only if they reach the parameters unrounded.
+        rounds_its_input: Whether it gains nothing from updates that are wider than the gradients.
         may_be_positional: Whether its state may hold a list or vector with an entry for each leaf.
     """
 
@@ -67,42 +55,50 @@ class Stage(ABC):
     settings = Settings()
     inners: tuple[Stage, ...] = ()
     extras: tuple[str, ...] = ()
-    reshapes = only_drops = comes_last = needs_step = may_be_positional = False
+    barrier: str | None = None
+    skips = False
+    watches = False
+    waits = False
+    reshapes = False
+    comes_last = False
+    needs_step = False
+    rounds_its_input = False
+    may_be_positional = False
 
     @abstractmethod
-    def init(self, params: Leaves) -> State:
+    def init(self, params: Tensors, notes: Notes) -> State:
         """The first state."""
 
     @abstractmethod
-    def plan(self, leaves: Leaves, state: State) -> Run:
-        """The first phase: checks all that it can and evaluates its schedules, but writes nothing.
+    def apply(self, context: Context, flow: Flow, path: Path) -> Flow:
+        """Takes a step, on tensors or on stand-ins. Its state is at `path`."""
 
-        The leaves are as the call got them, not as the stages before this one will leave them.
+    def check(self, context: Any, flow: Flow, path: Path) -> Flow:
+        """Raises on a mistake before any stage has run. It passes on the forms of its updates.
+
+        A stage that only routes leaves can do that by its `apply`, since the `context` then checks
+        the stages inside in place of running them.
         """
+        return self.apply(context, flow, path)
 
-    def trace(self, leaves: Traced, path: trees.Path) -> None:
-        """Both phases, as part of a program that finds this stage's state at `path`."""
-        raise UnfitError("it is not one of gradrail's")
+    def check_state(self, state: State) -> None:
+        """That a state was made by this stage's `init`, as far as its containers show."""
+        self.fields_of(state)
+        for path, inner in self.nested():
+            own = state
+            for key in path:
+                own = own[key]
+            inner.check_state(own)
 
-    def passed_on(self, params: Leaves) -> Leaves:
-        """The parameters that the stages after this one need a state for."""
-        return params
+    # The stages inside
 
-    def flatten(self) -> list[Stage]:
-        """The stages to run one after another, in place of this one, at the end of a chain."""
-        return [self]
+    def row(self, path: Path) -> Row:
+        """The stages that take its step one after another, given the path of its state."""
+        return [(self, path)]
 
-    def paths(self) -> list[trees.Path]:
-        """Where the state of each stage in `flatten` is, within this one's."""
-        return [()]
-
-    def unpack(self, state: State) -> list[State]:
-        """The state of each stage in `flatten`."""
-        return [state]
-
-    def pack(self, states: list[State]) -> State:
-        """The inverse of `unpack`."""
-        return states[0]
+    def members(self) -> list[tuple[Path, Stage]]:
+        """Those that it would add to a chain, with the keys that lead to their states."""
+        return [((), self)]
 
     def walk(self) -> Iterator[Stage]:
         """This stage and all those inside it."""
@@ -110,7 +106,7 @@ class Stage(ABC):
         for inner in self.inners:
             yield from inner.walk()
 
-    def nested(self) -> list[tuple[trees.Path, Stage]]:
+    def nested(self) -> list[tuple[Path, Stage]]:
         """The stages that it wraps, each with the keys that lead from its state to theirs."""
         return [(("inner",), inner) for inner in self.inners]
 
@@ -120,19 +116,29 @@ class Stage(ABC):
         for inner in self.inners:
             yield from inner.recipes()
 
-    def located(self) -> Iterator[tuple[trees.Path, Stage]]:
+    def located(self) -> Iterator[tuple[Path, Stage]]:
         """This stage and those that it wraps, however deeply, each with the path of its state."""
         yield (), self
         for outer, inner in self.nested():
             yield from (((*outer, *path), stage) for path, stage in inner.located())
 
-    def reach(self, params: Leaves) -> Iterator[tuple[Stage, Leaves]]:
-        """This stage and all those inside it, each with the parameters that it is for."""
-        yield self, params
-        for inner in self.inners:
-            yield from inner.reach(params)
-            for stage in inner.flatten():
-                params = stage.passed_on(params)
+    def reach(self, params: Tensors, path: Path = ()) -> Iterator[tuple[Stage, Tensors, Path]]:
+        """As `located`, with the parameters that each stage is for."""
+        yield self, params, path
+        for keys, inner in self.nested():
+            yield from inner.reach(params, (*path, *keys))
+            params = inner.passed_on_by_members(params)
+
+    def passed_on(self, params: Tensors) -> Tensors:
+        """The parameters that the stages after this one need a state for."""
+        return params
+
+    def passed_on_by_members(self, params: Tensors) -> Tensors:
+        for _, stage in self.members():
+            params = stage.passed_on(params)
+        return params
+
+    # What is known of it before any step
 
     def has_a_rate(self) -> bool:
         """Whether it is known to turn the gradients downhill."""
@@ -145,6 +151,10 @@ class Stage(ABC):
     def surely_descends(self) -> bool:
         """Whether every leaf that it is given meets a stage that `may_descend`."""
         return self.may_descend() or any(inner.surely_descends() for inner in self.inners)
+
+    def has_moments(self, state: State, params: Tensors) -> bool:
+        """Whether a bad gradient would spoil its state."""
+        return False
 
     def tensors(self) -> list[Tensor]:
         """Those that it was given as hyperparameters."""
@@ -166,12 +176,9 @@ class Stage(ABC):
         labels = [own.signature() for own in self.labels()]
         return type(self), self.name, self.settings, len(self.inners), *labels
 
-    def is_built_in(self) -> bool:
-        """Whether a factory of ours made it. A user's may have the same name."""
-        return self.recipe is not None and self.recipe.is_built_in()
-
     def label(self, recipe: Recipe) -> None:
-        self.name, self.recipe = recipe.factory.__name__, recipe
+        self.name = recipe.factory.__name__
+        self.recipe = recipe
 
     def fields_of(self, state: State) -> Any:
         """This stage's own part of a state, once that is known to be its state."""
@@ -193,56 +200,3 @@ class Stage(ABC):
         factory, args, kwargs = self.recipe
         shown = [*map(repr, args), *(f"{key}={value!r}" for key, value in kwargs.items())]
         return f"{factory.__name__}({', '.join(shown)})"
-
-
-class Planned(NamedTuple):
-    """A stage's second phase, and how many of the call's `holds` that will let go."""
-
-    run: Run
-    holds: int
-
-
-def plan_each(stages: Sequence[Stage], leaves: Leaves, states: list[State]) -> list[Planned]:
-    planned = []
-    for stage, state in zip(stages, states, strict=True):
-        before = leaves._call.holds
-        run = stage.plan(leaves, state)
-        planned.append(Planned(run, leaves._call.holds - before))
-    return planned
-
-
-def trace_each(stages: Sequence[Stage], paths: Sequence[trees.Path], leaves: Traced) -> None:
-    link = leaves.link
-    for position, (stage, path) in enumerate(zip(stages, paths, strict=True)):
-        before = leaves.entry
-        try:
-            stage.trace(leaves, path)
-            if leaves.entry is before:
-                link.watchers.add(stage)
-        except UnfitError as error:
-            error.position = position
-            if link.barriers is None:
-                raise
-            link.barriers[stage] = str(error)
-            leaves.become(leaves.like(link.program.load(UPDATES)))
-
-
-def unless_skipped(keep: Flag, new: State, old: State) -> State:
-    """The new state, or the old one where a skip is pending that the host may not look at."""
-    if isinstance(keep, bool):
-        return new if keep else old
-    news, olds = trees.flatten(new), trees.flatten(old)
-    if len(news) != len(olds):
-        raise RuntimeError(INEXACT_SKIP)
-    return trees.rebuild(new, [_select(keep, *pair) for pair in zip(news, olds, strict=True)])
-
-
-def _select(keep: Tensor, new: object, old: object) -> object:
-    # An entry that has become None, as for a leaf without a gradient, cannot be selected.
-    if new is old or new is None:
-        return old
-    if isinstance(new, Tensor) and isinstance(old, Tensor):
-        return torch.where(move(keep, new.device), new, old)
-    if type(new) is not type(old) or new != old:
-        raise RuntimeError(INEXACT_SKIP)
-    return old

@@ -12,8 +12,9 @@ from gradrail._core import torchopt_quirks
 from gradrail._core.foreign import Foreign
 from gradrail._core.rule import Rule
 from gradrail._core.runner import Runner
-from gradrail._core.series import Chain
+from gradrail._core.series import Chain, Finished, Guarded
 from gradrail._core.stage import FACTORIES, Recipe, Stage
+from gradrail._tensors.call import Call
 
 Arguments = ParamSpec("Arguments")
 Pair: TypeAlias = tuple[Callable[..., State], Callable[..., tuple[Tree, State]]]
@@ -97,6 +98,8 @@ def private_factory(
             )
         if isinstance(stage, Rule) and stage.wrapped is not None:
             stage.inners = (stage_of(stage.wrapped, "inner"),)
+        if isinstance(stage, Rule) and stage.then is not None:
+            stage = Finished(stage)
         stage.label(Recipe(made, args, kwargs))
         return transformation_of(stage)
 
@@ -153,3 +156,37 @@ def chain(*transformations: Pair) -> Stage:
     """
     numbered = enumerate(transformations, start=1)
     return Chain([stage_of(given, f"argument {number} of chain") for number, given in numbered])
+
+
+def guarding(rule: Rule, inner: Pair | None = None, *, any_norm: bool = False) -> Stage:
+    """A rule that may skip, together with what it guards, for a `factory` to return.
+
+    Unlike a rule with `inner=`, it can also stand alone in a chain, and it takes over the
+    `process_group` of what it guards.
+
+    Args:
+        rule: Its `apply` calls `keep_if_`, and is not given `inner`.
+        inner: What to guard. By default that is the rest of the chain.
+        any_norm: Whether any p serves the rule, so that it can share the next stage's pass.
+    """
+    return Guarded(rule, None if inner is None else stage_of(inner, "inner"), any_norm)
+
+
+_ADDING = Runner(Chain([]))
+
+
+def apply_updates(params: Tree, updates: Tree, *, inplace: bool = True) -> Tree:
+    """Adds the updates to the parameters, and returns them. The sum is rounded once.
+
+    A `None` update leaves its parameter alone, and a parameter that is listed twice moves once.
+
+    Args:
+        inplace: Overwrite the parameters, unless that would cut a graph. If an update or a
+            parameter has autograd history, or under `torch.func`, the sums are new tensors.
+
+    Examples:
+        >>> gradrail.apply_updates({"w": torch.ones(2)}, {"w": torch.tensor([0.5, -1.0])})
+        {'w': tensor([1.5000, 0.0000])}
+    """
+    call = Call(updates, params, {"chain": {}, "inner": ()}, {}, inplace)
+    return _ADDING.by_key(call, "params")[0]

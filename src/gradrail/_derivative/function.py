@@ -134,12 +134,11 @@ class Function:
         except UnfitError as error:
             return error.with_traceback(None)
 
-    def in_kernel(self, inputs: Sequence[Any], tasks: int | None, may_copy: bool) -> Any:
+    def in_kernel(self, inputs: Sequence[Any], tasks: int | None) -> Any:
         """The outputs, with no history; or False for inputs of other forms; or else None.
 
         Args:
             tasks: How many there are along axis 0 of every tensor, if they have such an axis.
-            may_copy: Whether to copy a leaf that the kernel cannot take as it is.
         """
         kernel = self.kernel
         if isinstance(kernel, UnfitError):
@@ -159,7 +158,7 @@ class Function:
                 inputs[place] = inputs[place].contiguous()
         values = [inputs[place] for place in self.inputs.values]
         exports = kernel.evaluate(lists, values, tasks)
-        if type(exports) is list and may_copy:
+        if type(exports) is list:
             staging = Staging(lists, exports, self.program, kernel.written, tasks is not None)
             if not staging.is_possible:
                 return None

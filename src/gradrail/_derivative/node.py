@@ -36,12 +36,10 @@ _OTHERWISE = itertools.repeat(False)
 _NONE = itertools.repeat(None)
 
 
-def apply(
-    function: Function, inputs: list[Any], tasks: int | None = None, may_copy: bool = True
-) -> Any:
+def apply(function: Function, inputs: list[Any], tasks: int | None = None) -> Any:
     """As `Function.in_kernel`, on any inputs, and with derivatives."""
     if not has_levels():
-        outputs = function.in_kernel(inputs, tasks, may_copy)
+        outputs = function.in_kernel(inputs, tasks)
         return outputs and _attached(function, inputs, inputs, outputs, tasks)
     level = Level()
     if level.tasks is not None:

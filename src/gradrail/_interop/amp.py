@@ -1,13 +1,14 @@
 """The `grad_scale` and `found_inf` of a torch optimizer.
 
 A `GradScaler` sets them on one that says it can take them. torch's fused kernels divide by the
-first and skip on the second. The same two can carry a pending factor and skip, so that the host
+first and skip on the second. The same two can carry a clip's factor and a skip, so that the host
 need not look at either.
 """
 
 from __future__ import annotations
 
 import inspect
+from collections.abc import Hashable
 from typing import Any, NamedTuple
 
 import torch
@@ -16,9 +17,15 @@ from torch.optim import SGD, Adagrad, Adam, Optimizer
 
 from gradrail._backends.norm import Factor
 from gradrail._base.devices import is_accelerator
-from gradrail._base.numbers import Flag, as_tensor, move, negate
+from gradrail._base.numbers import Flag, Number, as_tensor, move
 from gradrail._base.torch_internals import is_eager
-from gradrail._tensors.leaves import Leaves
+from gradrail._base.trees import Path, State
+from gradrail._core.context import Context, Flow
+from gradrail._core.notes import Notes
+from gradrail._core.stage import Stage
+from gradrail._tensors.call import Call
+from gradrail._tensors.origin import Settings
+from gradrail._tensors.tensors import Tensors
 
 _STEPS = [inspect.unwrap(kind.step) for kind in (Adam, Adagrad, SGD)]
 _ATTRIBUTES = "grad_scale", "found_inf"
@@ -42,18 +49,64 @@ class Scaling(NamedTuple):
             return None
         return as_tensor(self.scale.reshape(()), device).reciprocal()
 
-    def unscale_later(self, leaves: Leaves) -> None:
-        inverse = self.inverse(leaves.device)
-        if inverse is not None:
-            leaves._factor = Factor(inverse, 1.0, True)
-
-    def overflowed(self, leaves: Leaves, sees_all: bool) -> Flag:
+    def overflowed(self, grads: Tensors, sees_all: bool, group: Any) -> Flag:
         """Unless the scaler `sees_all` the gradients, one that it has not seen may be bad."""
         found = self.found_inf
-        found = found.reshape(()) != 0 if isinstance(found, Tensor) else bool(found)
-        if not sees_all and self.found_inf is not None:
-            found = negate(leaves.is_finite())
-        return bool(found) if leaves._call.waits else found
+        if not sees_all and found is not None:
+            return ~grads.measured("tree", Settings(process_group=group), with_slope=False).finite
+        return found.reshape(()) != 0 if isinstance(found, Tensor) else bool(found)
+
+
+class _ScalersStage(Stage):
+    """A part of a step that a scaler asks for. It has no state, and reads the call's `given`."""
+
+    settings = Settings(any_shard=True)
+
+    def init(self, params: Tensors, notes: Notes) -> State:
+        return {}
+
+    def check_state(self, state: State) -> None:
+        pass
+
+    def check(self, context: Any, flow: Flow, path: Path) -> Flow:
+        return flow
+
+    def given(self, context: Context) -> Any:
+        return context.read(self, _read_given)[0]
+
+
+def _read_given(stage: Stage, call: Call, *_: Any) -> list[Any]:
+    return [call.given[stage.name]]
+
+
+class Unscale(_ScalersStage):
+    """Multiplies by the inverse of the scale.
+
+    Args:
+        stays_wide: Whether later stages get the results in float32, so that no small one is lost.
+    """
+
+    name = "unscale"
+
+    def __init__(self, stays_wide: bool) -> None:
+        self._stays_wide = stays_wide
+
+    def signature(self) -> tuple[Hashable, ...]:
+        return *super().signature(), self._stays_wide
+
+    def apply(self, context: Context, flow: Flow, path: Path) -> Flow:
+        updates = flow.updates.unrounded() if self._stays_wide else flow.updates
+        factor = Factor(self.given(context), 1.0, True)
+        return flow.with_updates(updates.scaled(factor, "tree", self.settings))
+
+
+class Withhold(_ScalersStage):
+    """Withholds a step that has overflowed."""
+
+    name = "withhold"
+
+    def apply(self, context: Context, flow: Flow, path: Path) -> Flow:
+        return flow.with_updates(flow.updates, flow.presence.unless_not(self.given(context)))
 
 
 def take(optimizer: Any) -> dict[str, Any]:
@@ -76,7 +129,7 @@ def tell_accelerate(optimizer: Any) -> None:
             wrapper._accelerate_step_called = False
 
 
-def takes_pending(optimizer: Optimizer, params: list[Tensor]) -> bool:
+def takes_a_factor(optimizer: Optimizer, params: list[Tensor]) -> bool:
     """Whether the step is all in torch's fused kernels, on an accelerator."""
     if not (is_eager() and inspect.unwrap(type(optimizer).step) in _STEPS):
         return False
@@ -96,26 +149,16 @@ def _lacking_momentum(optimizer: Optimizer) -> list[tuple[dict[str, Any], Tensor
     ]
 
 
-def hand_over(optimizer: Optimizer, leaves: Leaves) -> dict[str, Any]:
-    """Takes what is pending, and returns the attributes that leave it to the optimizer's kernel."""
-    # Its factor is only a float32, and would come too late for leaves that are still wide.
-    if leaves._originals or any(x.itemsize > 4 for x in leaves._present.values()):
-        leaves._apply_factor()
-    # The kernel would leave a first momentum uninitialised if it skipped.
+def hand_over(optimizer: Optimizer, factor: Number | None, keep: Flag) -> dict[str, Any]:
+    """The attributes that leave a factor and a skip to the optimizer's kernel.
+
+    Both must be float32. The kernel divides by the one, and skips if the other is exactly 1.
+    """
+    # It would leave a first momentum uninitialised if it skipped.
     for _, param in _lacking_momentum(optimizer):
         optimizer.state[param]["momentum_buffer"] = torch.zeros_like(param)
-    attributes = _for_fused_kernels(leaves._factor, leaves._keep, leaves.device)
-    leaves._call.keeps.append(leaves._keep)
-    leaves._factor, leaves._keep = None, True
-    return attributes
-
-
-def _for_fused_kernels(
-    factor: Factor | None, keep: Flag, device: torch.device
-) -> dict[str, Tensor | None]:
-    """Both must be float32. The kernels divide by the one, and skip if the other is exactly 1."""
-    scale = None if factor is None else as_tensor(factor.value, device).reciprocal().float()
+    device = next(x for group in optimizer.param_groups for x in group["params"]).device
     return {
-        "grad_scale": scale,
+        "grad_scale": None if factor is None else as_tensor(factor, device).reciprocal().float(),
         "found_inf": move(~keep, device).float() if isinstance(keep, Tensor) else None,
     }

@@ -14,11 +14,13 @@ from torch.compiler import is_compiling
 from torch.optim import Optimizer
 
 from gradrail._base import trees
-from gradrail._base.numbers import Flag
 from gradrail._base.torch_internals import TAKES_SCALER, is_eager, version_of
 from gradrail._core import checkpoint, pairing
+from gradrail._core.context import Output
+from gradrail._core.eager import resolved
 from gradrail._core.metrics import metrics, states_in
 from gradrail._core.rule import Rule
+from gradrail._core.runner import Runner
 from gradrail._core.stage import Stage
 from gradrail._core.transformation import Pair, chain, stage_of
 from gradrail._interop import amp, by_parameter
@@ -31,7 +33,7 @@ from gradrail._interop.hooks import Hooks
 from gradrail._interop.layout import ByParameter
 from gradrail._interop.names import comparable, names_in, names_of
 from gradrail._interop.wrappers import layers_of
-from gradrail._tensors.leaves import Leaves
+from gradrail._program.entries import every_leaf, members
 from gradrail._transforms.partition import Partition
 
 
@@ -151,7 +153,7 @@ class Attachment:
 
     def __getstate__(self) -> dict[str, Any]:
         holder = self._holder
-        state = {**vars(self), "_due": {}, "_primed": {}, "_on_loan": {}, "_holder": holder.keeps}
+        state = {**vars(self), "_due": {}, "_primed": {}, "_on_loan": {}, "_holder": holder.applied}
         if self._model is not None:
             state |= {"_model": None, "_names": names_of(self._model)}
         inners = [hooks.optimizer for hooks in self._hooks]
@@ -160,7 +162,7 @@ class Attachment:
     def __setstate__(self, state: dict[str, Any]) -> None:
         # The optimizer may not be whole yet, so the state is taken up when it is first needed.
         vars(self).update(state, _holder=Holder(stage_of(state["_tx"].tx, "tx")))
-        self._holder.keeps = state["_holder"]
+        self._holder.applied = _went_ahead(state["_holder"])
         self._is_a_copy = True
 
     # Following the optimizers
@@ -256,25 +258,26 @@ class Attachment:
         holder, optimizer, is_alone = self._holder, hooks.optimizer, len(self._hooks) == 1
         params, has_graph = holder.params, bool(optimizer.defaults.get("differentiable"))
         grads = [param.grad for param in params] if has_graph else gradients_of(params)
-        call = holder.call(extras, inplace=not has_graph)
+        call = holder.call(grads, extras, inplace=not has_graph)
         is_last = is_alone and hooks.guests[-1] is self and not hooks.own_wrappers()
-        hands_over = is_last and amp.takes_pending(optimizer, params) and hooks.is_last_hook()
-        # Compiled, the host looks only at the end, since that breaks the graph.
-        call.skips_as_none, call.waits = True, not (hands_over or is_compiling())
-        keep: Flag = True
+        hands_over = is_last and amp.takes_a_factor(optimizer, params) and hooks.is_last_hook()
+        output: Output = "factor" if hands_over else "gradients"
         with torch.set_grad_enabled(has_graph):
-            leaves = Leaves(trees.rebuild(holder.tree, grads), call)
-            overflowed = holder.overflowed(leaves, scaling, is_alone) if scaling else False
-            result = holder.run(leaves, scaling, overflowed)
-            if hands_over and leaves._keep is not False:
-                hooks.hand_over(amp.hand_over(optimizer, leaves))
-            elif isinstance(leaves._keep, Tensor):
-                keep, leaves._keep = leaves._keep, True
-                call.keeps.append(keep)
-            updates = trees.flatten(leaves._finish())
-            holder.become(result, leaves, has_graph)
-        if not keep:
-            updates = [None] * len(params)
+            overflowed = holder.overflowed(call, scaling, is_alone) if scaling else False
+            # Compiled, the host looks only at the end, since that breaks the graph.
+            overflowed = overflowed if hands_over or is_compiling() else bool(overflowed)
+            outcome = holder.run(call, output, scaling, overflowed)
+        updates = trees.flatten(Runner.tree_of(outcome, call, output))
+        presence = outcome.presence
+        if hands_over and presence.keep is not False and not presence.exceptions:
+            hooks.hand_over(
+                amp.hand_over(optimizer, next(iter(outcome.exports), None), presence.keep)
+            )
+        else:
+            presence = resolved(presence, lambda flag: flag.tolist() if flag.dim() else bool(flag))
+            for case in presence.cases(every_leaf(len(params))):
+                for index in [] if case.keep else members(case.leaves):
+                    updates[index] = None
         if overflowed is True:
             hooks.has_overflowed()
         on_loan = {}
@@ -307,6 +310,13 @@ class _Portable:
         return _Portable, (self.tx,)
 
 
+def _went_ahead(pickled: Any) -> Any:
+    """A released pickle has a flag for each guard, and a list of such lists for a partition."""
+    if not isinstance(pickled, list):
+        return pickled
+    return all(any(map(_went_ahead, x)) if isinstance(x, list) else bool(x) for x in pickled)
+
+
 def _repeats(first: Stage, second: Stage) -> bool:
     """Whether some leaves are sure to meet the same rule in both."""
     return repr(first) == repr(second) or bool(_rules_for_all(first) & _rules_for_all(second))
@@ -321,7 +331,7 @@ def _rules_for_all(stage: Stage) -> set[str]:
 
 
 def _has_a_guard(stage: Stage) -> bool:
-    return any(isinstance(inner, Rule) and inner.apply.may_skip() for inner in stage.walk())
+    return any(inner.skips for inner in stage.walk())
 
 
 def _check_stacking(earlier: Holder, second: Stage) -> None:

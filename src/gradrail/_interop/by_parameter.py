@@ -27,7 +27,7 @@ from gradrail._interop.layout import (
     starting_with,
 )
 from gradrail._tensors import shards
-from gradrail._tensors.writing import form_of
+from gradrail._tensors.grouping import form_of
 
 
 class Filling(NamedTuple):

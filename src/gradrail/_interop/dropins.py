@@ -3,32 +3,32 @@
 from __future__ import annotations
 
 import functools
-from collections.abc import Iterable, Iterator
+from collections.abc import Hashable, Iterable, Iterator
 from typing import Any
 
 import torch
 from torch import Tensor
 
 from gradrail._backends import native
-from gradrail._backends.targets import NATIVE, target_for
-from gradrail._base import checks, trees
-from gradrail._base.devices import CPU
-from gradrail._base.numbers import Number, as_tensor
+from gradrail._base import checks
+from gradrail._base.numbers import Number
 from gradrail._base.torch_internals import has_foreach
 from gradrail._base.trees import Path, State
-from gradrail._core.fused import Fused, Mode, Result
+from gradrail._core.context import Context, Flow
 from gradrail._core.hyperparameters import Hyperparameter
-from gradrail._core.stage import Run, Stage
+from gradrail._core.leaves import Leaves, Turn, value_of
+from gradrail._core.notes import Notes
+from gradrail._core.outcome import Outcome
+from gradrail._core.runner import Runner
+from gradrail._core.stage import Stage
 from gradrail._tensors import flat_shards, shards
-from gradrail._tensors.call import Call, Settings
-from gradrail._tensors.inspection import norm_dtype
-from gradrail._tensors.leaves import Leaves
-from gradrail._tracing.inputs import Given
-from gradrail._tracing.traced import Traced
+from gradrail._tensors.call import Call
+from gradrail._tensors.origin import Settings
+from gradrail._tensors.tensors import Tensors
 from gradrail._transforms.global_norm import require_finite
 
 _BACKENDS = {None: "auto", True: "foreach", False: "per_leaf"}
-_IN_PLACE = Mode("updates")
+_NO_TENSOR = object()
 
 
 def clip_grad_norm_(
@@ -65,21 +65,10 @@ def clip_grad_norm_(
             "under FSDP1 each rank would clip alone; use gradrail.attach(optimizer, tx, "
             "model=model), or the model's own clip_grad_norm_."
         )
-    if foreach is None and not isinstance(max_norm, Tensor):
-        max_norm = checks.real("max_norm", max_norm)
-        found = _in_the_kernel(params, p, max_norm, bool(error_if_nonfinite))
-        if found:
-            is_double, wide, narrow = found.exports[2:]
-            norm = wide if is_double else narrow
-            return norm if isinstance(norm, Tensor) else native.scalar(norm, is_double != 0)
-    params, grads, leaves = _gather(params, foreach, p)
-    limit = _limit(leaves, "max_norm", max_norm)
-    if error_if_nonfinite:
-        require_finite(leaves)
-    norm = as_tensor(leaves.norm(), leaves.device).to(norm_dtype(leaves))
-    leaves.shrink_to_(limit)
-    put_back(params, grads, leaves._finish())
-    return norm
+    outcome = _clipped(params, "max_norm", max_norm, foreach, p, bool(error_if_nonfinite))
+    is_double, wide, narrow = outcome.exports
+    norm = wide if is_double else narrow
+    return norm if isinstance(norm, Tensor) else native.scalar(norm, is_double != 0)
 
 
 def clip_grad_value_(
@@ -96,15 +85,7 @@ def clip_grad_value_(
         >>> weight.grad
         tensor([ 0.5000, -1.0000])
     """
-    params = _listed(parameters)
-    if foreach is None and not isinstance(clip_value, Tensor):
-        limit = checks.real("clip_value", clip_value)
-        if _in_the_kernel(params, None, limit, False):
-            return
-    params, grads, leaves = _gather(params, foreach)
-    bound = _limit(leaves, "clip_value", clip_value)
-    leaves._clamp(-bound, bound, report=False)
-    put_back(params, grads, leaves._finish())
+    _clipped(_listed(parameters), "clip_value", clip_value, foreach)
 
 
 def gradients_of(params: list[Tensor]) -> list[Any]:
@@ -116,55 +97,77 @@ def gradients_of(params: list[Tensor]) -> list[Any]:
 class _Clip(Stage):
     """Either function, with no state. It clamps, unless there is a `p`."""
 
-    def __init__(self, p: float | None, must_be_finite: bool) -> None:
-        self._p = p
-        self._must_be_finite = must_be_finite
+    def __init__(self, name: str, backend: str, p: float | None, must_be_finite: bool) -> None:
+        self.name = name
+        self.settings = Settings(backend, p or 2.0)
+        self.waits = must_be_finite
+        self._clamps = p is None
 
-    def init(self, params: Leaves) -> State:
+    def signature(self) -> tuple[Hashable, ...]:
+        return *super().signature(), self.waits
+
+    def init(self, params: Tensors, notes: Notes) -> State:
         return {}
 
-    def plan(self, leaves: Leaves, state: State) -> Run:
-        raise NotImplementedError("outside the kernel, the functions call Leaves themselves")
+    def check_state(self, state: State) -> None:
+        pass
 
-    def trace(self, leaves: Traced, path: Path) -> None:
-        program = leaves.link.program
-        (limit,) = leaves.link.feed(lambda given: [given.extras["limit"]])
-        if self._p is None:
-            leaves.clamp_(-limit, limit)
-            return
-        leaves.enter(Settings(norm_type=self._p))
-        if self._must_be_finite:
-            require_finite(leaves)  # type: ignore[arg-type]
-        is_double = (
-            leaves.present()
-            & torch.tensor([x == torch.float64 for x in program.rounded_to], device=CPU)
-        ).any()
-        norm = as_tensor(leaves.shrink_to_(limit)[0], CPU)
-        program.exports += map(program.index_of, (is_double, norm, norm.float()))
+    def check(self, context: Any, flow: Flow, path: Path) -> Flow:
+        return flow
+
+    def apply(self, context: Context, flow: Flow, path: Path) -> Flow:
+        (limit,) = context.read(self, _read_limit)
+        grads = Leaves(flow.updates, Turn(self.settings))
+        if self._clamps:
+            grads.clamp_(-limit, limit)
+        else:
+            if self.waits:
+                require_finite(grads)
+            norm = grads.shrink_to_(limit)[0]
+            context.exports += flow.updates.is_double(), norm, norm.float()
+        return flow.with_updates(value_of(grads))
+
+
+def _read_limit(stage: Stage, call: Call, device: torch.device, on_host: bool) -> list[Number]:
+    limit = call.given["limit"]
+    if not isinstance(limit, Tensor):
+        return [limit]
+    return [Hyperparameter(stage.name, limit.detach().squeeze()).at(0, device, on_host)]
 
 
 @functools.lru_cache(maxsize=64)
-def _fused(p: float | None, must_be_finite: bool, count: int) -> Fused:
-    return Fused([_Clip(p, must_be_finite)], [()])
+def _runner(count: int, *arguments: Any) -> Runner:
+    """There is one for each number of parameters, so that models do not share its memory."""
+    return Runner(_Clip(*arguments))
 
 
-def _in_the_kernel(
-    params: list[Tensor], p: float | None, limit: float, strict: bool
-) -> Result | None:
-    if torch.compiler.is_compiling() or shards.any_in(params):
-        return None
-    try:
-        grads = [param.grad for param in params]
-    except AttributeError:
-        return None
-    first = trees.first_tensor(grads)
-    target = None if first is None else target_for(first.device, "auto")
-    # No program on a device can wait to see whether the norm is finite.
-    if target is None or (strict and not target.on_host):
-        return None
-    given = Given(grads, None, {}, {"limit": limit}, None, {})
-    mode = _IN_PLACE if target is NATIVE else _IN_PLACE._replace(target=target)
-    return _fused(p, strict, len(grads)).run(given, mode)
+def _clipped(
+    params: list[Tensor],
+    name: str,
+    limit: float | Tensor,
+    foreach: bool | None,
+    p: float | None = None,
+    must_be_finite: bool = False,
+) -> Outcome:
+    given = {"limit": limit if isinstance(limit, Tensor) else checks.real(name, limit)}
+    arguments = name, _BACKENDS[foreach if foreach is None else bool(foreach)], p, must_be_finite
+    is_compiling = torch.compiler.is_compiling()
+    runner = Runner(_Clip(*arguments)) if is_compiling else _runner(len(params), *arguments)
+    # A kernel checks every gradient anyway, so only if it declines are they looked at here.
+    if foreach is None and not (is_compiling or shards.any_in(params)):
+        call = Call([getattr(param, "grad", _NO_TENSOR) for param in params], None, {}, {})
+        call.given = given
+        outcome = runner.as_one_program(call, "gradients")
+        if outcome:
+            return outcome
+    params = _distinct(params)
+    grads = gradients_of(params)
+    _check(params, grads, foreach)
+    call = Call(grads, params, {}, {}, root="parameters")
+    call.given = given
+    outcome = runner.take(call, "gradients")
+    put_back(params, grads, Runner.tree_of(outcome, call, "gradients"))
+    return outcome
 
 
 def put_back(params: list[Tensor], grads: list[Any], results: list[Any]) -> None:
@@ -172,13 +175,6 @@ def put_back(params: list[Tensor], grads: list[Any], results: list[Any]) -> None
     for param, grad, result in zip(params, grads, results, strict=True):
         if result is not grad:
             param.grad = result
-
-
-def _limit(leaves: Leaves, name: str, value: float | Tensor) -> Number:
-    if not isinstance(value, Tensor):
-        return checks.real(name, value)
-    grouping = leaves._grouped()
-    return Hyperparameter(name, value.detach().squeeze()).at(0, grouping.device, grouping.on_host)
 
 
 def _listed(parameters: Tensor | Iterable[Tensor]) -> list[Tensor]:
@@ -193,23 +189,14 @@ def _listed(parameters: Tensor | Iterable[Tensor]) -> list[Tensor]:
     return params
 
 
-def _gather(
-    params: list[Tensor], foreach: bool | None, p: float = 2.0
-) -> tuple[list[Tensor], list[Any], Leaves]:
-    """The distinct parameters, their gradients, and those as checked leaves."""
+def _distinct(params: list[Tensor]) -> list[Tensor]:
     for index, param in enumerate(params):
         if not isinstance(param, Tensor):
             raise TypeError(
                 f"parameters[{index}] is {type(param).__name__}, not a tensor; "
                 f"pass something like model.parameters()."
             )
-    params = list({id(param): param for param in params}.values())
-    grads = gradients_of(params)
-    _check(params, grads, foreach)
-    leaves = Leaves(grads, Call(params, inplace=True, root="parameters"))
-    leaves._use(Settings(_BACKENDS[foreach if foreach is None else bool(foreach)], p))
-    leaves._grouped()
-    return params, grads, leaves
+    return list({id(param): param for param in params}.values())
 
 
 def _check(params: list[Tensor], grads: list[Any], foreach: bool | None) -> None:

@@ -3,55 +3,34 @@
 from __future__ import annotations
 
 from gradrail._base.trees import Path, State
-from gradrail._core.series import Series
+from gradrail._core.notes import Notes
+from gradrail._core.series import Series, members_below
 from gradrail._core.stage import Stage
-from gradrail._core.stretches import Stretches
-from gradrail._tensors.leaves import Leaves
+from gradrail._tensors.tensors import Tensors
 
 
 class Followed(Series):
-    """Two stages in a row. Unlike in a chain, a guard that wraps the first reaches the second."""
+    """Two stages in a row. Unlike in a chain, the first has the state that it has alone."""
 
     name = "chain"
 
     def __init__(self, head: Stage, rest: Stage) -> None:
         self.inners = head, rest
         self.settings = head.settings
-        self._split = len(head.flatten())
-        self._stretches = Stretches(self.flatten())
 
-    def init(self, params: Leaves) -> State:
+    def init(self, params: Tensors, notes: Notes) -> State:
         head, rest = self.inners
-        first = head.init(params)
-        for stage in head.flatten():
-            params = stage.passed_on(params)
-        return {self.name: {}, "inner": (first, rest.init(params))}
+        first = head.init(params, notes)
+        return {
+            self.name: {},
+            "inner": (first, rest.init(head.passed_on_by_members(params), notes)),
+        }
 
     def nested(self) -> list[tuple[Path, Stage]]:
         return [(("inner", index), stage) for index, stage in enumerate(self.inners)]
 
-    def flatten(self) -> list[Stage]:
-        return [stage for own in self.inners for stage in own.flatten()]
-
-    def paths(self) -> list[Path]:
-        return [(*outer, *path) for outer, own in self.nested() for path in own.paths()]
-
-    def unpack(self, state: State) -> list[State]:
-        head, rest = self.inners
-        return [*head.unpack(state["inner"][0]), *rest.unpack(state["inner"][1])]
-
-    def pack(self, states: list[State]) -> State:
-        head, rest = self.inners
-        inner = head.pack(states[: self._split]), rest.pack(states[self._split :])
-        return {self.name: {}, "inner": inner}
+    def members(self) -> list[tuple[Path, Stage]]:
+        return [member for own in self.nested() for member in members_below(*own)]
 
     def __repr__(self) -> str:
         return repr(self.inners[0])
-
-
-def refuse_accumulation(head: Stage, name: str) -> None:
-    if any(stage.is_built_in() and stage.name == "accumulate" for stage in head.walk()):
-        raise ValueError(
-            f"{name} holds accumulate, so the optimizer after it would step on the zeros between "
-            f"two means; use gradrail.attach(optimizer, accumulate(...)), which withholds the step."
-        )

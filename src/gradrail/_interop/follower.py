@@ -13,7 +13,6 @@ from torch.nn.parameter import is_lazy
 
 from gradrail._base.devices import is_host
 from gradrail._core.descent import require_descent
-from gradrail._core.fused import Mode
 from gradrail._core.runner import Runner
 from gradrail._interop import by_parameter, remainders, template
 from gradrail._interop.by_parameter import Filling
@@ -27,9 +26,8 @@ from gradrail._interop.lineup import Arrangement, Lineup
 from gradrail._interop.live_state import LiveState
 from gradrail._interop.remainders import Remainders
 from gradrail._interop.rounding import with_a_setting
-from gradrail._tensors.call import Call
-from gradrail._tensors.leaves import Leaves
 from gradrail._tensors.stochastic import Rounding
+from gradrail._tensors.tensors import Tensors
 
 _SHAPE = operator.attrgetter("shape")
 
@@ -222,8 +220,7 @@ class Follower(Holder):
         require_descent(stage, leaves)
         self.adopt(params, active, names, given, how, staged=arrangement.staged)
         chosen = with_a_setting(stage, leaves) | arrangement.with_a_setting()
-        rounding = Rounding(~chosen, tuple(self.layout.counts(stage, self.state)))
-        self._mode = Mode("params", owns_state=True, rounding=rounding)
+        self._rounding = Rounding(~chosen, tuple(self.layout.counts(stage, self.state)))
         self._arrangement = arrangement
         self._members = list(listed(groups))
         self._is_on_host = all(is_host(param.device) for param in params)
@@ -249,9 +246,9 @@ class Follower(Holder):
         return are_same([None if x is None or is_lazy(x) else x for x in awake], self.active)
 
 
-def _as_leaves(active: list[Any], names: list[str] | None) -> Leaves:
+def _as_leaves(active: list[Any], names: list[str] | None) -> Tensors:
     shaped = [None if is_lazy(param) else param for param in active]
-    return Leaves(as_tree(shaped, names), Call(root="params"))
+    return Tensors.of(as_tree(shaped, names), "params")
 
 
 def _awake(params: list[Tensor], has_entries: list[bool], waits: bool) -> list[Tensor | None]:

@@ -15,11 +15,14 @@ from torch.nn.parameter import is_lazy
 from gradrail._base import checks, trees
 from gradrail._base.numbers import Flag, negate
 from gradrail._base.trees import State
+from gradrail._core.context import Output
 from gradrail._core.foreign import Foreign
+from gradrail._core.outcome import Outcome
 from gradrail._core.runner import Runner
+from gradrail._core.series import Chain
 from gradrail._core.stage import Stage
 from gradrail._interop import by_parameter
-from gradrail._interop.amp import Scaling
+from gradrail._interop.amp import Scaling, Unscale, Withhold
 from gradrail._interop.by_parameter import Filling
 from gradrail._interop.dropins import gradients_of, put_back
 from gradrail._interop.fixed_state import FixedState
@@ -27,12 +30,10 @@ from gradrail._interop.groups import Groups, are_same, as_tree
 from gradrail._interop.layout import GROUP, SHARED, ByParameter, Layout, starting_with
 from gradrail._interop.overflows import Overflows
 from gradrail._tensors import flat_shards
-from gradrail._tensors.call import Call, Settings, went_ahead
+from gradrail._tensors.call import Call
 from gradrail._tensors.inspection import global_norm
-from gradrail._tensors.leaves import Leaves
 from gradrail._transforms.monitor import culprits
 
-_RIGHT_ON_ANY_PIECE = "monitor", "zero_nonfinite"
 _CARRYING_ON = Filling()
 
 
@@ -43,7 +44,7 @@ class Holder:
         keys: The names that the stage sees, if it sees a dict.
         names: The names for messages, if there are any.
         active: The parameters, with None for those that have no state.
-        keeps: Those of the last step's `Call`.
+        applied: Whether the last step was applied.
         share: How the parameters were dealt out, if other ranks have the rest of them.
     """
 
@@ -55,13 +56,14 @@ class Holder:
         self.fixed: Any = None
         self.params: list[Tensor] = []
         self._forms: list[Any] = []
-        self.keeps: list[Any] = [False]
+        self.applied: Flag = False
         self._has_stepped = False
 
     def _use(self, runner: Runner) -> None:
         self.runner = runner
         self.overflows = Overflows(runner.stage)
-        self._monitors = len(list(itertools.takewhile(_is_a_monitor, runner.stage.flatten())))
+        self._scaled: dict[Any, Runner] = {}
+        self._undoing = Runner(Chain([]), [(Unscale(stays_wide=False), ())])
 
     @property
     def state(self) -> State:
@@ -117,11 +119,7 @@ class Holder:
         self.fixed = FixedState(fresh)
         self.params, self.active, self._forms = params, active, _forms(params)
         self.keys, self.names, self.tree = keys, names or keys, as_tree(active, keys)
-        exempt = tuple(
-            x.settings for x in stage.walk() if x.is_built_in() and x.name in _RIGHT_ON_ANY_PIECE
-        )
-        pieces = flat_shards.find(params, model, exempt)
-        self.flat_shards = pieces or (self.share and self.share._replace(exempt=exempt))
+        self.flat_shards = flat_shards.find(params, model) or self.share
         if self.flat_shards and self.flat_shards.is_split:
             _refuse_foreign_clips(stage)
 
@@ -136,49 +134,66 @@ class Holder:
             for param, own in given.items()
         }
 
-    def call(self, extras: dict[str, Any], inplace: bool = True) -> Call:
-        call = Call(self.tree, inplace, extras, "grads")
-        call.names, call.flat_shards = self.names, self.flat_shards
-        # A rule refuses flat shards only when it runs, so nothing is overwritten until all have.
-        if self.flat_shards and not self._has_stepped:
-            self._has_stepped = self.stepped()
-            call.holds += not self._has_stepped
+    def call(self, grads: list[Any], extras: dict[str, Any], inplace: bool = True) -> Call:
+        call = Call(as_tree(grads, self.keys), self.tree, self.state, extras, inplace, "grads")
+        call.names = self.names
+        call.owns_state = inplace
+        call.has_group = self.runner.process_group is not None
+        if self.flat_shards:
+            call.flat_shards = self.flat_shards
+            # A rule refuses flat shards only when it runs, so nothing is written until all have.
+            self._has_stepped = self._has_stepped or self.stepped()
+            call.is_wary = not self._has_stepped
         return call
 
-    def run(self, leaves: Leaves, scaling: Scaling | None, overflowed: Flag) -> _Result:
-        """Runs the stage, and leaves on the leaves whatever is still pending."""
-        call = leaves._call
-        run = self.runner.plan(leaves, self.state, self._monitors)
+    def scaled_runner(
+        self, call: Call, inverse: Tensor | None, overflowed: Flag, stays_wide: bool = False
+    ) -> Runner:
+        """What takes a step under a `GradScaler`. Rules that only watch also see an overflow."""
+        call.given = {Unscale.name: inverse, Withhold.name: negate(overflowed)}
+        key = inverse is not None, overflowed if isinstance(overflowed, bool) else None, stays_wide
+        if key not in self._scaled:
+            row = self.runner.row()
+            watchers = list(itertools.takewhile(lambda own: own[0].watches, row))
+            first = [(Unscale(stays_wide), ())] * (inverse is not None)
+            middle = [(Withhold(), ())] * (overflowed is not False)
+            rest = [] if overflowed is True else row[len(watchers) :]
+            self._scaled[key] = Runner(self.runner.stage, [*first, *watchers, *middle, *rest])
+        return self._scaled[key]
+
+    def run(self, call: Call, output: Output, scaling: Scaling | None, overflowed: Flag) -> Outcome:
+        """Takes a step on the gradients alone, and keeps the next state."""
+        runner = self.runner
         counts = overflowed
         if scaling:
-            counts = self.overflows.judge(overflowed, scaling, leaves, self.state)
-            scaling.unscale_later(leaves)
-            if call.waits and not overflowed:
-                leaves._apply_factor()
-        return run(negate(overflowed)), overflowed, counts
-
-    def become(self, result: _Result, leaves: Leaves, keeps_graph: bool = False) -> None:
-        state, overflowed, counts = result
-        if keeps_graph:
-            self.fixed = FixedState(state)
-        else:
-            self.fixed.become(state)
+            counts = self.overflows.judge(overflowed, scaling, call.tensors(), self.state)
+            runner = self.scaled_runner(call, scaling.inverse(call.tensors().device), overflowed)
+        outcome = runner.take(call, output)
+        self.become(outcome, keeps_graph=not call.inplace)
         self.overflows.record(overflowed, counts, self.state)
-        self.keeps = [*leaves._call.keeps, leaves._is_a_step()]
+        return outcome
+
+    def become(self, outcome: Outcome, keeps_graph: bool = False) -> None:
+        if keeps_graph:
+            self.fixed = FixedState(outcome.state)
+        elif outcome.state is not self.state:
+            self.fixed.become(outcome.state)
+        self.applied = outcome.applied
 
     @torch.no_grad()
     def undo(self, scaling: Scaling) -> None:
         """Undoes a scale in the gradients themselves."""
         grads = gradients_of(self.params)
-        leaves = Leaves(grads, Call(inplace=True, root="grads"))
-        scaling.unscale_later(leaves)
-        put_back(self.params, grads, leaves._finish())
+        call = Call(grads, None, {"chain": {}, "inner": ()}, {}, root="grads")
+        inverse = scaling.inverse(call.tensors().device)
+        if inverse is not None:
+            call.given = {Unscale.name: inverse}
+            outcome = self._undoing.take(call, "gradients")
+            put_back(self.params, grads, Runner.tree_of(outcome, call, "gradients"))
 
-    def overflowed(self, leaves: Leaves, scaling: Scaling, sees_all: bool = True) -> Flag:
+    def overflowed(self, call: Call, scaling: Scaling, sees_all: bool = True) -> Flag:
         group = self._group()
-        if group is not None or not sees_all:
-            leaves._use(Settings(process_group=group))
-        return scaling.overflowed(leaves, sees_all and group is None)
+        return scaling.overflowed(call.tensors(), sees_all and group is None, group)
 
     def _group(self) -> Any:
         own = self.runner.process_group
@@ -189,13 +204,10 @@ class Holder:
         return global_norm(gradients_of(params), torch.inf, process_group=self._group())
 
     def stepped(self) -> bool:
-        return went_ahead(self.keeps)
+        return bool(self.applied)
 
     def culprits(self) -> list[tuple[str, float]]:
         return culprits(self.state, as_tree(self.params, self.names))
-
-
-_Result = tuple[State, Flag, Flag]
 
 
 @torch.no_grad()
@@ -217,10 +229,6 @@ def first_state(
 def has_no_rate(groups: Groups) -> bool:
     """Whether every `lr` is known to be 0, as in the step that `get_state_dict` primes with."""
     return all(checks.known_now(group.get("lr")) == 0 for group in groups)
-
-
-def _is_a_monitor(stage: Stage) -> bool:
-    return stage.is_built_in() and stage.name == "monitor"
 
 
 def _refuse_foreign_clips(stage: Stage) -> None:

@@ -352,7 +352,7 @@ class _Step:
         wrapper, hooks, result = self._optimizer, self._hooks, None
         holders = [guest._refreshed() for guest in hooks.guests]
         for guest in [guest for guest in hooks.guests if not guest._has_decided(hooks)]:
-            guest._holder.keeps = [False]  # unless the wrapper passes the step on
+            guest._holder.applied = False  # unless the wrapper passes the step on
         if wrappers.is_a_trainers(wrapper):
             return self._step(args, kwargs)
         groups = getattr(wrapper, "param_groups", hooks.optimizer.param_groups)

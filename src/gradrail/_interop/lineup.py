@@ -13,7 +13,7 @@ from gradrail._core.series import Chain
 from gradrail._core.stage import FACTORIES, Stage
 from gradrail._core.transformation import Pair, chain, stage_of, transformation_of
 from gradrail._interop import meanings, unheeded
-from gradrail._interop.followed import Followed, refuse_accumulation
+from gradrail._interop.followed import Followed
 from gradrail._interop.groups import Groups, as_tree, members_of
 from gradrail._interop.layout import GroupsLayout, Layout
 from gradrail._interop.meanings import SCHEDULER_KEYS
@@ -144,8 +144,6 @@ class Lineup:
                 f"parameter group {owns.index(None)} has no 'optimizer' and tx has no rate, so its "
                 f"parameters would ascend; give it an 'optimizer'."
             )
-        if not self._has_a_rate():
-            refuse_accumulation(self.head, "tx")
         parts = [transformation_of(own.stage) if own else chain() for own in owns]
         head = self.options.stage if None in owns else self.head
         stage = Followed(head, routed(parts, members, roster.names))
@@ -155,9 +153,9 @@ class Lineup:
         return stage, GroupsLayout(version, prefix, prefixes(stage)[-1], members, versions)
 
     def _has_a_rate(self) -> bool:
-        """Whether `tx` may descend by itself, as anything but our own rules may."""
+        """Whether `tx` may descend by itself, as any stage may unless it says otherwise."""
         stages = [x for x in self.head.walk() if not x.inners and not isinstance(x, Chain)]
-        return any(has_a_rate(stage) or not stage.is_built_in() for stage in stages)
+        return any(has_a_rate(stage) or stage.may_descend() for stage in stages)
 
 
 class Arrangement:
@@ -281,5 +279,5 @@ def routed(parts: Sequence[Pair], members: list[list[int]], names: list[str] | N
 
 
 def prefixes(stage: Stage) -> list[str]:
-    """What the paths of the entries start with, for each stage of `flatten`."""
-    return ["".join(f"{key}/" for key in path) for path in stage.paths()]
+    """What the paths of the entries start with, for each of a stage's members."""
+    return ["".join(f"{key}/" for key in path) for path, _ in stage.members()]

@@ -26,7 +26,7 @@ from gradrail._core import checkpoint
 from gradrail._core.entries import is_optional
 from gradrail._core.metrics import metrics
 from gradrail._core.transformation import Pair
-from gradrail._interop import amp, estimates, loading, saving
+from gradrail._interop import amp, loading, saving
 from gradrail._interop.by_parameter import Filling
 from gradrail._interop.groups import Groups, listed
 from gradrail._interop.layout import SHARED
@@ -217,8 +217,8 @@ class Optimizer(torch.optim.Optimizer):
     def _packed(self, saved: dict[str, Any]) -> dict[str, Any]:
         stepper = self._stepper
         saved = saving.packed(saved)
-        for position in stepper.estimates.paths:  # which the state has
-            saved["param_groups"][position].pop(estimates.KEY, None)
+        for position, key in stepper.estimates.paths:  # which the state has
+            saved["param_groups"][position].pop(key, None)
         shared = self._apart(stepper.split()[None])
         notes = {IN_FP16: True} if stepper.has_remainders_in_fp16() else {}
         if shared or notes:
@@ -307,7 +307,7 @@ class _TakesScaler:
         if optimizer is None or optimizer._unscales_itself():
             return True
         if calling_scaler():
-            optimizer._stepper.keeps = [False]  # since on an overflow no `step` will follow
+            optimizer._stepper.applied = False  # since on an overflow no `step` will follow
         return False
 
 
@@ -322,4 +322,4 @@ def _share_of(groups: Groups, lineup: Lineup) -> FlatShards | None:
     ranks = None if zero is None else zero.process_group
     if not (is_wrapped and dist.is_initialized() and dist.get_world_size(ranks) > 1):
         return None
-    return FlatShards(is_split=True, group=ranks, exempt=(), are_whole=True)
+    return FlatShards(is_split=True, group=ranks, are_whole=True)

@@ -77,7 +77,7 @@ class Options:
             if key in multipliers:
                 option = _Option(usual.targets, 1.0, multiplies=True)
             elif key == "lr":
-                option = _users_rate(stage, usual) or usual
+                option = _scalar_rate(stage, usual) or usual
             is_locked = option.multiplies and key not in multipliers
             self.meanings[key] = Meaning(_kind(option), option.default, is_locked, _kind(usual))
             self._options[key] = option
@@ -119,15 +119,15 @@ def _kind(option: _Option) -> str:
     return VALUE if len(option.targets) == 1 else COMMON_VALUE
 
 
-def built_in_rules(stage: Stage) -> list[Rule]:
-    return [x for x in dict.fromkeys(stage.walk()) if isinstance(x, Rule) and x.is_built_in()]
+def rules_in(stage: Stage) -> list[Rule]:
+    return [x for x in dict.fromkeys(stage.walk()) if isinstance(x, Rule)]
 
 
 def _owners_by_key(stage: Stage) -> dict[str, list[Rule]]:
-    """The rules that declare each option."""
+    """The rules that declare each option but the rate."""
     owners: dict[str, list[Rule]] = {}
-    for rule in [x for x in dict.fromkeys(stage.walk()) if isinstance(x, Rule)]:
-        for key in rule.options:
+    for rule in rules_in(stage):
+        for key in [key for key in rule.options if key != "lr"]:
             owners.setdefault(key, []).append(rule)
     return owners
 
@@ -148,27 +148,27 @@ def _driving(targets: list[tuple[Rule, str]]) -> _Option:
 
 
 def _with_a_rate(stage: Stage) -> tuple[Stage, _Option]:
-    rules = built_in_rules(stage)
-    rates = [(rule, "lr") for rule in rules if "lr" in rule.hyperparameters]
+    rates = [(rule, "lr") for rule in rules_in(stage) if "lr" in rule.options]
+    members = [member for _, member in stage.members()]
     others = [x for x in stage.walk() if has_a_rate(x) and (x, "lr") not in rates]
-    in_a_row = len(rates) > 1 and any(rule in stage.flatten() for rule, _ in rates)
+    in_a_row = len(rates) > 1 and any(rule in members for rule, _ in rates)
     if rates and not (others or in_a_row):
         return stage, _driving(rates)
     # Only a factor at the very end is sure to reach every leaf, and to reach it once.
-    last = [stage, *(x for x in stage.flatten() if not x.comes_last)][-1]
-    if not (last in rules and last.name in RATES):
+    last = [stage, *(x for x in members if not x.comes_last)][-1]
+    if not (isinstance(last, Rule) and RATES.get(last.name) in last.arguments.per_leaf):
         last = stage_of(scale(1.0), "scale")
-        members = Chain([stage]).members
-        ending = [x for x in members if x.comes_last]
-        stage = Chain([*(x for x in members if not x.comes_last), last, *ending])
+        stages = Chain([stage]).stages
+        ending = [x for x in stages if x.comes_last]
+        stage = Chain([*(x for x in stages if not x.comes_last), last, *ending])
     assert isinstance(last, Rule)
     return stage, _Option([(last, RATES[last.name])], 1.0, multiplies=True)
 
 
-def _users_rate(stage: Stage, last: _Option) -> _Option | None:
-    """`lr` as a value, if a number given to a user's rule is the only rate."""
+def _scalar_rate(stage: Stage, last: _Option) -> _Option | None:
+    """`lr` as a value, if the only rate is a number in a rule that takes no vector for it."""
     rule, *others = [x for x in stage.walk() if has_a_rate(x)] or [stage]
-    if others or not isinstance(rule, Rule) or rule.is_built_in():
+    if others or not isinstance(rule, Rule) or "lr" in rule.options:
         return None
     if "lr" not in rule.hyperparameters or number_of(rule, "lr") is None:
         return None

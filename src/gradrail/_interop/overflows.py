@@ -4,14 +4,14 @@ from __future__ import annotations
 
 from typing import Any
 
-from gradrail._backends.scalars import Fields
 from gradrail._base.numbers import Flag, as_flag, move
 from gradrail._base.trees import State
+from gradrail._core.fields import Fields
 from gradrail._core.metrics import states_in
 from gradrail._core.series import Guarded
 from gradrail._core.stage import Stage
 from gradrail._interop.amp import Scaling
-from gradrail._tensors.leaves import Leaves
+from gradrail._tensors.tensors import Tensors
 from gradrail._transforms.guards import require_patience
 
 _DEFAULT_SCALE = 2.0**16
@@ -29,7 +29,7 @@ class Overflows:
         self._most: Any = limits[self._place] if guards else None
         self._has_settled, self._excused = False, 0
 
-    def judge(self, overflowed: Flag, scaling: Scaling, leaves: Leaves, state: State) -> Flag:
+    def judge(self, overflowed: Flag, scaling: Scaling, leaves: Tensors, state: State) -> Flag:
         """Whether this step counts towards `max_consecutive`. It raises if that is one too many."""
         if self._most is None:
             return overflowed
@@ -60,13 +60,13 @@ class Overflows:
         guards = [fields for fields in guards if "consecutive" in fields]
         return guards[self._place] if guards else {}
 
-    def _is_backing_off(self, scaling: Scaling, leaves: Leaves) -> bool:
+    def _is_backing_off(self, scaling: Scaling, leaves: Tensors) -> bool:
         """Whether a lower scale may yet cure the overflows that a run starts with."""
         scale = None if scaling.scale is None else scaling.scale.item()
         if self._excused >= _MOST_EXCUSED if scale is None else scale <= 1:
             return False
         # The ranks would not agree on what their entries say.
-        if (scale or 0) > _DEFAULT_SCALE or leaves._call.spans_ranks(len(leaves)):
+        if (scale or 0) > _DEFAULT_SCALE or leaves.spans_ranks():
             return True
         # A NaN loss leaves only NaN and 0. An overflow leaves an inf, or spares some entry.
-        return any(((x != 0) & ~x.isnan()).any() for x in leaves._grouped().dense().values())
+        return any(((x != 0) & ~x.isnan()).any() for x in leaves.grouping().dense().values())

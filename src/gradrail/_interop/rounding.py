@@ -7,18 +7,18 @@ from gradrail._core.rule import Rule
 from gradrail._core.stage import Stage
 from gradrail._interop.options import has_a_rate
 from gradrail._program.entries import LeafSet, leaf_set
-from gradrail._tensors.leaves import Leaves
+from gradrail._tensors.tensors import Tensors
 from gradrail._transforms.low_precision import LowPrecision
 
 
-def with_a_setting(stage: Stage, params: Leaves) -> LeafSet:
+def with_a_setting(stage: Stage, params: Tensors) -> LeafSet:
     """The leaves for which a `low_precision` says how the weights are rounded."""
     if not any(isinstance(inner, LowPrecision) for inner in stage.walk()):
         return 0
     found = 0
-    for inner, leaves in stage.reach(params):
+    for inner, leaves, _ in stage.reach(params):
         if isinstance(inner, LowPrecision):
-            found |= inner.chosen & leaf_set(leaves._present)
+            found |= inner.chosen & leaf_set(leaves.tensors)
     return found
 
 

@@ -15,7 +15,7 @@ from gradrail._core.rule import Rule
 from gradrail._core.stage import Stage
 from gradrail._interop import other_libraries
 from gradrail._interop.meanings import MAY_MULTIPLY
-from gradrail._interop.options import RATES, Options, built_in_rules, number_of
+from gradrail._interop.options import RATES, Options, number_of, rules_in
 from gradrail._interop.other_libraries import Unheeded
 
 # The numbers that a group may only turn off, and only if they are off in the transformation.
@@ -32,12 +32,12 @@ _NO_OPTIONS = "lr", "backend", "process_group"
 def keys_of_others(stage: Stage) -> dict[str, Unheeded]:
     """What the optimizers in a stage take in other libraries, or here only in their factories."""
     found: dict[str, Unheeded] = {}
-    for recipe in [recipe for recipe in stage.recipes() if recipe.is_built_in()]:
+    for recipe in stage.recipes():
         name = recipe.factory.__name__
         if name not in other_libraries.KEYS:
             continue
         arguments = recipe.arguments()
-        if name == "adam" and arguments["decoupled_weight_decay"]:
+        if name == "adam" and arguments.get("decoupled_weight_decay"):
             name = "adamw"
         found |= other_libraries.KEYS[name]
         remedy = f"pass it to gradrail.{name}, as the tx or a group's 'optimizer' of an Optimizer"
@@ -78,7 +78,7 @@ def _holds_anyway(stage: Stage, key: str, value: Any) -> bool:
         return all(x == value for x in _are_decoupled(stage))
     held = [x for inner in stage.walk() for x in _arguments_for(inner, key)]
     if key == "maximize":
-        held += [True for rule in built_in_rules(stage) if rule.name == "negate"]
+        held += [True for rule in rules_in(stage) if rule.name == "negate"]
     is_same = all(not isinstance(x, Tensor) and x == value for x in held)
     return is_same and (bool(held) or not value)
 

@@ -6,10 +6,10 @@ from gradrail._base.checks import LARGEST
 from gradrail._base.numbers import Number
 from gradrail._base.trees import Tree
 from gradrail._core.hyperparameters import Schedulable
+from gradrail._core.leaves import Leaves
 from gradrail._core.rule import Rule, Values
 from gradrail._core.transformation import GradientTransformation, chain, factory
 from gradrail._optimizers.parts import sign
-from gradrail._tensors.leaves import Leaves
 from gradrail._transforms.moments import average_square
 from gradrail._transforms.scaling import add_decayed_weights, scale_by_learning_rate
 
@@ -61,6 +61,6 @@ def scale_by_adadelta(rho: Schedulable, eps: Schedulable, *, backend: str) -> Ru
         ranges={"rho": (0, 1), "eps": (0, LARGEST)},
         options={"rho": "rho", "eps": "eps"},
         backend=backend,
-        fuse=True,
-        python_numbers=True,
+        fuse="static",
+        needs_a_rate=True,
     )

@@ -14,12 +14,12 @@ from gradrail._base.checks import LARGEST
 from gradrail._base.numbers import INF, Number, is_zero, maximum, minimum, widen
 from gradrail._base.trees import Path
 from gradrail._core.hyperparameters import Schedulable
+from gradrail._core.leaves import Leaves
 from gradrail._core.rule import Rule, Values
 from gradrail._core.transformation import GradientTransformation, chain, factory
 from gradrail._optimizers.parts import is_a_row, sign
-from gradrail._tensors.leaves import Leaves
 from gradrail._transforms.moments import average_square, counted
-from gradrail._transforms.partition import kept_apart
+from gradrail._transforms.partition import partition
 
 
 @factory
@@ -60,7 +60,8 @@ def adafactor(
     numbers["least"] = checks.real("eps[1]", eps[1], 0, LARGEST)
     rule = step_by_adafactor(numbers, floor, backend=backend)
     # Apart from the matrices, the vectors can be fused.
-    return chain(*sign(maximize, backend), kept_apart(rule, ["matrices", "vectors"], _kind_of))
+    parts: dict[Any, Any] = dict.fromkeys(["matrices", "vectors"], chain(rule))
+    return chain(*sign(maximize, backend), partition(parts, _kind_of, allow_empty=True))
 
 
 def _kind_of(path: Path, leaf: Tensor) -> str:
@@ -118,11 +119,10 @@ def step_by_adafactor(
         apply,
         hyperparameters=numbers,
         ranges=ranges,
-        options={name: name for name in ("beta2_decay", "d", "weight_decay")},
+        options={name: name for name in ("lr", "beta2_decay", "d", "weight_decay")},
         needs=["params"],
         backend=backend,
-        fuse=True,
-        python_numbers=True,
+        fuse="static",
     )
 
 

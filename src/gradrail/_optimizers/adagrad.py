@@ -7,10 +7,10 @@ from gradrail._base.checks import LARGEST
 from gradrail._base.numbers import Number, is_zero, widen
 from gradrail._base.trees import Tree
 from gradrail._core.hyperparameters import Schedulable
+from gradrail._core.leaves import Leaves
 from gradrail._core.rule import Rule, Values
 from gradrail._core.transformation import GradientTransformation, chain, factory
 from gradrail._optimizers.parts import sign
-from gradrail._tensors.leaves import Leaves
 from gradrail._transforms.moments import counted
 from gradrail._transforms.scaling import add_decayed_weights, scale_by_learning_rate
 
@@ -69,6 +69,6 @@ def scale_by_adagrad(
         ranges={"lr_decay": (0, LARGEST)},
         options={"lr_decay": "lr_decay", "eps": "eps"},
         backend=backend,
-        fuse=True,
-        python_numbers=True,
+        fuse="static",
+        needs_a_rate=True,
     )

@@ -9,10 +9,10 @@ from gradrail._base.numbers import Number, is_zero, widen
 from gradrail._base.trees import Tree
 from gradrail._core.hyperparameters import Schedulable
 from gradrail._core.labels import Mask
+from gradrail._core.leaves import Leaves
 from gradrail._core.rule import Rule, Values
 from gradrail._core.transformation import GradientTransformation, chain, factory
 from gradrail._optimizers.parts import checked, checked_betas, is_a_row
-from gradrail._tensors.leaves import Leaves
 from gradrail._transforms.moments import average_square, counted
 from gradrail._transforms.scaling import add_decayed_weights, scale_by_learning_rate
 
@@ -93,6 +93,6 @@ def scale_by_ademamix(hyperparameters: dict[str, Schedulable], *, backend: str) 
         ranges={"b1": (0, BELOW_ONE), "b2": (0, BELOW_ONE), "b3": (0, 1), "alpha": (0, LARGEST)},
         options={"betas": ["b1", "b2", "b3"], "alpha": "alpha", "eps": "eps"},
         backend=backend,
-        fuse=True,
-        python_numbers=True,
+        fuse="static",
+        needs_a_rate=True,
     )

@@ -11,10 +11,10 @@ from gradrail._base.numbers import Number, where, widen
 from gradrail._base.trees import Tree
 from gradrail._core.hyperparameters import Schedulable
 from gradrail._core.labels import Mask
+from gradrail._core.leaves import Leaves
 from gradrail._core.rule import Rule, Values
 from gradrail._core.transformation import GradientTransformation, chain, factory
 from gradrail._optimizers.parts import checked_betas
-from gradrail._tensors.leaves import Leaves
 from gradrail._transforms.moments import average_square, counted
 from gradrail._transforms.scaling import add_decayed_weights, scale_by_learning_rate
 
@@ -100,6 +100,6 @@ def scale_by_adopt(
         ranges={"b1": (0, 1), "b2": (0, 1)},
         options={"betas": ["b1", "b2"], "eps": "eps"},
         backend=backend,
-        fuse=True,
-        python_numbers=True,
+        fuse="static",
+        needs_a_rate=True,
     )

@@ -13,12 +13,12 @@ from gradrail._base.numbers import Number, move, where
 from gradrail._base.torch_internals import is_eager
 from gradrail._base.trees import State, Tree
 from gradrail._core.hyperparameters import Schedulable
+from gradrail._core.leaves import Leaves
 from gradrail._core.metrics import states_in
 from gradrail._core.rule import Rule, Values
 from gradrail._core.transformation import factory
 from gradrail._optimizers.schedule_free import along_the_line
 from gradrail._tensors import aliasing, shards
-from gradrail._tensors.leaves import Leaves
 
 MOVING, SCHEDULE_FREE = "average_params", "schedule_free_adamw"
 # For each rule that averages, the moment and the vector that the average is found from.
@@ -58,19 +58,18 @@ def average_params(decay: Schedulable = 0.999, *, backend: str = "auto") -> Rule
         missed = where(updates.present(), 0.0, 1 - (1 - missed) * decay)
         return updates, {"average": average, "_missed": missed}
 
-    rule = Rule(
+    return Rule(
         lambda params: {"average": params.zeros() + params, "_missed": params.full(0.0)},
         apply,
         hyperparameters={"decay": decay},
         ranges={"decay": (0, 1)},
         needs=["params"],
         precise=["average"],
+        comes_last=True,
         backend=backend,
-        fuse=True,
-        python_numbers=True,
+        fuse="static",
+        needs_a_rate=True,
     )
-    rule.comes_last = True
-    return rule
 
 
 def _missed(fields: Values) -> Number:

@@ -8,10 +8,10 @@ from gradrail._base.checks import BELOW_ONE
 from gradrail._base.numbers import Number, where, widen
 from gradrail._base.trees import Tree
 from gradrail._core.hyperparameters import Schedulable
+from gradrail._core.leaves import Leaves
 from gradrail._core.rule import Rule, Values
 from gradrail._core.transformation import GradientTransformation, chain, factory
 from gradrail._optimizers.parts import checked_betas, decayed, sign
-from gradrail._tensors.leaves import Leaves
 from gradrail._transforms.moments import average_square, counted
 from gradrail._transforms.scaling import scale_by_learning_rate
 
@@ -86,6 +86,6 @@ def scale_by_nadam(
         ranges={"b1": (0, BELOW_ONE), "b2": (0, BELOW_ONE)},
         options={"betas": ["b1", "b2"], "eps": "eps", "momentum_decay": "momentum_decay"},
         backend=backend,
-        fuse=True,
-        python_numbers=True,
+        fuse="static",
+        needs_a_rate=True,
     )

@@ -14,10 +14,10 @@ from gradrail._base.numbers import Number, is_zero, maximum, root, where, widen
 from gradrail._base.trees import Tree
 from gradrail._core.hyperparameters import Schedulable
 from gradrail._core.labels import Mask
+from gradrail._core.leaves import Leaves
 from gradrail._core.rule import Rule, Values
 from gradrail._core.transformation import factory
 from gradrail._optimizers.parts import checked_betas
-from gradrail._tensors.leaves import Leaves
 from gradrail._transforms.moments import average_square, counted
 
 
@@ -115,13 +115,13 @@ def prodigy(
         hyperparameters=hyperparameters,
         ranges=ranges,
         per_leaf={"lr": None, "weight_decay": weight_decay_mask},
-        options={"betas": ["b1", "b2"], "eps": "eps", "weight_decay": "weight_decay"},
+        shows={"d": "_estimate"},
+        options={"lr": "lr", "betas": ["b1", "b2"], "eps": "eps", "weight_decay": "weight_decay"},
         needs=["params"],
         precise=["start"],
         process_group=process_group,
         backend=backend,
-        fuse=True,
-        python_numbers=True,
+        fuse="static",
     )
 
 

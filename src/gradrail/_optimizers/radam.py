@@ -8,10 +8,10 @@ from gradrail._base.checks import BELOW_ONE
 from gradrail._base.numbers import Number, maximum, where, widen
 from gradrail._base.trees import Tree
 from gradrail._core.hyperparameters import Schedulable
+from gradrail._core.leaves import Leaves
 from gradrail._core.rule import Rule, Values
 from gradrail._core.transformation import GradientTransformation, chain, factory
 from gradrail._optimizers.parts import checked_betas, decayed, sign
-from gradrail._tensors.leaves import Leaves
 from gradrail._transforms.moments import average_square, counted
 from gradrail._transforms.scaling import scale_by_learning_rate
 
@@ -78,8 +78,8 @@ def scale_by_radam(b1: Schedulable, b2: Schedulable, eps: Schedulable, *, backen
         ranges={"b1": (0, BELOW_ONE), "b2": (0, BELOW_ONE)},
         options={"betas": ["b1", "b2"], "eps": "eps"},
         backend=backend,
-        fuse=True,
-        python_numbers=True,
+        fuse="static",
+        needs_a_rate=True,
     )
 
 

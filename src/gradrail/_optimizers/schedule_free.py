@@ -13,11 +13,11 @@ from gradrail._base.numbers import Number, is_zero, maximum, minimum, move, wher
 from gradrail._base.trees import Tree
 from gradrail._core.hyperparameters import Schedulable
 from gradrail._core.labels import Mask
+from gradrail._core.leaves import Leaves
 from gradrail._core.rule import Rule, Values
 from gradrail._core.transformation import factory
 from gradrail._optimizers.parts import checked_betas
 from gradrail._tensors import shards
-from gradrail._tensors.leaves import Leaves
 from gradrail._transforms.moments import average_square, counted
 
 _SMALLEST = torch.finfo(torch.float32).eps
@@ -102,12 +102,11 @@ def schedule_free_adamw(
         hyperparameters=hyperparameters,
         ranges=ranges | {"b1": (_SMALLEST, 1), "b2": (0, BELOW_ONE)},
         per_leaf={"weight_decay": mask},
-        options={"betas": ["b1", "b2"], "eps": "eps", "weight_decay": "weight_decay"},
+        options={"lr": "lr", "betas": ["b1", "b2"], "eps": "eps", "weight_decay": "weight_decay"},
         needs=["params"],
         precise=["latest"],
         backend=backend,
-        fuse=True,
-        python_numbers=True,
+        fuse="static",
     )
 
 

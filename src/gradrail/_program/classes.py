@@ -149,9 +149,9 @@ class Work:
         if operation == "add" and graph.zero in operands:
             other = operands[1] if operands[0] is graph.zero else operands[0]
             return other if isinstance(other, Entry) else graph.entry("fill", other)
-        if operation == "add" and getattr(operands[0], "operation", None) == "change":
-            new, old = operands[0].operands
-            if old is operands[1]:
+        if operation == "add" and getattr(operands[1], "operation", None) == "change":
+            new, old = operands[1].operands
+            if old is operands[0]:
                 return new
         if operation == "kept":
             return graph.entry("where", operands[1], operands[0], graph.zero)

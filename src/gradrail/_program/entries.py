@@ -23,11 +23,21 @@ def blocks_in(entries: int) -> int:
     return -(-entries // BLOCK)
 
 
+def every_leaf(count: int) -> LeafSet:
+    return (1 << count) - 1
+
+
+def has(leaves: LeafSet, index: int) -> bool:
+    return leaves >> index & 1 == 1
+
+
 def leaf_set(indices: Iterable[int]) -> LeafSet:
     return sum(1 << index for index in indices)
 
 
 def members(leaves: LeafSet) -> list[int]:
+    if torch.compiler.is_compiling():  # which cannot trace the quicker way
+        return [index for index in range(leaves.bit_length()) if has(leaves, index)]
     return [index for index, bit in enumerate(bin(leaves)[:1:-1]) if bit == "1"]
 
 

@@ -16,8 +16,6 @@ from gradrail._program.tape import Tape, Value
 
 # The first two slots. The others are moments, buffers and new results.
 UPDATES, PARAMS = 0, 1
-# Each part of a tree costs a program time for all the leaves, so very many would be quadratic.
-MOST_PARTS = 24
 
 
 class UnfitError(Exception):
@@ -25,9 +23,11 @@ class UnfitError(Exception):
 
     Attributes:
         position: Which stage of those being traced it comes from, if it comes from one.
+        is_for_triton: Whether it holds only for that target.
     """
 
     position: int | None = None
+    is_for_triton = False
 
 
 class Reduction(NamedTuple):

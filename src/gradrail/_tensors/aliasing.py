@@ -11,7 +11,7 @@ import torch
 from torch import Tensor
 from torch.compiler import is_compiling
 
-from gradrail._backends import choice
+from gradrail._backends import native
 from gradrail._base.checks import leaf_fault
 from gradrail._base.devices import LAZY_DEVICES
 from gradrail._base.torch_internals import (
@@ -19,7 +19,6 @@ from gradrail._base.torch_internals import (
     base_of,
     is_eager,
     is_immutable,
-    needs_grad,
 )
 from gradrail._tensors import shards
 
@@ -28,13 +27,12 @@ _MOST_INTERLEAVED = 64
 
 
 def unsafe_to_overwrite(leaves: dict[int, Tensor]) -> set[int]:
-    """The indices of the leaves that need a copy before anything is written in place."""
-    unsafe = set(_overlapping({index: shards.local(leaf) for index, leaf in leaves.items()}))
-    for index, leaf in leaves.items():
-        # One that autograd is following is never written to, so it needs no copy.
-        if is_immutable(leaf) or (leaf.requires_grad and not needs_grad(leaf)):
-            unsafe.add(index)
-    return unsafe
+    """The indices of the leaves that must not be written to."""
+    followed = {index for index, leaf in leaves.items() if leaf.requires_grad}
+    if native.are_writable(list(leaves.values())):
+        return followed
+    shared = _overlapping({index: shards.local(leaf) for index, leaf in leaves.items()})
+    return {*followed, *shared, *(index for index, leaf in leaves.items() if is_immutable(leaf))}
 
 
 def is_unwritable(tensor: Tensor) -> bool:
@@ -44,7 +42,7 @@ def is_unwritable(tensor: Tensor) -> bool:
 
 def overlapping_any(tensors: list[Any], others: list[Any]) -> list[int]:
     """The indices of the tensors that may share memory with the others, or among themselves."""
-    if choice.are_known_writable([*tensors, *others]):
+    if native.are_writable([*tensors, *others]):
         return []
     both = enumerate([*tensors, *others])
     found = _overlapping({i: shards.local(x) for i, x in both if not leaf_fault(x)})

@@ -8,13 +8,13 @@ from typing import Any, TypeAlias
 import torch
 from torch import Tensor
 
-from gradrail._backends import choice
-from gradrail._backends.per_leaf import as_reals, from_reals
+from gradrail._backends import bulk
 from gradrail._base.numbers import Number, as_tensor, is_zero, move
-from gradrail._base.torch_internals import base_of, needs_grad
+from gradrail._base.reals import as_reals, from_reals
+from gradrail._base.torch_internals import base_of, foreach, has_foreach, is_eager, needs_grad
 from gradrail._program import operations
 from gradrail._tensors import ranks, shards, sparse
-from gradrail._tensors.grouping import Grouping, Present, repack
+from gradrail._tensors.grouping import Present, repack
 
 
 class ByLeaf:
@@ -35,6 +35,10 @@ class ByUnit:
 
 
 Operand: TypeAlias = Number | ByLeaf
+
+# The operations that have a multi-tensor form, and that take a Python number as it is.
+_IN_BULK = "add", "sub", "mul", "div", "sign", "sqrt", "abs"
+_TAKE_NUMBERS = "add", "sub", "mul", "div"
 
 
 def product(a: Operand, b: Operand) -> Operand:
@@ -61,21 +65,14 @@ def wide_zeros(leaf: Tensor) -> Tensor:
     return torch.zeros_like(dense, dtype=working_dtype(leaf))
 
 
-def wide_empty(leaf: Tensor) -> Tensor:
-    if leaf.layout != torch.strided:
-        return torch.empty(leaf.shape, dtype=working_dtype(leaf), device=leaf.device)
-    return torch.empty_like(leaf, dtype=working_dtype(leaf))
-
-
 def working_dtype(leaf: Tensor) -> torch.dtype:
     least = torch.complex64 if leaf.is_complex() else torch.float32
     return leaf.dtype if leaf.dtype.itemsize >= least.itemsize else least
 
 
-def widened(leaves: Present, grouping: Grouping) -> Present:
-    """A wide copy of each leaf that is not wide already."""
+def widened(leaves: Present, reduced: Present) -> Present:
+    """A wide copy of each leaf that is not wide already, given the sums of the partial ones."""
     copies = {}
-    reduced = grouping.dense() if grouping.copied else {}
     for index, leaf in leaves.items():
         dtype = working_dtype(leaf)
         if shards.is_partial(leaf):
@@ -86,116 +83,105 @@ def widened(leaves: Present, grouping: Grouping) -> Present:
     return copies
 
 
-def narrowed(leaves: Present, originals: Present) -> Present:
-    """The leaves, each in the dtype, layout and placements of its original if it has one."""
-    return {i: narrowed_like(x, originals[i]) if i in originals else x for i, x in leaves.items()}
-
-
 def narrowed_like(wide: Tensor, original: Tensor) -> Tensor:
     dense = shards.local_like(wide, original).to(original.dtype)
     if shards.is_dtensor(original):
         return repack(original, dense)
-    return sparse.in_layout_of(original, dense)
+    return sparse.in_layout_of(original, dense) if dense.layout == torch.strided else dense
 
 
-def in_bulk(
-    operation: Any, operands: list[Any], grouping: Grouping, differentiable: bool
-) -> Present:
-    """An operation that the backends have, on the grouping of the first leaves among `operands`."""
-    first = operands[0]
-    second: Any = operands[1] if len(operands) > 1 else None
-    if not isinstance(first, dict):
-        if operation == "div":
-            inverses = _compute("reciprocal", second, grouping, None, differentiable)
-            return _compute("mul", inverses, grouping, first, differentiable)
-        negated = _compute("mul", second, grouping, -1.0, differentiable)
-        return _compute("add", negated, grouping, first, differentiable)
-    if operation == "sub" and not isinstance(second, dict):
-        return _compute("add", first, grouping, -second, differentiable)
-    return _compute(operation, first, grouping, second, differentiable)
+def elementwise(operation: str, operands: list[Any], models: Present, broadcasts: bool) -> Present:
+    """An operation of the table, on wide leaves and other operands.
 
-
-def _compute(
-    operation: Any,
-    leaves: Present,
-    grouping: Grouping,
-    other: Present | Operand | None,
-    differentiable: bool,
-) -> Present:
-    """An operation on wide leaves. Only a leaf that both operands have gets a result."""
-    results = {}
-    for backend, indices, sharding in grouping.groups:
-        own = [i for i in indices if i in leaves and (not isinstance(other, dict) or i in other)]
-        if not own:
-            continue
-        tensors = [_reals(shards.local(leaves[index])) for index in own]
-        operand: list[Number] | Number | None = None
-        sharing = shards.summing_groups(sharding, "tree")
-        if isinstance(other, dict):
-            operand = [_reals(shards.local_like(other[index], leaves[index])) for index in own]
-        elif isinstance(other, ByLeaf):
-            operand = [_operand_for(leaves[i], other.values[i], sharing) for i in own]
-            if operation == "mul":  # a leaf that is masked out may hold inf
-                pairs = zip(tensors, operand, strict=True)
-                tensors = [torch.zeros_like(t) if is_zero(x) else t for t, x in pairs]
-        elif other is not None:
-            operand = ranks.shared_by(move(other, tensors[0].device), sharing)
-        if operation == "sqrt" and differentiable:
-            computed = [operations.computed("sqrt", [tensor]) for tensor in tensors]
-        else:
-            kernels = choice.for_derivatives(backend, differentiable)
-            computed = kernels.compute(operation, tensors, operand)
-        for index, reals in zip(own, computed, strict=True):
-            leaf = leaves[index]
-            results[index] = repack(
-                leaf, from_reals(reals, leaf.dtype) if leaf.is_complex() else reals
-            )
-    return {index: results[index] for index in sorted(results)}
-
-
-def _operand_for(leaf: Tensor, value: Number, sharing: list[Any]) -> Number:
-    if not isinstance(value, Tensor):
-        return value
-    dtype = torch.float64 if leaf.dtype in (torch.float64, torch.complex128) else torch.float32
-    if not value.dim():
-        return ranks.shared_by(move(value, leaf.device).to(dtype), sharing)
-    own = move(shards.local_like(value, leaf), leaf.device).to(dtype)
-    return own.unsqueeze(-1) if leaf.is_complex() else own
-
-
-def compute_each(operation: str, operands: list[Any], broadcasts: bool) -> Present:
-    """Any torch function, leaf by leaf, of wide leaves and operands. A truth value is 1 or 0.
+    Only a leaf that `models` and all the operands have gets a result.
 
     Args:
         broadcasts: Whether the leaves may differ in shape.
     """
     trees = [x for x in operands if isinstance(x, dict)]
-    results = {}
-    for index in [index for index in trees[0] if all(index in tree for tree in trees)]:
-        model = trees[0][index]
-        # Shards of different shapes do not pair up, so those are left to DTensor's own rules.
-        is_sharded = shards.is_dtensor(model) and not broadcasts
-        sharing = shards.summing_groups(shards.sharding_of(model), "tree") if is_sharded else []
-        tensors = []
-        for operand in operands:
-            if isinstance(operand, dict):
-                leaf = operand[index]
-                tensors.append(_reals(shards.local_like(leaf, model) if is_sharded else leaf))
-            else:
-                value = operand.values[index] if isinstance(operand, ByLeaf) else operand
-                tensors.append(_as_operand(model, value, sharing, broadcasts))
-        reals = operations.computed(operation, tensors)
-        result = from_reals(reals, model.dtype) if model.is_complex() else reals
-        results[index] = repack(model, result) if is_sharded else result
-    return results
+    indices = [index for index in models if all(index in tree for tree in trees)]
+    found = None if broadcasts else _in_bulk(operation, operands, indices)
+    if found is not None:
+        return dict(zip(indices, found, strict=True))
+    scalars: dict[Any, Any] = {}
+    return {
+        index: _of_one_leaf(operation, operands, index, models[index], broadcasts, scalars)
+        for index in indices
+    }
 
 
-def _as_operand(leaf: Tensor, value: Number, sharing: list[Any], broadcasts: bool) -> Tensor:
+def _in_bulk(operation: str, operands: list[Any], indices: list[int]) -> list[Tensor] | None:
+    """One multi-tensor operation, if the leaves are plain and alike and need no derivative."""
+    if operation in ("add", "mul") and not isinstance(operands[0], dict):
+        operands = operands[::-1]
+    first, *others = operands
+    if operation not in _IN_BULK or not (isinstance(first, dict) and indices and is_eager()):
+        return None
+    model = first[indices[0]]
+    given = [[x[index] for index in indices] if isinstance(x, dict) else x for x in operands]
+    for own in given:
+        if isinstance(own, ByLeaf) or needs_grad(own):
+            return None
+        if isinstance(own, list) and not bulk.are_plain(own, model.dtype, model.device):
+            return None
+        if isinstance(own, list) and torch.is_grad_enabled() and bulk.any_requires_grad(own):
+            return None
+    if model.is_complex() or not has_foreach(model.device):
+        return None
+    if not (others and isinstance(given[1], Tensor)):
+        return list(foreach(operation)(*given))
+    scalar = move(given[1], model.device).to(model.dtype)
+    if operation in ("mul", "div"):
+        return list(foreach(operation)(given[0], scalar))
+    # Without alpha, torch picks the overload that reads the tensor on the host.
+    return list(foreach("add")(given[0], scalar, alpha=1 if operation == "add" else -1))
+
+
+def _of_one_leaf(
+    operation: str,
+    operands: list[Any],
+    index: int,
+    model: Tensor,
+    broadcasts: bool,
+    scalars: dict[Any, Any],
+) -> Tensor:
+    """`scalars` keeps each scalar operand as it has been converted for earlier leaves."""
+    # Shards of different shapes do not pair up, so those are left to DTensor's own rules.
+    is_sharded = shards.is_dtensor(model) and not broadcasts
+    sharing = shards.summing_groups(shards.sharding_of(model), "tree") if is_sharded else []
+    given: list[Any] = []
+    for position, operand in enumerate(operands):
+        if isinstance(operand, dict):
+            leaf = shards.local_like(operand[index], model) if is_sharded else operand[index]
+            given.append(_reals(leaf.to(model.dtype) if model.is_complex() else leaf))
+        elif isinstance(operand, ByLeaf):
+            value = operand.values[index]
+            if operation == "mul" and is_zero(value):  # a leaf that is masked out may hold inf
+                return torch.zeros_like(model)
+            is_whole = broadcasts and shards.is_dtensor(value)
+            given.append(value if is_whole else _operand_for(model, value, sharing))
+        elif type(operand) is float and operation in _TAKE_NUMBERS and position:
+            given.append(operand)
+        else:
+            key = position, model.device, model.dtype, tuple(sharing)
+            if key not in scalars:
+                scalars[key] = _operand_for(model, operand, sharing)
+            given.append(scalars[key])
+    reals = operations.computed(operation, given)
+    if not any(isinstance(operand, dict) for operand in operands):
+        reals = reals.expand_as(_reals(shards.local(model) if is_sharded else model)).clone()
+    result = from_reals(reals, model.dtype) if model.is_complex() else reals
+    return repack(model, result) if is_sharded else result
+
+
+def _operand_for(leaf: Tensor, value: Number, sharing: list[Any]) -> Number:
+    dtype = torch.float64 if leaf.dtype in (torch.float64, torch.complex128) else torch.float32
     if not isinstance(value, Tensor):
-        value = as_tensor(value, leaf.device)
-    if broadcasts and shards.is_dtensor(value):
-        return value
-    return _operand_for(leaf, value, sharing)  # type: ignore[return-value]
+        return as_tensor(value, leaf.device).to(dtype)
+    if not value.dim():
+        return ranks.shared_by(move(value, leaf.device).to(dtype), sharing)
+    own = move(shards.local_like(value, leaf), leaf.device).to(dtype)
+    return own.unsqueeze(-1) if leaf.is_complex() else own
 
 
 def along(operation: str, leaf: Tensor, axis: int) -> Tensor:

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import functools
+from collections.abc import Collection, Sequence
 from numbers import Real
 from typing import Any
 
@@ -10,56 +11,52 @@ import torch
 
 from gradrail._base.checks import leaf_fault
 from gradrail._base.devices import CPU
+from gradrail._program.entries import leaf_set
 from gradrail._program.operations import computed
 from gradrail._tensors.grouping import Present
-from gradrail._tensors.leaves import Leaves
+from gradrail._tensors.tensors import Tensors
 
 
-class Thrifty(Leaves):
+class Thrifty(Tensors):
     """The parameters for an `init`, whose `zeros` are `Constant`."""
 
-    def __init__(self, params: Leaves) -> None:
-        vars(self).update(vars(params))
+    def __init__(self, params: Tensors) -> None:
+        super().__init__(params.origin, params.tensors, params.leaves)
 
-    def zeros(self) -> Leaves:
-        usable = {i: leaf for i, leaf in self._present.items() if not leaf_fault(leaf)}
-        return Constant(self._like(usable, fresh=False), 0.0)
+    def zeros(self) -> Any:
+        usable = {index: leaf for index, leaf in self.tensors.items() if not leaf_fault(leaf)}
+        return Constant(self.like(usable), 0.0)
 
 
-class Constant(Leaves):
+class Constant(Tensors):
     """Entries that all have one value. Their tensors are made only if something reads them.
 
     Attributes:
         model: Leaves of the same shapes.
     """
 
-    def __init__(self, model: Leaves, value: float) -> None:
-        vars(self).update(vars(model))
-        del self._present
+    def __init__(self, model: Tensors, value: float) -> None:
+        super().__init__(model.origin, {}, model.leaves)
+        del self.tensors
         self.model = model
-        self._value = value
-        self._made: Present | None = None
+        self.value = value
 
     @functools.cached_property
-    def _present(self) -> Present:  # type: ignore[override]
-        self._made = self.made_for(list(self.model._present))
-        return self._made
-
-    @property
-    def value(self) -> float | None:
-        """None once a method has changed the entries."""
-        return self._value if vars(self).get("_present") is self._made else None
+    def tensors(self) -> Present:  # type: ignore[override]
+        return self.made_for(list(self.model.tensors))
 
     def made_for(self, indices: list[int]) -> Present:
-        zeros = self.model._part(indices).zeros()
-        return (zeros + self._value if self._value else zeros)._present
+        zeros = self.model.part(leaf_set(indices)).zeros()
+        return (zeros.elementwise("add", [zeros, self.value]) if self.value else zeros).tensors
 
-    def zeros(self) -> Leaves:
+    def zeros(self) -> Constant:
         return Constant(self.model, 0.0)
 
-    def _entrywise(self, operation: str, *given: Any) -> Any:
-        values = [x.value if isinstance(x, Constant) else x for x in given]
+    def elementwise(
+        self, operation: str, operands: Sequence[Any], scopes: Collection[str] = ()
+    ) -> Any:
+        values = [x.value if isinstance(x, Constant) else x for x in operands]
         if not all(isinstance(value, Real) for value in values):
-            return super()._entrywise(operation, *given)
+            return super().elementwise(operation, operands, scopes)
         numbers = [torch.tensor(value, dtype=torch.float64, device=CPU) for value in values]
         return Constant(self.model, computed(operation, numbers).item())

@@ -9,19 +9,20 @@ from torch import Tensor
 
 from gradrail._backends import blocks
 from gradrail._backends.norm import Factor, Norm
-from gradrail._backends.per_leaf import along_rows, as_reals, from_reals
 from gradrail._backends.rounding import epsilon
 from gradrail._base.numbers import Number, as_flag, move, where
+from gradrail._base.reals import along_rows, as_reals, from_reals
 from gradrail._tensors import norms, ranks, shards, sparse
 from gradrail._tensors.grouping import Group, Grouping, repack
-from gradrail._tensors.leaves import Leaves
+from gradrail._tensors.origin import Settings
+from gradrail._tensors.tensors import Tensors
 
 
-def count_examples(leaves: Leaves) -> int:
+def count_examples(leaves: Tensors) -> int:
     """The length of the batch axis, which every leaf must have whole."""
-    leaves._group_for("example")  # which refuses flat shards
+    leaves.origin.group_for("example", Settings())  # which refuses flat shards
     first = count = None
-    for index, leaf in leaves._present.items():
+    for index, leaf in leaves.tensors.items():
         if leaf.dim() == 0:
             raise ValueError(
                 f"{leaves.name(index)} has no batch axis; pass per-example gradients, "
@@ -43,42 +44,45 @@ def count_examples(leaves: Leaves) -> int:
 
 
 def clip_examples(
-    leaves: Leaves, limit: Number, reduce: str | None
-) -> tuple[Number, Tensor, Tensor]:
+    given: Tensors, limit: Number, reduce: str | None, backend: str
+) -> tuple[Tensors, Number, Tensor, Tensor]:
     """Holds each example's 2-norm to `limit`, zeroes those that are not finite, and reduces.
 
-    Returns the smallest factor and, for each example, whether it was clipped and was finite.
+    Returns the updates, the smallest factor and, for each example, whether it was clipped and
+    whether it was finite.
     """
-    leaves._settle()
-    leaves._convert(sparse.made_dense(leaves._present))
-    grouping, present = leaves._grouped(), dict(leaves._present)
-    norm = _example_norms(leaves)
-    factor, finite = norm.factor(limit), as_flag(norm.finite, grouping.device)
-    for backend, indices, sharding in grouping.groups:
+    stored = given.rounded().tensors
+    leaves = given.like({**stored, **sparse.made_dense(stored)})
+    grouping = leaves.grouping()
+    norm = _example_norms(leaves, backend)
+    factor = norm.factor(limit)
+    results = {}
+    for tensors, indices, sharding in grouping.groups:
         own = ranks.shared_factor(factor, shards.summing_groups(sharding, "example"))
-        for index, tensor in zip(indices, backend.tensors, strict=True):
-            if index in present:
-                like = _one_example(present[index]) if reduce and sharding else present[index]
-                present[index] = repack(like, _scaled_in_blocks(tensor, own, finite, reduce))
-    leaves._replace(present)
+        for index, tensor in zip(indices, tensors, strict=True):
+            if index in stored:
+                leaf = leaves.tensors[index]
+                like = _one_example(leaf) if reduce and sharding else leaf
+                result = repack(like, _scaled_in_blocks(tensor, own, norm.finite, reduce))
+                results[index] = sparse.in_layout_of(stored[index], result)
+    ordered = {index: results[index] for index in stored}
     smallest = norms.summarize(grouping, "example", norm, factor)[0]
-    return smallest, as_flag(factor.clipped, grouping.device), finite
+    updates = Tensors(given.origin, ordered, given.leaves, ordered)
+    return updates, smallest, as_flag(factor.clipped, grouping.device), norm.finite
 
 
-def _example_norms(leaves: Leaves) -> Norm:
-    grouping, present, examples = leaves._grouped(), leaves._present, count_examples(leaves)
-    if leaves._elsewhere():  # their empty shards need the batch axis too
-        groups: list[Group] = []
-        for backend, indices, sharding in grouping.groups:
-            pairs = zip(indices, backend.tensors, strict=True)
-            tensors = [x if i in present else x.new_empty(examples, 0) for i, x in pairs]
-            groups.append((backend.of(tensors), indices, sharding))
-        grouping = Grouping(
-            groups, grouping.count, grouping.differentiable, grouping.on_host, grouping.device
-        )
-        grouping.attendance = leaves._attendance
-    norm = norms.measure_examples(grouping, 2.0, examples)
-    return norms.with_derivatives(grouping, norm, "example") if grouping.differentiable else norm
+def _example_norms(leaves: Tensors, backend: str) -> Norm:
+    grouping = leaves.grouping()
+    examples = count_examples(leaves)
+    if leaves.elsewhere():  # their empty shards need the batch axis too
+        groups = []
+        for tensors, indices, sharding in grouping.groups:
+            pairs = zip(indices, tensors, strict=True)
+            own = [x if i in leaves.tensors else x.new_empty(examples, 0) for i, x in pairs]
+            groups.append(Group(own, indices, sharding))
+        grouping = Grouping(groups, leaves.origin, grouping.device)
+    norm = norms.measure_examples(grouping, 2.0, examples, backend)
+    return norms.with_derivatives(grouping, norm, "example") if leaves.has_slopes() else norm
 
 
 def _scaled_in_blocks(tensor: Tensor, factor: Factor, keep: Tensor, reduce: str | None) -> Tensor:
@@ -110,9 +114,10 @@ def _scaled(tensor: Tensor, factor: Factor, keep: Tensor, reduce: str | None) ->
     return from_reals(reals, tensor.dtype)
 
 
-def drop_batch_axis(leaves: Leaves) -> None:
-    """Replaces each leaf by zeros shaped like one example."""
-    leaves._replace({index: _one_example(leaf) for index, leaf in leaves.items()})
+def without_batch_axis(leaves: Tensors) -> Tensors:
+    """Zeros shaped like one example."""
+    zeros = {index: _one_example(leaf) for index, leaf in leaves.items()}
+    return Tensors(leaves.origin, zeros, leaves.leaves, zeros)
 
 
 def _one_example(leaf: Tensor) -> Any:

@@ -22,19 +22,17 @@ class FlatShards(NamedTuple):
     Attributes:
         is_split: Whether the ranks hold different pieces.
         group: Those ranks, if that is known.
-        exempt: The `Settings` of the rules that are right on any piece.
         are_whole: Whether each piece is a whole parameter, as under ZeRO.
     """
 
     is_split: bool
     group: Any
-    exempt: tuple[Any, ...]
     are_whole: bool = False
 
     def group_for(self, per: str, settings: Any) -> Any:
         """The process group of a rule's norm, which is refused if it would come out wrong."""
         group = self.group if settings.process_group is None else settings.process_group
-        if any(settings is other for other in self.exempt):
+        if settings.any_shard:
             return group
         if self.are_whole:
             if per == "tree" and group is None:
@@ -65,7 +63,7 @@ def are_split(params: list[Tensor]) -> bool:
     return bool(managed) and not is_alone and all(map(is_flat_shard, managed))
 
 
-def find(params: list[Tensor], model: Any, exempt: tuple[Any, ...]) -> FlatShards | None:
+def find(params: list[Tensor], model: Any) -> FlatShards | None:
     """None if the parameters are as their modules made them."""
     if _MODULE not in sys.modules:
         return None
@@ -77,7 +75,7 @@ def find(params: list[Tensor], model: Any, exempt: tuple[Any, ...]) -> FlatShard
     # A parameter that FSDP ignores is whole on every rank, and would count once for each.
     is_plain = all(is_flattened(param) or not param.requires_grad for param in params)
     group = groups.pop() if is_split and is_plain and len(groups) == 1 else None
-    return FlatShards(is_split, group, exempt)
+    return FlatShards(is_split, group)
 
 
 def _are_vectors(managed: list[Tensor]) -> bool:

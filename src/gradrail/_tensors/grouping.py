@@ -1,36 +1,31 @@
-"""Sorts leaves into groups of dense tensors, each served by one backend."""
+"""Sorts leaves into groups of dense tensors that can be measured together."""
 
 from __future__ import annotations
 
-from collections.abc import Callable, Collection, Sequence
-from functools import partial
-from typing import Any, TypeAlias
+from collections.abc import Callable, Sequence
+from typing import Any, NamedTuple, TypeAlias
 
 import torch
 from torch import Tensor
 
-from gradrail._backends import choice
-from gradrail._backends.norm import Norm, Per, count_rows
-from gradrail._backends.per_leaf import PerLeaf
-from gradrail._base.devices import CPU, is_host
+from gradrail._backends.norm import Per, count_rows
+from gradrail._base.checks import COMMON_DTYPES
 from gradrail._base.numbers import move, wide_dtype
-from gradrail._base.torch_internals import (
-    PLAIN_TYPES,
-    is_eager,
-    is_flipped,
-    is_transformed,
-    needs_grad,
-)
+from gradrail._base.torch_internals import count_stored, needs_grad
 from gradrail._tensors import shards, sparse
-from gradrail._tensors.ranks import Attendance
+from gradrail._tensors.origin import Origin
 from gradrail._tensors.shards import Sharding
 
 # The leaves that are not None, by their index in the flattened tree, in order.
 Present: TypeAlias = dict[int, Tensor]
-# A backend with its tensors, the indices of their leaves, and how those lie on a device mesh.
-Group: TypeAlias = tuple[PerLeaf, Sequence[int], Sharding | None]
 
-_ATTENDED = Attendance(True)
+
+class Group(NamedTuple):
+    """Dense tensors on one device, the indices of their leaves, and how those lie on a mesh."""
+
+    tensors: list[Tensor]
+    indices: Sequence[int]
+    sharding: Sharding | None
 
 
 class Grouping:
@@ -38,29 +33,15 @@ class Grouping:
 
     Attributes:
         count: The number of leaves, `None` included.
-        differentiable: Whether derivatives may be flowing through the leaves.
-        on_host: Whether values may be read as Python numbers, which is free on eager CPU.
-        device: Where norms are joined: the first device that is not the CPU.
-        copied: The indices of the leaves whose dense tensor is not in their own memory.
+        device: Where norms are joined.
         attendance: Whether any rank has a gradient at this step.
-        norms: Those measured since the entries last changed. So a guard and a clip share a pass.
-        exact_norms: Those of them that have been given their derivatives.
     """
 
-    def __init__(
-        self,
-        groups: list[Group],
-        count: int,
-        differentiable: bool,
-        on_host: bool = True,
-        device: torch.device = CPU,
-        copied: Collection[int] = (),
-    ) -> None:
-        self.groups, self.count, self.differentiable = groups, count, differentiable
-        self.on_host, self.device, self.copied = on_host, device, copied
-        self.attendance = _ATTENDED
-        self.norms: dict[Any, Norm] = {}
-        self.exact_norms: dict[Any, Norm] = {}
+    def __init__(self, groups: list[Group], origin: Origin, device: torch.device) -> None:
+        self.groups = groups
+        self.count = origin.count
+        self.device = device
+        self.attendance = origin.attendance
 
     def shardings(self) -> list[Sharding]:
         """The distinct ways in which leaves lie on meshes."""
@@ -70,22 +51,22 @@ class Grouping:
         """Each leaf's dense tensor."""
         found = {
             index: tensor
-            for backend, indices, _ in self.groups
-            for index, tensor in zip(indices, backend.tensors, strict=True)
+            for tensors, indices, _ in self.groups
+            for index, tensor in zip(indices, tensors, strict=True)
         }
         return {index: found[index] for index in sorted(found)}
 
-    def repacked(self, leaves: Present, results: list[list[Tensor]]) -> Present:
-        """The leaves, around each group's new dense tensors."""
-        found = dict(leaves)
-        for (backend, indices, _), tensors in zip(self.groups, results, strict=True):
-            for index, old, new in zip(indices, backend.tensors, tensors, strict=True):
-                leaf = leaves.get(index)
-                if leaf is old:
-                    found[index] = new
-                elif leaf is not None and (new is not old or index in self.copied):
-                    found[index] = repack(leaf, new)
-        return found
+    def mapped(
+        self, leaves: Present, function: Callable[[Tensor, int, Sharding | None], Tensor]
+    ) -> Present:
+        """The leaves, each around a function of its dense tensor, its index and its sharding."""
+        found = {
+            index: repack(leaves[index], function(tensor, index, sharding))
+            for tensors, indices, sharding in self.groups
+            for index, tensor in zip(indices, tensors, strict=True)
+            if index in leaves
+        }
+        return {index: found[index] for index in leaves}
 
     # Vectors with a value for each leaf (`None` included) or for each unit
 
@@ -127,58 +108,29 @@ class Grouping:
         return len(self.groups) == 1 and len(self.groups[0][1]) == self.count
 
 
-def as_one_group(leaves: Present, count: int, backend: str, writing: bool) -> Grouping | None:
-    """The grouping of unchecked leaves, if one backend takes them all as they are."""
-    tensors = list(leaves.values())
-    taken = choice.take_all(tensors, backend, writing)
-    if taken is None:
-        return None
-    device = tensors[0].device if tensors else CPU
-    on_host = (is_host(device) or not tensors) and choice.reads_on_host(backend)
-    groups: list[Group] = [(taken[0], list(leaves), None)] if leaves else []
-    return Grouping(groups, count, taken[1], on_host, device)
-
-
-def group(
-    leaves: Present, elsewhere: Present, count: int, backend: str, name: Callable[[int], str]
-) -> Grouping:
+def group(leaves: Present, elsewhere: Present, origin: Origin, device: torch.device) -> Grouping:
     """Groups checked leaves.
 
     Args:
         elsewhere: Sharded parameters that have no gradient here. Another rank may have one, so this
             rank joins its collectives with an empty shard.
     """
-    reduced = _reduce_partials(leaves, name)
-    kinds: dict[Any, type[PerLeaf]] = {}
+    reduced = _reduce_partials(leaves, origin.name) if shards.any_in(leaves) else {}
     members: dict[Any, Present] = {}
-    copied = set(reduced)
     for index in sorted([*leaves, *elsewhere]):
-        whole = leaves[index] if index in leaves else elsewhere[index]
-        leaf, sharding = whole, None
-        if shards.is_dtensor(whole):
-            sharding = shards.sharding_of(whole)
-            own = shards.local(whole) if index in leaves else shards.empty_shard(whole)
-            leaf = reduced.get(index, own)
-        traits = (type(leaf), leaf.device, leaf.dtype, leaf.layout, is_flipped(leaf))
-        if traits not in kinds:
-            kinds[traits] = choice.serve(leaf, backend, partial(name, index))
-        kind = kinds[traits]
-        is_sparse = leaf.layout != torch.strided
-        dense = sparse.canonical(leaf).values().clone() if is_sparse else kind.prepare(leaf)
-        if dense is not leaf:
-            copied.add(index)
-        key = (kind.name, leaf.device, None if kind.mixes_dtypes else leaf.dtype, sharding)
+        dense = leaves[index] if index in leaves else elsewhere[index]
+        sharding = None
+        if shards.is_dtensor(dense):
+            sharding = shards.sharding_of(dense)
+            own = shards.local(dense) if index in leaves else shards.empty_shard(dense)
+            dense = reduced.get(index, own)
+        if dense.layout != torch.strided:
+            dense = sparse.canonical(dense).values()
+        # A leaf of a rare dtype goes apart, so that a kernel can take the others.
+        key = dense.device, dense.dtype in COMMON_DTYPES, sharding
         members.setdefault(key, {})[index] = dense
-
-    groups: list[Group] = [
-        (choice.first_choice(kind_name).of(list(tensors.values())), list(tensors), sharding)
-        for (kind_name, _, _, sharding), tensors in members.items()
-    ]
-    differentiable = is_transformed() or any(needs_grad(leaf) for leaf in leaves.values())
-    devices = [device for _, device, _, _ in members if not is_host(device)]
-    plain = all(traits[0] in PLAIN_TYPES for traits in kinds) and not devices and is_eager()
-    on_host = plain and choice.reads_on_host(backend)
-    return Grouping(groups, count, differentiable, on_host, devices[0] if devices else CPU, copied)
+    groups = [Group(list(own.values()), list(own), key[2]) for key, own in members.items()]
+    return Grouping(groups, origin, device)
 
 
 def _reduce_partials(leaves: Present, name: Callable[[int], str]) -> Present:
@@ -201,3 +153,12 @@ def repack(leaf: Tensor, dense: Tensor) -> Tensor:
     if leaf.layout != torch.strided:
         return sparse.with_values(sparse.canonical(leaf), dense)
     return dense
+
+
+def form_of(leaf: Any) -> tuple[Any, ...]:
+    """All that two leaves must share for one to stand for the other."""
+    if type(leaf) is Tensor and leaf.layout == torch.strided:
+        return leaf.shape, leaf.dtype, torch.strided, None, False
+    compressed = leaf.layout not in (torch.strided, torch.sparse_coo)
+    placements = leaf.placements if shards.is_dtensor(leaf) else None
+    return leaf.shape, leaf.dtype, leaf.layout, placements, compressed and count_stored(leaf)

@@ -8,21 +8,18 @@ import torch
 from torch import Tensor
 
 from gradrail._base import checks, trees
-from gradrail._base.devices import CPU
-from gradrail._base.numbers import as_flag, as_tensor
+from gradrail._base.numbers import as_tensor
 from gradrail._base.trees import Tree
 from gradrail._tensors import shards
-from gradrail._tensors.call import Call, Settings
-from gradrail._tensors.leaves import Leaves
+from gradrail._tensors.origin import Settings
+from gradrail._tensors.tensors import Tensors
 
-_DOUBLE = (torch.float64, torch.complex128)
 _MOST_NAMED = 8
 
 
-def norm_dtype(leaves: Leaves) -> torch.dtype:
+def norm_dtype(leaves: Tensors) -> torch.dtype:
     """The dtype in which the norm of some leaves is reported."""
-    dtypes = {getattr(leaf, "dtype", None) for leaf in leaves._present.values()}
-    return torch.float64 if any(dtype in dtypes for dtype in _DOUBLE) else torch.float32
+    return torch.float64 if leaves.is_double() else torch.float32
 
 
 def global_norm(tree: Tree, norm_type: float | str = 2.0, *, process_group: Any = None) -> Tensor:
@@ -43,9 +40,11 @@ def global_norm(tree: Tree, norm_type: float | str = 2.0, *, process_group: Any 
         >>> gradrail.global_norm({"w": torch.tensor([48000, 64000], dtype=torch.float16)})
         tensor(80000.)
     """
-    leaves = Leaves(tree, Call(root="tree"))
-    leaves._use(Settings("auto", checks.norm_order(norm_type), checks.process_group(process_group)))
-    return as_tensor(leaves.norm(), leaves.device).to(norm_dtype(leaves))
+    settings = Settings("auto", checks.norm_order(norm_type), checks.process_group(process_group))
+    leaves = Tensors.of(tree, "tree")
+    leaves.check()
+    norm = leaves.measured("tree", settings, with_slope=True)
+    return as_tensor(norm.value, leaves.device).to(norm_dtype(leaves))
 
 
 def nonfinite_leaves(tree: Tree) -> list[str]:
@@ -55,13 +54,15 @@ def nonfinite_leaves(tree: Tree) -> list[str]:
         >>> gradrail.nonfinite_leaves({"w": torch.ones(2), "b": [torch.tensor(torch.nan)]})
         ["['b'][0]"]
     """
+    leaves = Tensors.of(tree, "tree")
+    leaves.check()
     with torch.no_grad():
-        finite = as_flag(Leaves(tree, Call(root="tree")).is_finite("leaf"), CPU).tolist()
+        finite = leaves.measured("leaf", Settings(), with_slope=False).finite.tolist()
     return [trees.spell(path) for path, ok in zip(trees.paths(tree), finite, strict=True) if not ok]
 
 
-def describe_nonfinite(leaves: Leaves) -> str:
-    """Says where the NaN or inf entries are, for an error. It needs no other rank."""
+def describe_nonfinite(leaves: Any) -> str:
+    """Says where the NaN or inf entries of some `Leaves` are on this rank, for an error."""
     bad = [index for index, leaf in leaves.items() if nonfinite_leaves(shards.local(leaf))]
     names = ", ".join(map(leaves.name, bad[:_MOST_NAMED])) or "the leaves of another rank"
     more = f" and {len(bad) - _MOST_NAMED} more" if len(bad) > _MOST_NAMED else ""

@@ -7,11 +7,11 @@ from typing import Any
 import torch
 from torch import Tensor
 
+from gradrail._backends.measuring import measured
 from gradrail._backends.norm import (
     Factor,
     Norm,
     Per,
-    TensorNorm,
     as_rows,
     concatenate,
     count_rows,
@@ -19,60 +19,61 @@ from gradrail._backends.norm import (
     joined,
     summary,
 )
-from gradrail._backends.per_leaf import along_rows, as_reals
 from gradrail._base.numbers import INF, Flag, Number, as_tensor, move
+from gradrail._base.reals import along_rows, as_reals
 from gradrail._tensors import ranks
 from gradrail._tensors.grouping import Grouping
 from gradrail._tensors.shards import Sharding, summing_groups
 
 
-def measure(grouping: Grouping, per: Per, p: float, process_group: Any = None) -> Norm:
-    """The norm of the tree, or of each leaf or unit, without derivatives."""
-    key = (per, p, process_group)
-    norm = grouping.norms.get(key)
-    if norm is not None:
-        return norm
+def measure(
+    grouping: Grouping, known: dict[Any, Norm], per: Per, p: float, group: Any, backend: str
+) -> Norm:
+    """The norm of the tree, or of each leaf or unit, without derivatives.
+
+    Args:
+        known: The norms of these leaves so far, to which it adds.
+        group: Ranks that hold other leaves.
+    """
+    key = per, p, group
+    if key in known:
+        return known[key]
     if per != "tree":
-        norm = _measure_rows(grouping, p, per)
-    elif process_group is not None:
-        norm = ranks.across_group(
-            measure(grouping, per, p), process_group, grouping.shardings(), grouping.attendance
-        )
-    elif grouping.groups and ("leaf", p, None) in grouping.norms:
-        norm = measure(grouping, "leaf", p).on(grouping.device).pooled()
+        norm = _measure_rows(grouping, p, per, backend)
+    elif group is not None:
+        own = measure(grouping, known, per, p, None, backend)
+        norm = ranks.across_group(own, group, grouping.shardings(), grouping.attendance)
+    elif grouping.groups and ("leaf", p, None) in known:
+        norm = known["leaf", p, None].on(grouping.device).pooled()
     else:
-        norm = _measure_tree(grouping, p)
-    if per == "tree" and grouping.on_host and isinstance(norm, TensorNorm) and norm.total.is_cpu:
-        norm = Norm(norm.magnitude.item(), norm.total.item(), p)
-    grouping.norms[key] = norm
+        norm = _measure_tree(grouping, p, backend)
+    known[key] = norm
     return norm
 
 
-def _measure_tree(grouping: Grouping, p: float) -> Norm:
-    groups = grouping.groups
-    if len(groups) == 1 and groups[0][2] is None:
-        return groups[0][0].norm(p)
-    norms = [backend.norm(p).on(grouping.device).reshape(1, 1) for backend, _, _ in groups]
-    return _pool(grouping, norms, "tree", 1, p).reshape()
+def _measure_tree(grouping: Grouping, p: float, backend: str) -> Norm:
+    norms = [measured(own.tensors, p, "tree", backend) for own in grouping.groups]
+    if len(norms) == 1 and grouping.groups[0].sharding is None:
+        return norms[0]
+    tables = [norm.on(grouping.device).reshape(1, 1) for norm in norms]
+    return _pool(grouping, tables, "tree", 1, p).reshape()
 
 
-def measure_examples(grouping: Grouping, p: float, examples: int) -> TensorNorm:
+def measure_examples(grouping: Grouping, p: float, examples: int, backend: str) -> Norm:
     """The norm of each example, over all the leaves."""
     norms = [
-        backend.row_norms(p, "example").on(grouping.device).reshape(len(backend.tensors), examples)
-        for backend, _, _ in grouping.groups
+        measured(tensors, p, "example", backend).on(grouping.device).reshape(len(tensors), examples)
+        for tensors, _, _ in grouping.groups
     ]
     return _pool(grouping, norms, "example", examples, p)
 
 
-def _pool(
-    grouping: Grouping, tables: list[TensorNorm], per: Per, width: int, p: float
-) -> TensorNorm:
+def _pool(grouping: Grouping, tables: list[Norm], per: Per, width: int, p: float) -> Norm:
     if tables and not grouping.shardings():
         return concatenate(tables).pooled()
     # Every rank must send the same slots, whichever backends and leaves it has.
     nothing = in_range(torch.zeros(1, width, device=grouping.device), p).on(grouping.device)
-    slots: dict[Sharding | None, list[TensorNorm]] = {None: [nothing]}
+    slots: dict[Sharding | None, list[Norm]] = {None: [nothing]}
     for (_, _, sharding), table in zip(grouping.groups, tables, strict=True):
         slots.setdefault(sharding, []).append(table)
     local = [concatenate(members).pooled() for members in slots.values()]
@@ -83,8 +84,8 @@ def _pool(
     )
 
 
-def _measure_rows(grouping: Grouping, p: float, per: Per) -> TensorNorm:
-    norms = [backend.row_norms(p, per) for backend, _, _ in grouping.groups]
+def _measure_rows(grouping: Grouping, p: float, per: Per, backend: str) -> Norm:
+    norms = [measured(own.tensors, p, per, backend) for own in grouping.groups]
     norm = joined(norms, lambda parts, absent: grouping.collect(parts, per, absent), p)
     if not grouping.shardings():
         return norm
@@ -113,29 +114,25 @@ def summarize(
     if per == "unit" and grouping.shardings():  # each rank has seen only its own
         inverse, clips, faults = largest_anywhere(grouping, [1 / smallest, clipped, ~finite])
         return 1 / inverse, clips > 0, faults == 0
-    if grouping.on_host:
-        return smallest.item(), bool(clipped), bool(finite)
     return smallest, clipped, finite
 
 
-def with_derivatives(
-    grouping: Grouping, measured: Norm, per: Per, process_group: Any = None
-) -> Norm:
+def with_derivatives(grouping: Grouping, plain: Norm, per: Per, process_group: Any = None) -> Norm:
     """The same norm, as a differentiable function of the leaves.
 
-    Any backend measures the value. The sum of powers is then stated in torch operations, relative
+    Any target measures the value. The sum of powers is then stated in torch operations, relative
     to the measured magnitude, and contributes its derivatives alone.
     """
     if not grouping.groups:
-        return measured
-    norm = measured.on(grouping.device)
+        return plain
+    norm = plain.on(grouping.device)
     magnitudes, totals = (
         grouping.share_out(norm.magnitude, per),
         grouping.share_out(norm.total, per),
     )
     terms = [
-        _terms(backend.tensors, Norm(magnitude, total, norm.p).on(backend.tensors[0].device), per)
-        for (backend, _, _), magnitude, total in zip(
+        _terms(tensors, Norm(magnitude, total, norm.p).on(tensors[0].device), per)
+        for (tensors, _, _), magnitude, total in zip(
             grouping.groups, magnitudes, totals, strict=True
         )
     ]
@@ -154,10 +151,10 @@ def with_derivatives(
     slope = gathered(slopes)
     if norm.p == INF:  # entries that tie for the maximum share its derivative
         slope = slope / gathered([ties for _, ties in terms]).clamp(min=1)
-    return TensorNorm(norm.magnitude, norm.total + slope, norm.p)
+    return Norm(norm.magnitude, norm.total + slope, norm.p)
 
 
-def _terms(tensors: list[Tensor], norm: TensorNorm, per: Per) -> tuple[Tensor, Any]:
+def _terms(tensors: list[Tensor], norm: Norm, per: Per) -> tuple[Tensor, Any]:
     """One group's share of `norm.total` and, for p = inf, how many entries make it up."""
     if per in ("tree", "example"):
         own = [norm] * len(tensors)
@@ -174,7 +171,7 @@ def _terms(tensors: list[Tensor], norm: TensorNorm, per: Per) -> tuple[Tensor, A
     return gathered([total for total, _ in sums]), ties
 
 
-def _row_sums(rows: Tensor, norm: TensorNorm) -> tuple[Tensor, Any]:
+def _row_sums(rows: Tensor, norm: Norm) -> tuple[Tensor, Any]:
     reals = as_reals(rows)
     # Unusable rows are replaced before any arithmetic, so that they pass back 0 and not NaN.
     usable = along_rows((norm.magnitude > 0) & norm.finite, reals)

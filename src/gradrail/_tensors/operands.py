@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+from collections.abc import Callable, Collection
 from numbers import Real
 from typing import Any
 
@@ -14,29 +15,35 @@ from gradrail._tensors.arithmetic import ByLeaf
 from gradrail._tensors.grouping import Grouping, Present
 
 
-def of_vector(vector: Tensor, leaves: Present, grouping: Grouping, seen: set[str]) -> ByLeaf:
+def of_vector(
+    vector: Tensor,
+    leaves: Present,
+    count: int,
+    grouped: Callable[[], Grouping],
+    seen: Collection[str],
+) -> ByLeaf:
     """A vector with a value for each leaf, or for each unit.
 
     Args:
         seen: Which of `"leaf"` and `"unit"` the rule has been given vectors for. That decides
             where the length fits both. With `"marked"`, one for the units never comes here.
     """
-    units = grouping.stretches("unit") if "unit" in seen and "marked" not in seen else None
+    units = grouped().stretches("unit") if "unit" in seen and "marked" not in seen else None
     fits_units = units is not None and vector.shape == (sum(units.values()),)
-    fits_leaves = vector.shape == (grouping.count,)
+    fits_leaves = vector.shape == (count,)
     if not (fits_units or fits_leaves):
         raise ValueError(
             f"Leaves take only a 0-d tensor, or a vector with a value for each of the "
-            f"{grouping.count} leaves or for each unit, not one of shape {tuple(vector.shape)}."
+            f"{count} leaves or for each unit, not one of shape {tuple(vector.shape)}."
         )
     if not fits_units or (fits_leaves and units and set(units.values()) == {1}):
         return ByLeaf(dict(enumerate(vector.unbind())))
     if fits_leaves and "leaf" in seen:
         raise ValueError(
-            f"there are {grouping.count} leaves and as many units, so a vector could be for "
+            f"there are {count} leaves and as many units, so a vector could be for "
             f"either; give the rule fuse=True, under which that is known."
         )
-    return of_units(vector, leaves, grouping)
+    return of_units(vector, leaves, grouped())
 
 
 def of_units(vector: Tensor, leaves: Present, grouping: Grouping) -> ByLeaf:

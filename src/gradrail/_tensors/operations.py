@@ -4,6 +4,7 @@ from __future__ import annotations
 
 from abc import ABC, abstractmethod
 from collections.abc import Callable
+from numbers import Real
 from typing import TYPE_CHECKING, Any, Literal, TypeAlias, TypeVar
 
 import torch
@@ -244,7 +245,10 @@ def _clamp(leaves: Self, input: Any, min: Any = None, max: Any = None) -> Self:
 
 
 def _lerp(leaves: Self, input: Any, end: Any, weight: Any) -> Self:
-    return input * (1 - weight) + end * weight
+    start = leaves._entrywise("mul", input, 1 - weight)
+    return start + (
+        end * weight if isinstance(end, (Real, Tensor)) else leaves._entrywise("mul", end, weight)
+    )
 
 
 def _power(leaves: Self, input: Any, exponent: Any) -> Self:

@@ -8,7 +8,7 @@ import torch
 import torch.distributed as dist
 from torch import Tensor
 
-from gradrail._backends.norm import Factor, Norm, Per, TensorNorm, concatenate
+from gradrail._backends.norm import Factor, Norm, Per, concatenate
 from gradrail._base.devices import CPU
 from gradrail._base.numbers import INF, Flag, Number, as_tensor
 from gradrail._base.torch_internals import needs_grad
@@ -40,7 +40,7 @@ def _summed(own: Tensor, group: Any) -> Tensor:
     return sent.to(own.device)
 
 
-def _gather(norm: TensorNorm, group: Any, attendance: Attendance) -> TensorNorm:
+def _gather(norm: Norm, group: Any, attendance: Attendance) -> Norm:
     """Every rank's norms, along a new first axis.
 
     Each rank fills its own row of zeros, so the sum is exact, keeps NaN (gloo's MAX drops it) and
@@ -52,12 +52,12 @@ def _gather(norm: TensorNorm, group: Any, attendance: Attendance) -> TensorNorm:
     table = _summed(table, group)
     if attendance.anywhere is not True:
         attendance.anywhere, attendance.asked = table[:, 2].any(), True
-    return TensorNorm(table[:, 0], table[:, 1], norm.p)
+    return Norm(table[:, 0], table[:, 1], norm.p)
 
 
 def across_meshes(
-    norms: list[TensorNorm], shardings: list[Sharding | None], per: Per, attendance: Attendance
-) -> list[TensorNorm]:
+    norms: list[Norm], shardings: list[Sharding | None], per: Per, attendance: Attendance
+) -> list[Norm]:
     """Completes vectors of local norms, each from leaves that are sharded in one way.
 
     Shards add up. Replicas, and plain tensors, count once but are compared all the same, so that a
@@ -93,13 +93,11 @@ def _holds_copies(group: Any, sharding: Sharding, pending: list[Any]) -> bool:
     return len(sharding.ranks().intersection(dist.get_process_group_ranks(group))) == 1
 
 
-def across_group(
-    own: Norm, group: Any, shardings: list[Sharding], attendance: Attendance
-) -> TensorNorm:
+def across_group(own: Norm, group: Any, shardings: list[Sharding], attendance: Attendance) -> Norm:
     """Adds the norms of ranks that hold other leaves."""
     norm = own.on(device_of(group))
     if norm.p != INF:
-        norm = TensorNorm(norm.magnitude, norm.total / count_mesh_peers(group, shardings), norm.p)
+        norm = Norm(norm.magnitude, norm.total / count_mesh_peers(group, shardings), norm.p)
     return _gather(norm, group, attendance).pooled()
 
 

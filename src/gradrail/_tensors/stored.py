@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import math
 from collections.abc import Callable, Sequence
+from functools import partial
 from typing import Any, Literal, TypeAlias
 
 import torch
@@ -20,6 +21,12 @@ from gradrail._tensors import shards
 Format: TypeAlias = Literal["8bit", "bf16", "wide"]
 # Applies an operation of a program, by name, to entries or to tensors.
 Operate: TypeAlias = Callable[..., Any]
+# Takes an `Operate`, a dither or None, and some operands, and returns a list of results.
+Formula: TypeAlias = Callable[..., list[Any]]
+# How a result is stored: in a dtype, or as one float32 for each block.
+Kind: TypeAlias = Any
+SCALES = "scales"
+KINDS: dict[Format, list[Kind]] = {"bf16": [torch.bfloat16], "8bit": [torch.uint8, SCALES]}
 
 # With this dither, rounding is to nearest.
 _NEAREST = narrowing.STEPS // 2
@@ -48,12 +55,20 @@ def scales_shape(shape: Sequence[int]) -> tuple[int, ...]:
     return *shape[:axis], blocks_in(math.prod(shape[axis:]))
 
 
-def narrowed(operate: Operate, form: Format, x: Any, dither: Any, old: Any) -> list[Any]:
-    """What is stored of some entries: their codes and scales, or else they themselves."""
-    if form != "8bit":
-        return [operate("rounded_bf16", x, dither) if form == "bf16" else x]
+def narrowed(form: Format, operate: Operate, dither: Any, x: Any, old: Any) -> list[Any]:
+    """The formula for what is stored of some entries: their codes and scales, or else bf16."""
+    if form == "bf16":
+        return [operate("rounded_bf16", x, dither)]
     scale = operate("block_scale", x)
     return [operate("encoded", x, scale, dither, old), scale]
+
+
+def decoding(operate: Operate, dither: None, codes: Any, scales: Any) -> list[Any]:
+    return [operate("decoded", codes, scales)]
+
+
+def extending(half: str, operate: Operate, dither: None, weight: Any, *remainder: Any) -> list[Any]:
+    return [operate(f"extended_{half}", weight, *remainder)]
 
 
 def on_tensors(operation: str, *operands: Tensor) -> Tensor:
@@ -62,69 +77,67 @@ def on_tensors(operation: str, *operands: Tensor) -> Tensor:
     return computed(operation, list(operands))
 
 
-def in_stretches(
-    function: Callable[..., list[Tensor]], leaves: list[Tensor], key: Tensor | None, index: int
+def converted(
+    formula: Formula, leaves: list[Any], key: Tensor | None, index: int, kinds: Sequence[Kind]
 ) -> list[Tensor]:
-    """The joined results of a function of a dither and of some leaves' entries on this rank.
+    """A formula on one leaf's tensors, a stretch at a time. The results are cut as the first is.
 
     Args:
-        key: As for `dithers`, or None if the function needs no dither.
-        index: The leaves' own.
+        leaves: The tensors. One that has a value for each block comes in a list of its own.
+        key: As for `dithers`, or None if the formula needs no dither.
+        index: The leaf's own.
+        kinds: How each result is stored.
     """
-    vectors = [shards.local(leaf).reshape(-1) for leaf in leaves]
-    device = vectors[0].device
-    results = []
-    for start in range(0, max(len(vectors[0]), 1), _STRETCH):
-        own = [vector[start : start + _STRETCH].float() for vector in vectors]
+    model = leaves[0]
+    vectors = [
+        (shards.local(x[0]) if isinstance(x, list) else shards.local_like(x, model)).reshape(-1)
+        for x in leaves
+    ]
+    size = len(vectors[0])
+    stretches = []
+    for start in range(0, max(size, 1), _STRETCH):
+        length = min(_STRETCH, size - start)
+        operands = [
+            narrowing.spread(vector[start // BLOCK : blocks_in(start + length)], length)
+            if isinstance(leaf, list)
+            else vector[start : start + length].float()
+            for leaf, vector in zip(leaves, vectors, strict=True)
+        ]
         dither = None
         if key is not None:
-            (dither,) = narrowing.dithers(move(key, device), [(index, start, len(own[0]))])
-        results.append(function(dither, *own))
-    return [torch.cat(parts) for parts in zip(*results, strict=True)]
-
-
-def encoded(form: Format, wide: Tensor, old: Tensor, key: Tensor, index: int) -> list[Tensor]:
-    """A leaf's moment in a narrow format, given what it was before this step."""
-
-    def convert(dither: Tensor, x: Tensor, before: Tensor) -> list[Tensor]:
-        return _as_stored(narrowed(on_tensors, form, x, dither, before))
-
-    return _shaped_like(wide, in_stretches(convert, [wide, old], key, index))
+            (dither,) = narrowing.dithers(move(key, vectors[0].device), [(index, start, length)])
+        results = formula(on_tensors, dither, *operands)
+        stretches.append([_as_stored(x, kind) for x, kind in zip(results, kinds, strict=True)])
+    joined = [torch.cat(parts) for parts in zip(*stretches, strict=True)]
+    return [_shaped_like(model, x, kind) for x, kind in zip(joined, kinds, strict=True)]
 
 
 def as_codes(wide: Tensor, index: int) -> list[Tensor]:
     """Codes and scales for a moment from elsewhere. Every replica gets the same."""
+    key = torch.zeros((), device=CPU)
     with torch.no_grad():
-        return encoded("8bit", wide, wide, torch.zeros((), device=CPU), index)
+        return converted(partial(narrowed, "8bit"), [wide, wide], key, index, KINDS["8bit"])
 
 
 def filled(form: Format, leaf: Tensor, value: float) -> list[Tensor]:
-    """`encoded` for entries that all have one value. It takes no more memory than its result."""
+    """A moment whose entries all have one value. It takes no more memory than its result."""
     shard = shards.local(leaf)
     entry = torch.full((1,), value, dtype=torch.float32, device=shard.device)
-    firsts = _as_stored(narrowed(on_tensors, form, entry, torch.full_like(entry, _NEAREST), entry))
+    results = narrowed(form, on_tensors, torch.full_like(entry, _NEAREST), entry, entry)
     counts = shard.numel(), blocks_in(shard.numel())
-    return _shaped_like(leaf, [x.repeat(count) for x, count in zip(firsts, counts, strict=False)])
+    return [
+        _shaped_like(leaf, _as_stored(x, kind).repeat(count), kind)
+        for x, kind, count in zip(results, KINDS[form], counts, strict=False)
+    ]
 
 
 def decoded(codes: Tensor, scales: Tensor, dtype: torch.dtype = torch.float32) -> Tensor:
-    own_codes = shards.local(codes).reshape(-1).split(_STRETCH)
-    own_scales = shards.local(scales).reshape(-1).split(_STRETCH // BLOCK)
-    parts = [
-        on_tensors("decoded", x, narrowing.spread(own, len(x))).to(dtype)
-        for x, own in zip(own_codes, own_scales, strict=True)
-    ]
-    return shards.cut_like(codes, torch.cat(parts), codes.shape)
+    return converted(decoding, [codes, [scales]], None, 0, [dtype])[0]
 
 
 def extended(half: str, weight: Tensor, remainder: list[Tensor]) -> Tensor:
     """In float32, a weight of some half-precision dtype together with its remainder's bytes."""
-
-    def convert(dither: None, *given: Tensor) -> list[Tensor]:
-        return [on_tensors(f"extended_{half}", *given)]
-
-    (vector,) = in_stretches(convert, [weight, *remainder], None, 0)
-    return shards.cut_like(weight, vector, weight.shape)
+    return converted(partial(extending, half), [weight, *remainder], None, 0, [torch.float32])[0]
 
 
 def scales_fit(codes: Tensor, scales: Any) -> bool:
@@ -132,12 +145,9 @@ def scales_fit(codes: Tensor, scales: Any) -> bool:
     return isinstance(scales, Tensor) and shards.local(scales).numel() == count
 
 
-def _as_stored(vectors: list[Tensor]) -> list[Tensor]:
-    if len(vectors) == 1:
-        return [vectors[0].bfloat16()]
-    return [vectors[0].to(torch.uint8), vectors[1][::BLOCK].clone()]
+def _as_stored(vector: Tensor, kind: Kind) -> Tensor:
+    return vector[::BLOCK].clone() if kind == SCALES else vector.to(kind)
 
 
-def _shaped_like(leaf: Tensor, vectors: list[Tensor]) -> list[Tensor]:
-    shapes = leaf.shape, scales_shape(leaf.shape)
-    return [shards.cut_like(leaf, x, shape) for x, shape in zip(vectors, shapes, strict=False)]
+def _shaped_like(leaf: Tensor, vector: Tensor, kind: Kind) -> Tensor:
+    return shards.cut_like(leaf, vector, scales_shape(leaf.shape) if kind == SCALES else leaf.shape)

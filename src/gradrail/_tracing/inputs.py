@@ -1,77 +1,45 @@
-"""The arguments of one step, and how a program reads its inputs from them."""
+"""How a program reads its inputs from the arguments of a step."""
 
 from __future__ import annotations
 
-import dataclasses
 import itertools
 import operator
-from collections.abc import Callable, Sequence
+from collections.abc import Callable
 from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor
 
-from gradrail._backends.choice import first_choice
-from gradrail._backends.targets import NATIVE, Target
 from gradrail._base import trees
 from gradrail._base.checks import leaf_fault
 from gradrail._base.devices import CPU
-from gradrail._base.numbers import Flag, Number, as_tensor
+from gradrail._base.numbers import Number, as_tensor
 from gradrail._base.torch_internals import PLAIN_TYPES, needs_grad, on_host_if_shared
-from gradrail._base.trees import State, Tree
-from gradrail._program.entries import LeafSet, leaf_set, members
-from gradrail._tensors import aliasing, norms, shards
+from gradrail._program.entries import LeafSet, leaf_set
+from gradrail._tensors import aliasing, shards
 from gradrail._tensors.arithmetic import ByLeaf, working_dtype
-from gradrail._tensors.call import FIRST_NORM, Call, Overrides, Settings
-from gradrail._tensors.leaves import Leaves
+from gradrail._tensors.call import Call
+from gradrail._tensors.origin import Settings
+from gradrail._tensors.tensors import Tensors
 
 
 class DeclinedError(Exception):
     """This step is not one for a program, although the next may be."""
 
 
-@dataclasses.dataclass(slots=True, eq=False)
-class Given:
-    """The arguments of one step.
+def count_in(call: Call, field: Tensor) -> Number:
+    """A count of the state, as a number if the target lets the host look at it."""
+    if not call.target.on_host:
+        return field
+    if not field.is_cpu:
+        raise DeclinedError
+    return on_host_if_shared(field)
 
-    Attributes:
-        known: As in `Call`.
-        factor: The two halves of a factor that is pending on the updates.
-        keep: The flag of a skip that is pending on them.
-        counts: As in `Call`, for stages whose `state` is only a part of the whole.
-        stages: All those that take the step. A program may have been traced from others like them,
-            so it finds each by its place here.
-        numbers: The `numbers` of all those stages, in order.
-        target: What is to run the program.
-    """
 
-    updates: Tree
-    params: Tree
-    state: State
-    extras: dict[str, Any]
-    overrides: Overrides | None
-    known: dict[Any, Any]
-    inplace: bool = True
-    factor: Sequence[Any] = ()
-    keep: Flag = True
-    counts: Sequence[Tensor] = ()
-    stages: Sequence[Any] = ()
-    numbers: Sequence[float] = ()
-    target: Target = NATIVE
-
-    def leaves(self, routed: LeafSet | None = None) -> Leaves:
-        """The updates, for what is said of them in Python."""
-        whole = Leaves(self.updates, Call(self.params, extras=self.extras))
-        is_whole = routed is None or routed == (1 << len(whole)) - 1
-        return whole if is_whole else whole._part(members(routed or 0))
-
-    def count(self, field: Tensor) -> Number:
-        """A count of the state, as a number if the target lets the host look at it."""
-        if not self.target.on_host:
-            return field
-        if not field.is_cpu:
-            raise DeclinedError
-        return on_host_if_shared(field)
+def routed_tensors(call: Call, leaves: LeafSet) -> Tensors:
+    """The real updates for some leaves, for what is said of them in Python."""
+    whole = call.tensors()
+    return whole if whole.leaves == leaves else whole.part(leaves)
 
 
 class LeafValues:
@@ -116,21 +84,20 @@ class Feed:
     """
 
     def __init__(
-        self, read: Callable[[Given], list[Any]], count: int, is_steady: bool, is_pure: bool
+        self, read: Callable[[Call], list[Any]], count: int, is_steady: bool, is_pure: bool
     ) -> None:
         self._is_pure = is_pure
         self._read = read
         self._count = count
         self._is_steady = is_steady
-        self._last: tuple[Any, list[Any], list[Any], list[Any]] | None = None
         self.forms: list[Any] = []
 
-    def now(self, given: Given) -> tuple[list[Any], list[Any]]:
+    def now(self, call: Call) -> tuple[list[Any], list[Any]]:
         """The form of each value, and the inputs."""
-        last = self._last
-        if last is not None and last[0] is given.overrides:
+        last = call.steady.get(self) if self._is_steady else None
+        if last is not None and last[0] is call.overrides:
             return last[1], last[2]
-        values = self._read(given)
+        values = self._read(call)
         forms = []
         inputs = []
         for position, value in enumerate(values):
@@ -138,14 +105,14 @@ class Feed:
             if type(value) is ByLeaf and last and last[3][position : position + 1] == [value]:
                 form, own = last[1][position], last[2][position]
             else:
-                form, own = self._encoded(value, given)
+                form, own = self._encoded(value, call)
             forms.append(form)
             inputs.append(own)
         if self._is_steady:
-            self._last = given.overrides, forms, inputs, values
+            call.steady[self] = call.overrides, forms, inputs, values
         return forms, inputs
 
-    def _encoded(self, value: Any, given: Given) -> tuple[Any, Any]:
+    def _encoded(self, value: Any, call: Call) -> tuple[Any, Any]:
         if type(value) is float:
             return ("number" if value else "zero"), value
         if isinstance(value, (bool, int)):
@@ -153,9 +120,9 @@ class Feed:
         if isinstance(value, Fixed):
             return value, 0.0
         if isinstance(value, ByLeaf):
-            return self._by_leaf([value.values.get(i, 0.0) for i in range(self._count)], given)
-        device = given.target.device
-        if not given.target.on_host and getattr(value, "device", None) == device:
+            return self._by_leaf([value.values.get(i, 0.0) for i in range(self._count)], call)
+        device = call.target.device
+        if not call.target.on_host and getattr(value, "device", None) == device:
             own = self._checked(value, device).resolve_neg().contiguous()
             return OnDevice(own.shape, own.dtype), own
         own = self._checked(value).to(torch.float64, memory_format=torch.contiguous_format)
@@ -170,7 +137,7 @@ class Feed:
             raise DeclinedError
         return value
 
-    def _by_leaf(self, values: list[Any], given: Given) -> tuple[Any, Any]:
+    def _by_leaf(self, values: list[Any], call: Call) -> tuple[Any, Any]:
         tensors = [self._checked(x) for x in values if type(x) is not float]
         zeros = leaf_set([index for index, x in enumerate(values) if type(x) is float and not x])
         if not tensors:
@@ -180,7 +147,7 @@ class Feed:
         if not any(map(Tensor.dim, tensors)):
             singles = [as_tensor(x, CPU) if type(x) is float else x for x in values]
             return zeros, torch.stack(singles).to(torch.float64)
-        pairs = zip(values, trees.flatten(given.updates), strict=True)
+        pairs = zip(values, trees.flatten(call.updates), strict=True)
         return ByEntry(zeros), [
             None if leaf is None else _shaped_like(leaf, x) for x, leaf in pairs
         ]
@@ -199,28 +166,28 @@ class LabelCheck:
         place: That of its stage, and its own among that stage's `labels`.
     """
 
-    def __init__(self, place: tuple[int, int], given: Given, indices: list[int]) -> None:
+    def __init__(self, place: tuple[int, int], call: Call, indices: list[int]) -> None:
         self._stage, self._position = place
-        self._structure = trees.structure(given.updates)
-        paths = trees.paths(given.updates)
+        self._structure = trees.structure(call.updates)
+        paths = trees.paths(call.updates)
         self._paths = [paths[index] for index in indices]
         self._indices = indices
-        self._answers = self._asked(given)
+        self._answers = self._asked(call)
 
-    def _asked(self, given: Given) -> Any:
-        function = given.stages[self._stage].labels()[self._position].function
+    def _asked(self, call: Call) -> Any:
+        function = call.stages[self._stage].labels()[self._position].function
         if function is None:
             return None
-        flat = trees.flatten(given.updates if given.params is None else given.params)
+        judged = call.updates if call.shown is None else call.shown
+        flat = trees.flatten(judged if call.params is None else call.params)
         absent = list(map(operator.is_, flat, itertools.repeat(None)))
         if absent != getattr(self, "_answers", [absent])[0]:
             return absent, None
         return absent, list(map(function, self._paths, map(flat.__getitem__, self._indices)))
 
-    def holds(self, given: Given) -> bool:
+    def holds(self, call: Call) -> bool:
         return (
-            trees.structure(given.updates) == self._structure
-            and self._asked(given) == self._answers
+            trees.structure(call.updates) == self._structure and self._asked(call) == self._answers
         )
 
 
@@ -231,41 +198,34 @@ class Reader:
         self.checks: list[Any] = []
         self.feeds: list[Feed] = []
 
-    def inputs(self, given: Given) -> list[Any] | None:
+    def inputs(self, call: Call) -> list[Any] | None:
         """The program's inputs for a step, or None if the step is of another form."""
         # These go first, since a feed may make a collective that only this form of step has.
         for check in self.checks:
-            if not check.holds(given):
+            if not check.holds(call):
                 return None
         inputs: list[Any] = []
         for feed in self.feeds:
-            forms, own = feed.now(given)
+            forms, own = feed.now(call)
             if forms != feed.forms:
                 return None
             inputs += own
         return inputs
 
 
-def norm_across_ranks(given: Given, p: float) -> list[Tensor]:
-    """Measures once for each step, so that the ranks make the same collectives on any route.
+def norm_across_ranks(settings: Settings, is_whole: bool, call: Call) -> list[Tensor]:
+    """The two parts of the norm of the given updates, for which the ranks meet.
 
-    If this rank's kernel then declines the step, its rules find the norm in `known`.
+    If this rank's kernel then declines the step, the rules find that norm already measured. So all
+    ranks make the same collectives, whichever route each takes.
     """
-    if (FIRST_NORM, p) not in given.known:
-        leaves = given.leaves()
-        present = list(leaves._present.values())
-        # In these cases the rules would measure other tensors, or learn more from the collective.
-        is_tied = aliasing.repeats(trees.flatten(given.params), by_memory=True)
-        if is_tied or not present or any(map(leaf_fault, present)) or shards.any_partial(present):
-            raise DeclinedError
-        if not given.target.on_host:
-            refusal = first_choice(given.target.name).refusal
-            if not any(refusal(shards.local(leaf), True) for leaf in present):
-                leaves._use(Settings(given.target.name))
-        given.known[FIRST_NORM, p] = norms.measure(leaves._grouped(), "tree", p)
-    norm = given.known[FIRST_NORM, p]
-    if not isinstance(norm.magnitude, Tensor):
-        return [as_tensor(norm.magnitude, CPU), as_tensor(norm.total, CPU)]
-    if given.target.on_host:
+    if call.is_a_survey:
+        return [as_tensor(1.0, call.target.device)] * 2
+    leaves = call.tensors()
+    present = list(leaves.tensors.values())
+    # In these cases the rules would measure other tensors, or learn more from the collective.
+    is_tied = is_whole and aliasing.repeats(trees.flatten(call.params), by_memory=True)
+    if is_tied or not present or any(map(leaf_fault, present)) or shards.any_partial(present):
         raise DeclinedError
+    norm = leaves.rounded().measured("tree", settings, with_slope=False).on(call.target.device)
     return [norm.magnitude, norm.total]

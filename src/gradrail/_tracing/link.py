@@ -15,25 +15,25 @@ from gradrail._backends.norm import count_rows
 from gradrail._backends.staging import dtype_in_kernel
 from gradrail._base import trees
 from gradrail._base.devices import CPU
-from gradrail._base.numbers import Flag, as_tensor, where
+from gradrail._base.numbers import Flag, as_tensor, both, where
 from gradrail._base.torch_internals import first_task, require, within_levels
 from gradrail._base.trees import Path
-from gradrail._program.entries import HALVES, Entry, LeafSet, leaf_set, members, split
+from gradrail._program.entries import Entry, LeafSet, leaf_set, members, split
 from gradrail._program.program import PARAMS, UPDATES, Field, Program, Reduction, Store, UnfitError
 from gradrail._program.steps import is_entrywise
-from gradrail._program.tape import Value, ones_like
+from gradrail._program.tape import ones_like
 from gradrail._tensors import shards
+from gradrail._tensors.call import Call
+from gradrail._tensors.origin import Settings
+from gradrail._tensors.stored import SCALES, Kind
 from gradrail._tracing.inputs import (
     ByEntry,
     DeclinedError,
     Feed,
     Fixed,
-    Given,
-    LabelCheck,
     LeafValues,
     OnDevice,
     Reader,
-    norm_across_ranks,
 )
 
 _UNITS_AND_BLOCKS = "one pass cannot both go by unit and round"
@@ -43,40 +43,29 @@ class Link:
     """What the stages of a chain share while they are traced.
 
     Attributes:
-        target, overwrites, owns_state, is_pure: As in `Mode`.
+        is_pure: Whether all the results are new tensors, with derivatives.
+        across_ranks: Whether the leaves are shards, so that any reduction needs a collective.
         levels: The vmaps and grads that are out of force while it is traced.
-        numbers: By the place of a stage, stand-ins for those of its numbers that are inputs.
         fed: For each input that a feed reads, its value on the tape, or else its slot.
-        drops: The flags that say whether a stage has thrown its gradients away as bad.
-        weights: What a rule gets as the parameters.
-        slots: For each slot after the first two, the path in the state that its tree is read from,
-            or None for one of new tensors.
+        slots: For each slot after the first two, where its tree comes from: a path in the state,
+            the name of an argument, or None for new tensors.
         flat_slots: Those whose tree is a list of the leaves, whatever the tree of the updates is.
         changes: For an entry that has been scaled, whether that changes any.
         renewed: The slot that takes the new tensors of each slot that is not overwritten.
-        keeps: As in `Call`, the flags of the skips that have ended.
         has_arithmetic: Whether any rule does more than measure, clip and skip.
-        seen: The leaves that any rule has been given.
-        watchers: The stages that have left the entries as they were, but for a pending factor.
-        barriers: For a report, the stages that cannot be traced, and why. Otherwise they raise.
-        across_ranks: Whether a norm would need a collective.
-        may_ask_ranks: Whether the next norm would be the first collective of the whole call.
+        is_unrounded: Whether the updates have ceased to be rounded to the gradients' dtypes.
+        ask_ranks: While the ranks can still meet before the kernel starts, a function that gives
+            the norm for which they would, or else None.
     """
 
-    def __init__(
-        self, given: Given, overwrites: bool, across_ranks: bool, is_pure: bool = False
-    ) -> None:
-        self.given = given
-        self.target = given.target
+    def __init__(self, call: Call, across_ranks: bool, is_pure: bool) -> None:
+        self.call = call
+        self.target = call.target
         self.is_pure = is_pure
-        self.levels: list[Any] = []
-        self.overwrites = overwrites
-        self.owns_state = False
         self.across_ranks = across_ranks
-        self.may_ask_ranks = False
-        self.backends = ["auto", self.target.name]
-        self.flat = trees.flatten(given.updates)
-        params = [None] * len(self.flat) if given.params is None else trees.flatten(given.params)
+        self.levels: list[Any] = []
+        self.flat = trees.flatten(call.updates)
+        params = [None] * len(self.flat) if call.params is None else trees.flatten(call.params)
         if len(params) != len(self.flat):
             raise DeclinedError
         # A leaf that has no gradient yet will most likely get one of its parameter's dtype.
@@ -84,28 +73,24 @@ class Link:
         guesses = [y if x is None else x for x, y in zip(self.flat, params, strict=True)]
         if not present or any(self._dtype(x) is None or self._is_followed(x) for x in present):
             raise DeclinedError
+        if not across_ranks and any(map(shards.is_dtensor, present)):
+            raise DeclinedError
         self._guesses = guesses
         self._summaries: set[int] = set()
         self.program = Program(
             [self._dtype(x) or self._dtype(present[0]) for x in guesses], self.target.device
         )
         self.program.new_slot(self._dtypes_of(params))
-        self.weights = self.program.load(PARAMS)
-        self.slots: list[Path | None] = []
+        self.slots: list[Path | str | None] = []
         self.flat_slots: set[int] = set()
         self.changes: dict[Entry, Flag] = {}
         self.renewed: dict[int, int] = {}
         self.reader = Reader()
         self.fed: list[int] = []
-        self.numbers: dict[int, dict[str, Value]] = {}
-        self.drops: list[Flag] = []
-        self.keeps: list[Flag] = []
-        self.group_weight: Any = None
         self.has_arithmetic = False
+        self.is_unrounded = False
         self.reads_params = False
-        self.seen: LeafSet = 0
-        self.watchers: set[Any] = set()
-        self.barriers: dict[Any, str] | None = None
+        self.ask_ranks: Callable[[Any, Settings], list[Any] | None] | None = None
         self.state_at(())
 
     def _dtypes_of(self, flat: list[Any], least: torch.dtype = torch.float16) -> list[Any]:
@@ -119,17 +104,13 @@ class Link:
         return tensor.requires_grad and not self.is_pure
 
     def place_of(self, stage: Any) -> int:
-        return self.given.stages.index(stage)
-
-    def require_backend(self, backend: str) -> None:
-        if backend not in self.backends:
-            raise UnfitError(f"backend={backend!r}")
+        return self.call.stages.index(stage)
 
     # Reading
 
     def state_at(self, path: Path) -> Any:
         """A container of the state, which later states must then have too."""
-        node = self.state_at(path[:-1])[path[-1]] if path else self.given.state
+        node = self.state_at(path[:-1])[path[-1]] if path else self.call.state
         if type(node) not in (dict, list, tuple):
             raise DeclinedError
         self.program.containers.setdefault(path, len(node))
@@ -138,6 +119,9 @@ class Link:
     def fields_at(self, path: Path) -> dict[str, Any]:
         values = {}
         for name, tensor in self.state_at(path).items():
+            if (*path, name) in self.program.fields:
+                values[name] = self.program.tape.value_at(self.program.fields[(*path, name)].old)
+                continue
             if type(tensor) is not Tensor or tensor.device != self.target.device:
                 raise DeclinedError
             if self._is_followed(tensor):
@@ -147,35 +131,37 @@ class Link:
             self.program.fields[(*path, name)] = Field((*path, name), values[name].index)
         return values
 
-    def slot_at(self, path: Path, leaves: LeafSet, is_narrow: bool = False) -> int:
-        """The slot for a tree of the state, which must have a tensor for each gradient."""
-        flat = trees.flatten(self.state_at(path[:-1])[path[-1]])
-        self._require_partners(flat, leaves)
-        if is_narrow:
-            self.begin_to_round()
-        self.slots.append(path)
-        slot = self.program.new_slot(self._dtypes_of(flat, torch.float32))
-        if is_narrow:
-            self.program.narrow.add(slot)
-        return slot
+    def slot_for(self, source: Path | str, leaves: LeafSet, kind: Kind = None) -> int:
+        """The slot for a tree, which must have a tensor for each gradient among some leaves.
 
-    def narrow_slot_at(self, path: Path, dtype: torch.dtype, by_block: bool = False) -> int:
-        """The slot for a tree of the state whose tensors, where it has any, have one dtype."""
+        Args:
+            source: As in `slots`.
+            kind: How a narrow tree is stored.
+        """
         program = self.program
-        flat = trees.flatten(self.state_at(path[:-1])[path[-1]])
-        tensors = [shards.local(x) for x in flat if x is not None]
-        dtypes = {dtype_in_kernel(x, self.target.device, is_narrow=True) for x in tensors}
-        if len(flat) != program.count or dtypes - {dtype}:
-            raise DeclinedError
-        self.slots.append(path)
-        slot = program.new_slot([dtype] * program.count)
-        program.narrow.add(slot)
-        if by_block:
+        if isinstance(source, str):
+            flat = trees.flatten(self.call.extras[source])
+        else:
+            flat = trees.flatten(self.state_at(source[:-1])[source[-1]])
+        if kind in (torch.uint8, SCALES):
+            dtypes = [torch.uint8 if kind == torch.uint8 else torch.float32] * program.count
+            if len(flat) != program.count:
+                raise DeclinedError
+        else:
+            self._require_partners(flat, leaves)
+            dtypes = self._dtypes_of(flat, torch.float32)
+        if source not in self.slots:
+            self.slots.append(source)
+            program.new_slot(dtypes)
+        slot = 2 + self.slots.index(source)
+        if kind is not None:
+            program.narrow.add(slot)
+        if kind == SCALES:
             program.by_block.add(slot)
         return slot
 
-    def begin_to_round(self) -> None:
-        """Requires each leaf's entries to lie in their order, for a stored format's random bits."""
+    def index_entries(self) -> None:
+        """Gives each entry its index in its leaf, which the narrow formats' random bits need."""
         if self.is_pure:
             raise UnfitError("it rounds its results")
         if self.program.rows is not None:
@@ -186,18 +172,10 @@ class Link:
         """Random bits for each entry, from one key or from a vector with one for each leaf."""
         return self.program.graph.entry("dither", self.program.single(key, "leaf"))
 
-    def by_half(self, leaves: LeafSet) -> dict[str, LeafSet]:
-        """By the name of each half-precision dtype, those of some leaves whose weights have it."""
-        dtypes = self.program.dtypes[PARAMS]
-        return {
-            name: leaf_set(index for index in members(leaves) if dtypes[index] == dtype)
-            for dtype, name in HALVES.items()
-        }
-
     def params(self, leaves: LeafSet) -> Entry:
-        self._require_partners(trees.flatten(self.given.params), leaves)
+        self._require_partners(trees.flatten(self.call.params), leaves)
         self.reads_params = True
-        return self.weights
+        return self.program.load(PARAMS)
 
     def _require_partners(self, flat: list[Any], leaves: LeafSet) -> None:
         if len(flat) != len(self.flat):
@@ -205,14 +183,14 @@ class Link:
         if any(self.flat[i] is not None and self._dtype(flat[i]) is None for i in members(leaves)):
             raise DeclinedError
 
-    def feed(self, read: Callable[[Given], list[Any]], is_steady: bool = False) -> list[Any]:
+    def feed(self, read: Callable[[Call], list[Any]], is_steady: bool = False) -> list[Any]:
         """Stand-ins for the numbers, flags, tensors and `ByLeaf`s that `read` gives each step.
 
         `read` must find what it needs in its argument, and hold on to no stage.
         """
         feed = Feed(read, self.program.count, is_steady, self.is_pure)
         with within_levels(self.levels):
-            feed.forms, inputs = feed.now(self.given)
+            feed.forms, inputs = feed.now(self.call)
         self.reader.feeds.append(feed)
         return list(map(self._input, feed.forms, inputs))
 
@@ -239,20 +217,6 @@ class Link:
         if isinstance(form, int):
             return LeafValues(value, form)
         return 0.0 if form == "zero" else value
-
-    def norm_across_ranks(self, p: float) -> list[Any]:
-        """Stand-ins for the two parts of the norm of the given updates, over all their shards."""
-        self.may_ask_ranks = False
-        return self.feed(lambda given: norm_across_ranks(given, p))
-
-    def labels(self, stage: Any, labels: Any, routed: LeafSet) -> dict[int, Any]:
-        """The label of each of some leaves, which later steps must give them too."""
-        leaves = self.given.leaves(routed)
-        place = self.place_of(stage), stage.labels().index(labels)
-        with within_levels(self.levels):
-            found = labels.of(leaves)
-            self.reader.checks.append(LabelCheck(place, self.given, list(labels.judged(leaves))))
-        return found
 
     def with_units(self) -> None:
         """Makes the program one for these leaves' units. A leaf that is None has zeros there."""
@@ -289,9 +253,6 @@ class Link:
                 by_unit.update(call.results)
         return any(field.new in by_unit for field in self.program.fields.values())
 
-    def any_present(self, leaves: LeafSet) -> Value:
-        return self.present(leaves).any()
-
     def present(self, leaves: LeafSet) -> Any:
         return self.within(leaves, self.program.present, False)
 
@@ -305,19 +266,14 @@ class Link:
 
     # Writing
 
-    def write_fields(
-        self, path: Path, olds: dict[str, Any], news: dict[str, Any], keep: Flag
-    ) -> None:
+    def write_fields(self, path: Path, news: dict[str, Any], keep: Flag) -> None:
         program = self.program
-        for name in [name for name, new in news.items() if new is not olds[name]]:
-            new, condition = program.index_of(news[name]), program.condition_of(keep)
+        for name, new in news.items():
             field = program.fields[(*path, name)]
-            program.fields[field.path] = field._replace(new=new, condition=condition)
-
-    def drop_unless(self, keep: Flag, fit: Any) -> None:
-        """Notes that a step which has been kept so far loses its gradients, unless they are fit."""
-        if self.is_pure:
-            self.drops.append(both(keep, ~fit))
+            condition = program.condition_of(keep)
+            program.fields[field.path] = field._replace(
+                new=program.index_of(new), condition=condition
+            )
 
     def written_so_far(self) -> tuple[int, set[Path]]:
         return len(self.program.stores), {x.path for x in self.program.fields.values() if x.new}
@@ -346,6 +302,8 @@ class Link:
 
     def renew(self, slot: int, dtypes: list[Any] | None = None) -> int:
         """A slot for new tensors, which are to take the place of those in another."""
+        if slot in self.renewed:
+            return self.renewed[slot]
         self.slots.append(None)
         self.renewed[slot] = self.program.new_slot(dtypes or self.program.dtypes[slot])
         for kind in (self.program.narrow, self.program.by_block):
@@ -390,7 +348,6 @@ class Link:
         return [(leaves, keep, entry)]
 
 
-def both(first: Flag, second: Flag) -> Flag:
-    if first is True or first is second:
-        return second
-    return first if second is True else first & second
+def tree_for(call: Call, source: Path | str) -> Any:
+    """That of a slot, given its entry in a link's `slots`."""
+    return call.extras[source] if type(source) is str else trees.at(call.state, source)  # type: ignore[arg-type]

@@ -1,7 +1,7 @@
 """One call of a rule's `apply` on stand-ins, which can be played again on anything.
 
-Played on `Leaves`, it is the rule as torch operations. Played on `Traced` leaves, it becomes part
-of a chain's program. So a user's `apply` runs once, however many programs its chain needs.
+Played on real tensors, it is the rule as torch operations. Played on traced ones, it becomes part
+of a chain's program. So `apply` runs once, however many programs its chain needs.
 """
 
 from __future__ import annotations
@@ -16,7 +16,7 @@ from torch.overrides import TorchFunctionMode
 
 from gradrail._base.devices import CPU
 from gradrail._base.numbers import wide_dtype
-from gradrail._base.torch_internals import without_overrides
+from gradrail._base.torch_internals import first_task, without_overrides
 from gradrail._program.program import UnfitError
 from gradrail._program.tape import READS_A_VALUE, Ref, Tape, Value, mapped, parts_of
 from gradrail._tensors.arithmetic import ByLeaf, ByUnit
@@ -33,11 +33,13 @@ class Recording:
     """What a function did with its keyword arguments.
 
     Among those, tensors, `Leaves` and functions of `Leaves` are replaced by stand-ins, also in a
-    dict. It raises `UnfitError` if the function needs real tensors.
+    dict.
 
     Attributes:
         samples: Arguments of the same forms, which hold on to nothing.
         outside: The tensors that the function has closed over.
+        read: The names of the entries of the state that it has used.
+        barrier: If the function needs real tensors, what for. There is then nothing to play.
     """
 
     def __init__(
@@ -49,11 +51,19 @@ class Recording:
         self.samples = mapped(_sample, given)
         stand_ins = mapped(self._stand_in, self.samples)
         self._inputs = [x.index for x in parts_of(stand_ins)]
-        with _Recorder(self.tape):
-            result = function(**stand_ins)
+        self.barrier: str | None = None
+        result = None
+        try:
+            with torch.enable_grad(), _Recorder(self.tape):
+                result = function(**stand_ins)
+        except UnfitError as error:
+            self.barrier = str(error)
+            self.tape.calls = []
         self._result = self.tape.encoded(result)
         used = [self._result, *((call.args, call.kwargs) for call in self.tape.calls)]
         self.outside = list({id(x): x for x in parts_of(used) if isinstance(x, Tensor)}.values())
+        indices = {x.index for x in parts_of(used) if isinstance(x, Ref)}
+        self.read = {name for name, x in stand_ins["state"].items() if x.index in indices}
 
     def place_of(self, tensor: Tensor) -> int:
         return next(place for place, x in enumerate(self.outside) if x is tensor)
@@ -112,7 +122,7 @@ class Recording:
 def _sample(given: Any) -> Any:
     if isinstance(given, Tensor):
         example = given.tape.examples[given.index] if isinstance(given, Value) else given
-        return example.detach().clone()
+        return first_task(example).clone()
     if isinstance(given, (ByLeaf, LeafValues)):
         return LeafValues(None, 0)
     return callable if callable(given) else None

@@ -10,44 +10,46 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from gradrail._backends.choice import check_backend
-from gradrail._backends.scalars import read_fields, write_fields
+from gradrail._backends.targets import check_backend
 from gradrail._base import checks, trees
-from gradrail._base.devices import CPU
-from gradrail._base.numbers import Flag, Number, as_tensor, detached, negate, where
+from gradrail._base.checks import leaf_fault
+from gradrail._base.numbers import Flag, Number, as_tensor, both, detached, where
+from gradrail._base.torch_internals import on_host_if_shared
 from gradrail._base.trees import Path, State
+from gradrail._core.context import Context, Flow, Row
 from gradrail._core.declaration import record
+from gradrail._core.fields import first_fields, next_fields
 from gradrail._core.hyperparameters import Hyperparameter
-from gradrail._core.moments import check_shapes
-from gradrail._core.rule import Values, first_fields
-from gradrail._core.stage import Run, Stage, trace_each, unless_skipped
+from gradrail._core.leaves import Leaves, Turn, value_of
+from gradrail._core.notes import Notes
+from gradrail._core.partners import check_shapes
+from gradrail._core.series import Series
+from gradrail._core.stage import Stage
 from gradrail._core.transformation import Pair, factory, stage_of
-from gradrail._tensors.call import Settings
-from gradrail._tensors.leaves import Leaves
-from gradrail._tracing.inputs import Given
-from gradrail._tracing.traced import Traced
-from gradrail._transforms import running_mean
+from gradrail._tensors.call import Call
+from gradrail._tensors.origin import Settings
+from gradrail._tensors.presence import Case, Presence
+from gradrail._tensors.tensors import Tensors
+from gradrail._tracing.inputs import Fixed
 
 Every = int | Mapping[int, int] | Callable[[Tensor], "int | Tensor"]
 
 
 @factory
 def accumulate(inner: Pair, every: Every, *, backend: str = "auto") -> Stage:
-    """Runs `inner` on the mean of `every` micro-batches, and gives zeros in between.
+    """Runs `inner`, and the rest of the chain, on the mean of `every` micro-batches.
 
+    In between, the step is withheld: every later stage keeps its state, and the updates are zeros.
     The mean is kept in float32 at least, with no buffer at `every=1`. It is reset after each
     group, so one bad micro-batch never spoils the next. A guard inside skips a whole bad group; a
-    guard before drops only the bad micro-batch. The optimizer belongs inside: after `accumulate`
-    it would step on the zeros.
+    guard before drops only the bad micro-batch.
 
     `update` takes two more arguments, through any of gradrail's combinators. `weight` is this
     micro-batch's share of the mean, such as its number of examples. `flush=True` ends the group
     with this micro-batch. A guard before `accumulate` drops the flush along with a bad one.
-    Inside another `accumulate`, each of that one's groups weighs as much as its micro-batches do.
+    After another `accumulate`, each of that one's groups weighs as much as its micro-batches do.
 
-    A `None` leaf adds nothing. One that was `None` for a whole group reaches `inner` as `None` on
-    eager CPU and under `attach`. Elsewhere the host cannot know that, so it arrives as zeros: use
-    `masked` to keep weight decay off frozen leaves there.
+    A `None` leaf adds nothing, and one that was `None` for a whole group takes no part in the step.
 
     Metrics: `emitted`, `emitted_steps`, `pending` (micro-batches in the open group).
 
@@ -99,153 +101,150 @@ def _whole(size: Any) -> Any:
     return size.round() if isinstance(size, Tensor) and size.is_floating_point() else size
 
 
-class Accumulate(Stage):
-    """Between groups, it is a guard that skips."""
+class Accumulate(Series):
+    """A `_Mean`, with the state of `inner` inside its own."""
 
-    extras = ("weight", "flush")
+    name = "accumulate"
     may_be_positional = True
 
     def __init__(self, inner: Stage, every: Every, backend: str) -> None:
-        self._size, self.settings = _group_size(every), Settings(check_backend(backend))
-        self._buffered = not (isinstance(every, int) and every == 1)
-        self.inners = (inner,)
-        if any(stage.reshapes and not stage.only_drops for stage in inner.walk()):
+        self._mean = _Mean(every, backend)
+        self._inner = inner
+        self.inners = self._mean, inner
+        self.settings = self._mean.settings
+        if any(stage.reshapes for stage in inner.walk()):
             raise ValueError(
                 "accumulate cannot hold a transformation that drops the batch axis; "
                 "use chain(clip_per_example(...), accumulate(...))."
             )
 
-    def init(self, params: Leaves) -> State:
-        values: Values = {"emitted": False, "emitted_steps": 0, "pending": 0}
-        if self._buffered:
-            values |= {"_weight": 0.0, "_seen": params.full(False)}
-            params._call.notes.positional.append(self)
-        means = running_mean.start(params) | record(self.name, ["_seen"]) if self._buffered else {}
-        return {
-            self.name: first_fields(values, params),
-            "inner": self.inners[0].init(params),
-            **means,
-        }
+    def init(self, params: Tensors, notes: Notes) -> State:
+        notes.positional += [self] * self._mean.is_buffered
+        return {**self._mean.init(params, notes), "inner": self._inner.init(params, notes)}
 
-    def plan(self, leaves: Leaves, state: State) -> Run:
-        fields = self.fields_of(state)
-        if self._buffered != ("means" in state):
+    def check_state(self, state: State) -> None:
+        super().check_state(state)
+        if self._mean.is_buffered != ("means" in state):
             raise self.wrong_state(state)
-        leaves._use(self.settings)
-        grouping = leaves._grouped()
-        if self._buffered:
-            check_shapes(leaves, state["means"], "init saw")
-        old: Values = read_fields(fields) if grouping.on_host else fields
-        weight, flush = _weight_and_flush(leaves._call.extras, grouping.device, grouping.on_host)
-        size = self._size(old["emitted_steps"], grouping.device, grouping.on_host)
-        run_inner = self.inners[0].plan(leaves, state["inner"])
 
-        def run(leaves: Leaves) -> State:
-            outer, own = leaves._keep, {key: state[key] for key in state if key != "inner"}
-            call, following, enclosing = leaves._call, own, leaves._call.group_weight
-            if outer is not False:
-                leaves._use(self.settings)
-                share = weight if enclosing is None else enclosing
-                call.group_weight, closing = self._progress(old, share, size, flush)
-                following = self._add(leaves, own, old, share, call.group_weight, closing)
-            inner, call.group_weight = run_inner(leaves), enclosing
-            leaves._end_skip(outer)
-            return {**state, **unless_skipped(outer, following, own), "inner": inner}
+    def nested(self) -> list[tuple[Path, Stage]]:
+        return [(("inner",), self._inner)]
 
-        return run
+    def row(self, path: Path) -> Row:
+        return [(self._mean, path), *self._inner.row((*path, "inner"))]
 
-    def _add(
-        self, leaves: Leaves, own: State, old: Values, weight: Number, total: Number, closing: Flag
-    ) -> State:
-        """Takes in a micro-batch, and makes the leaves the mean or skips them."""
-        leaves._settle()
-        on_host = leaves._grouped().on_host
-        emit = closing & (total > 0)
-        if on_host or leaves._call.skips_as_none:
-            emit, closing = bool(emit), bool(closing)
-        new = self._counted(old, leaves, weight, total, emit, closing)
-        if self._buffered:
-            means = running_mean.add(leaves, own["means"], _part(weight, total))
-            if emit is not False:
-                known = _seen(old, leaves, weight).tolist() if emit is True else None
-                running_mean.hand_over(leaves, means, own["dtypes"], known)
-            own = {**own, "means": running_mean.kept_if(means, negate(closing))}
-        leaves.keep_if_(emit)
-        return {**own, self.name: write_fields(own[self.name], new, on_host)}
 
-    def _progress(
-        self, old: Values, weight: Number, size: Number, flush: Flag
-    ) -> tuple[Number, Flag]:
-        """The weight of the group with this micro-batch, and whether that closes it."""
-        total = old["_weight"] + weight if self._buffered else weight
-        return total, (old["pending"] + 1 >= size) | flush
+class _Mean(Stage):
+    """Passes on the mean of a group of micro-batches, and withholds the steps in between.
 
-    def _counted(
-        self, old: Values, leaves: Any, weight: Number, total: Number, emit: Flag, closing: Flag
-    ) -> Values:
-        staying = negate(closing)
-        new = {
-            "emitted": emit,
-            "emitted_steps": old["emitted_steps"] + emit,
-            "pending": (old["pending"] + 1) * staying,
-        }
-        if self._buffered:
-            new |= {"_weight": total * staying, "_seen": _seen(old, leaves, weight) & staying}
-        return new
+    A mean is kept, and not a sum, so that it stays in range whenever its terms are.
+    """
 
-    def trace(self, leaves: Traced, path: Path) -> None:
-        link, outer = leaves.link, leaves.keep
-        self.fields_of(link.state_at(path))
-        if self._buffered != ("means" in link.state_at(path)):
-            raise self.wrong_state(link.state_at(path))
-        link.require_backend(self.settings.backend)
-        leaves.enter(self.settings)
+    name = "accumulate"
+    extras = ("weight", "flush")
 
-        old = link.fields_at((*path, self.name))
-        weight, flush, size = link.feed(partial(Accumulate._read, link.place_of(self), path))
-        enclosing = link.group_weight
-        weight = as_tensor(weight if enclosing is None else enclosing, CPU)
-        total, closing = self._progress(old, weight, size, flush)
-        emit = closing & (total > 0)
-        leaves.settle()
-        link.drop_unless(outer, weight > 0)
-        if self._buffered:
-            running_mean.trace(leaves, (*path, "means"), _part(weight, total), negate(closing))
-        new = self._counted(old, leaves, weight, total, emit, closing)
-        link.write_fields((*path, self.name), old, write_fields(old, new, False), outer)
-        leaves.keep_if_(emit)
-        link.group_weight = total
-        trace_each(self.inners, [(*path, "inner")], leaves)
-        link.group_weight = enclosing
-        leaves.end_skip(outer)
-
-    @staticmethod
-    def _read(place: int, path: Path, given: Given) -> list[Any]:
-        """The weight, whether to flush, and the size of the group."""
-        stage = given.stages[place]
-        emitted = given.count(trees.at(given.state, path)[stage.name]["emitted_steps"])
-        where_to = given.target.device, given.target.on_host
-        return [*_weight_and_flush(given.extras, *where_to), stage._size(emitted, *where_to)]
+    def __init__(self, every: Every, backend: str) -> None:
+        self.size = _group_size(every)
+        self.is_buffered = not (isinstance(every, int) and every == 1)
+        self.settings = Settings(check_backend(backend))
 
     def signature(self) -> tuple[Hashable, ...]:
-        return *super().signature(), self._buffered
+        return *super().signature(), self.is_buffered
+
+    def init(self, params: Tensors, notes: Notes) -> State:
+        values: dict[str, Any] = {"emitted": False, "emitted_steps": 0, "pending": 0}
+        if not self.is_buffered:
+            return {self.name: first_fields(values, params)}
+        seen = torch.zeros(params.count, dtype=torch.bool, device=params.device)
+        # These are empty, and give a leaf that is `None` in the last micro-batch its dtype back.
+        dtypes = [
+            None if leaf_fault(x) else torch.empty(0, dtype=x.dtype, device=x.device)
+            for x in params.flat()
+        ]
+        return {
+            self.name: first_fields(values | {"_weight": 0.0, "_seen": seen}, params),
+            "means": params.zeros().flat(),
+            "dtypes": dtypes,
+            **record(self.name, ["_seen"]),
+        }
+
+    def check(self, context: Any, flow: Flow, path: Path) -> Flow:
+        if self.is_buffered:
+            check_shapes(flow.updates, context.state_at(path)["means"], "init saw")
+        context.read(self, partial(_read, path))
+        return flow
+
+    def apply(self, context: Context, flow: Flow, path: Path) -> Flow:
+        old = context.fields_at((*path, self.name))
+        device = flow.updates.device
+        keep = flow.presence.keep
+        context.seen |= flow.updates.leaves
+        weight, flush, size, is_weighty = context.read(self, partial(_read, path))
+        if flow.weight is not None:
+            weight, is_weighty = flow.weight, True
+        weight = as_tensor(weight, device)
+        total = old["_weight"] + weight if self.is_buffered else weight
+        is_closing = (old["pending"] + 1 >= size) | flush
+        emits = is_closing & (total > 0)
+        context.cut_off(keep, weight > 0)
+        new = {
+            "emitted": emits,
+            "emitted_steps": old["emitted_steps"] + emits,
+            "pending": (old["pending"] + 1) * ~is_closing,
+        }
+        updates = flow.updates.rounded()
+        presence = flow.presence.unless_not(emits)
+        if self.is_buffered:
+            given = flow.presence.restricted(updates.present(), updates)
+            seen = old["_seen"] | (given & (weight > 0))
+            new |= {"_weight": total * ~is_closing, "_seen": seen & ~is_closing}
+            share = weight / torch.where(total > 0, total, 1.0)
+            updates, absent = self._with_this_one(context, flow, path, share, is_closing)
+            # A leaf that has a gradient with some weight just now is known to have been seen.
+            unsure = absent if is_weighty and not flow.presence.exceptions else updates.leaves
+            presence = _of_a_group(both(keep, emits), unsure, seen, updates)
+        context.write_fields((*path, self.name), next_fields(old, new), keep)
+        return Flow(updates, presence, total, flow.remainders)
+
+    def _with_this_one(
+        self, context: Context, flow: Flow, path: Path, share: Tensor, is_closing: Tensor
+    ) -> tuple[Any, int]:
+        """The means after a micro-batch that has `share` of the weight, and the leaves it lacks."""
+        old = context.load_all((*path, "means"), flow.updates)
+        context.require_absent(flow.updates.part(~old.leaves))
+        given = flow.presence.masked(flow.updates.rounded())
+        given, absent = given.completed(old, context.state_at(path)["dtypes"])
+        turn = Turn(self.settings)
+        # A micro-batch without weight, such as an empty one, may well be NaN.
+        term = Leaves(given.kept(context.known(share > 0)), turn)
+        mean = value_of(Leaves(old, turn) * (1 - share) + term * share)
+        following = mean.kept(context.known(~is_closing))
+        context.store((*path, "means"), following, Presence(flow.presence.keep), is_a_moment=False)
+        return mean.as_updates(given).rounded(), absent
 
 
-def _part(weight: Number, total: Number) -> Number:
-    return weight / where(total > 0, total, 1.0)
+def _of_a_group(emits: Flag, unsure: int, seen: Tensor, updates: Any) -> Presence:
+    """Only the leaves that a group has seen take part in its step."""
+    if not unsure:
+        return Presence(emits)
+    if not updates.spans_ranks():
+        emits = both(emits, seen.any())
+    return Presence(emits, (Case(unsure, emits, seen),))
 
 
-def _seen(old: Values, leaves: Any, weight: Number) -> Tensor:
-    return old["_seen"] | (leaves.present() & (weight > 0))
-
-
-def _weight_and_flush(
-    extras: dict[str, Any], device: torch.device, on_host: bool
-) -> tuple[Number, Flag]:
-    weight, flush = extras.get("weight"), extras.get("flush", False)
+def _read(path: Path, stage: _Mean, call: Call, device: torch.device, on_host: bool) -> list[Any]:
+    """The weight, whether to flush, the size of the group, and whether the weight is above 0."""
+    weight = call.extras.get("weight")
+    flush = call.extras.get("flush", False)
     if not (isinstance(flush, Tensor) and flush.dtype == torch.bool):
         flush = checks.flag("flush", flush)
-    if weight is None:
-        return 1.0, flush
-    checked = Hyperparameter("weight", weight, high=checks.LARGEST)
-    return detached(checked.at(0, device, on_host)), flush
+    if weight is not None:
+        weight = detached(
+            Hyperparameter("weight", weight, high=checks.LARGEST).at(0, device, on_host)
+        )
+    emitted = trees.at(call.state, path)[stage.name]["emitted_steps"]
+    size = stage.size(
+        on_host_if_shared(emitted) if on_host and emitted.is_cpu else emitted, device, on_host
+    )
+    is_weighty = weight is None or (type(weight) is float and weight > 0)
+    return [1.0 if weight is None else weight, flush, size, Fixed(is_weighty)]

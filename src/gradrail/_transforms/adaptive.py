@@ -12,9 +12,9 @@ import torch
 from gradrail._base import checks
 from gradrail._base.numbers import INF, Number, minimum, negate, root, times, where, widen
 from gradrail._core.hyperparameters import Schedulable
+from gradrail._core.leaves import Leaves
 from gradrail._core.rule import Rule, Values
 from gradrail._core.transformation import factory
-from gradrail._tensors.leaves import Leaves
 from gradrail._transforms.clip_metrics import MEASURING, report
 from gradrail._transforms.window import check_length, quantile_of, record
 
@@ -56,8 +56,8 @@ def clip_by_quantile(
         check=lambda grads, state: check_length(state["_norms"], window),
         process_group=process_group,
         backend=backend,
-        fuse=True,
-        python_numbers=True,
+        fuse="static",
+        needs_a_rate=True,
     )
 
 
@@ -124,8 +124,8 @@ def clip_by_zscore(
         hyperparameters={"threshold": threshold, "max_norm": max_norm},
         process_group=process_group,
         backend=backend,
-        fuse=True,
-        python_numbers=True,
+        fuse="static",
+        needs_a_rate=True,
     )
 
 
@@ -196,15 +196,13 @@ def clip_by_leaf_ema(
             learnt |= {"_averages": where(streaks < patience, averages, 0.0), "_streaks": streaks}
         return grads, {**report(state, shrunk), **learnt}
 
-    rule = Rule(
+    return Rule(
         init,
         apply,
         hyperparameters={"ratio": ratio, "max_norm": max_norm},
         check=check,
         process_group=process_group,
         backend=backend,
-        fuse=True,
-        python_numbers=True,
+        fuse="static",
+        needs_a_rate=True,
     )
-    rule.may_be_positional = True
-    return rule

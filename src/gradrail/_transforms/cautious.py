@@ -5,9 +5,9 @@ from __future__ import annotations
 from collections.abc import Callable
 
 from gradrail._base.numbers import maximum
+from gradrail._core.leaves import Leaves
 from gradrail._core.rule import Rule, Values
 from gradrail._core.transformation import Pair, factory
-from gradrail._tensors.leaves import Leaves
 
 _LEAST_SHARE = 1e-3
 
@@ -44,6 +44,6 @@ def cautious(inner: Pair, *, backend: str = "auto") -> Rule:
         apply,
         inner=inner,
         backend=backend,
-        fuse=True,
-        python_numbers=True,
+        fuse="static",
+        needs_a_rate=True,
     )

@@ -2,7 +2,9 @@
 
 from __future__ import annotations
 
-from gradrail._backends.per_leaf import Shrunk
+from typing import Any
+
+from gradrail._core.leaves import Shrunk
 from gradrail._core.rule import Values
 
 # The first state of any clipper, of one that scales, and of one that also knows the global norm.
@@ -23,6 +25,6 @@ def report(state: Values, shrunk: Shrunk) -> Values:
     }
 
 
-def report_scaling(state: Values, shrunk: Shrunk) -> Values:
+def report_scaling(state: Values, shrunk: Any) -> Values:
     """The next `SCALING`."""
     return {name: value for name, value in report(state, shrunk).items() if name in SCALING}

@@ -5,16 +5,15 @@ from __future__ import annotations
 import torch
 from torch import Tensor
 
-from gradrail._backends.per_leaf import as_reals, from_reals
 from gradrail._base import checks
 from gradrail._base.devices import LAZY_DEVICES
-from gradrail._base.numbers import INF, Number, negate
+from gradrail._base.numbers import INF, Number
 from gradrail._base.torch_internals import require
 from gradrail._core.hyperparameters import Schedulable
+from gradrail._core.leaves import Leaves
 from gradrail._core.rule import Rule, Values
 from gradrail._core.transformation import factory
 from gradrail._tensors import sparse
-from gradrail._tensors.leaves import Leaves
 from gradrail._transforms.clip_metrics import CLAMPING
 
 _DISORDER = "min must not be greater than max."
@@ -50,8 +49,8 @@ def clip_by_value(
             lambda grads, state, bound: _clamp(grads, state, -bound, bound),
             hyperparameters={"bound": bound},
             backend=backend,
-            fuse=True,
-            python_numbers=True,
+            fuse="static",
+            needs_a_rate=True,
         )
     bounds = {"min": -INF if min is None else min, "max": INF if max is None else max}
     rule = Rule(
@@ -61,8 +60,8 @@ def clip_by_value(
         ranges=dict.fromkeys(bounds, (-INF, INF)),
         check=_check_bounds,
         backend=backend,
-        fuse=True,
-        python_numbers=True,
+        fuse="static",
+        needs_a_rate=True,
     )
     low, high = map(checks.known_now, bounds.values())
     require(low is None or high is None or low <= high, _DISORDER)
@@ -99,18 +98,23 @@ def zero_nonfinite(*, backend: str = "auto") -> Rule:
     """
 
     def apply(grads: Leaves, state: Values) -> tuple[Leaves, Values]:
-        zeroed = negate(grads.is_finite())
-        if zeroed is not False:
-            grads.map_(_finite_entries)
+        zeroed = ~grads.is_finite()
+        grads.map_(_finite_entries)
         return grads, {"zeroed": zeroed, "zeroed_steps": state["zeroed_steps"] + zeroed}
 
     first = {"zeroed": False, "zeroed_steps": 0}
-    return Rule(lambda params: first, apply, backend=backend, fuse=True, python_numbers=True)
+    return Rule(
+        lambda params: first,
+        apply,
+        backend=backend,
+        fuse="static",
+        needs_a_rate=True,
+        any_shard=True,
+    )
 
 
 def _finite_entries(tensor: Tensor) -> Tensor:
     if not isinstance(tensor, Tensor) or tensor.dtype in checks.COMMON_DTYPES:
         return torch.where(tensor.isfinite(), tensor, 0.0)
-    reals = as_reals(tensor, torch.float32)
-    finite = reals.isfinite().all(-1, keepdim=True) if tensor.is_complex() else reals.isfinite()
-    return from_reals(torch.where(finite, reals, 0.0), tensor.dtype)
+    wide = tensor.to(torch.complex128 if tensor.is_complex() else torch.float32)
+    return torch.where(wide.isfinite(), wide, 0.0).to(tensor.dtype)

@@ -3,12 +3,13 @@
 from __future__ import annotations
 
 from gradrail._base.trees import Path, State
+from gradrail._core.context import Context, Flow
 from gradrail._core.labels import SELECTING, Labels, Mask, as_bool
-from gradrail._core.stage import Run, Stage
+from gradrail._core.notes import Notes
+from gradrail._core.stage import Stage
 from gradrail._core.transformation import factory
-from gradrail._program.entries import leaf_set
-from gradrail._tensors.leaves import Leaves
-from gradrail._tracing.traced import Traced
+from gradrail._program.entries import LeafSet, leaf_set
+from gradrail._tensors.tensors import Tensors
 
 
 @factory
@@ -31,38 +32,26 @@ def freeze(mask: Mask = True) -> Stage:
 
 
 class Freeze(Stage):
-    reshapes = only_drops = True
-
     def __init__(self, mask: Labels[bool]) -> None:
         self._mask = mask
 
-    def init(self, params: Leaves) -> State:
+    def init(self, params: Tensors, notes: Notes) -> State:
         self._mask.warn_of_unused(params, SELECTING)
         return {self.name: {}}
 
     def labels(self) -> list[Labels[bool]]:
         return [self._mask]
 
-    def passed_on(self, params: Leaves) -> Leaves:
-        return params._part(_thawed(params, self._mask.of(params)))
+    def passed_on(self, params: Tensors) -> Tensors:
+        return params.part(_thawed(self._mask.of(params)))
 
-    def trace(self, leaves: Traced, path: Path) -> None:
-        self.fields_of(leaves.link.state_at(path))
-        frozen = leaves.link.labels(self, self._mask, leaves.leaves)
-        leaves.drop(leaf_set(index for index in frozen if frozen[index]))
-
-    def plan(self, leaves: Leaves, state: State) -> Run:
-        self.fields_of(state)
-        frozen = self._mask.of(leaves)
-
-        def run(leaves: Leaves) -> State:
-            leaves._positions = kept = _thawed(leaves, self._mask.of(leaves, frozen))
-            leaves._swap({i: leaves._present[i] for i in kept if i in leaves._present})
-            return state
-
-        run(leaves)
-        return run
+    def apply(self, context: Context, flow: Flow, path: Path) -> Flow:
+        context.fields_at((*path, self.name))
+        updates = flow.updates.part(_thawed(context.labels(self, self._mask, flow.updates)))
+        return flow.with_updates(
+            updates, flow.presence.part(updates.leaves, context.call.has_group)
+        )
 
 
-def _thawed(leaves: Leaves, frozen: dict[int, bool]) -> list[int]:
-    return [index for index in leaves._routed() if not frozen.get(index)]
+def _thawed(frozen: dict[int, bool]) -> LeafSet:
+    return ~leaf_set(index for index in frozen if frozen[index])

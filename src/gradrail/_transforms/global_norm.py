@@ -6,13 +6,13 @@ from typing import Any
 
 from torch import Tensor
 
-from gradrail._base.numbers import Number
+from gradrail._base.numbers import Flag, Number
 from gradrail._base.torch_internals import is_readable, require
 from gradrail._core.hyperparameters import Schedulable
+from gradrail._core.leaves import Leaves
 from gradrail._core.rule import Rule, Values
 from gradrail._core.transformation import GradientTransformation, factory
 from gradrail._tensors.inspection import describe_nonfinite
-from gradrail._tensors.leaves import Leaves
 from gradrail._transforms.clip_metrics import MEASURING, report
 
 
@@ -55,19 +55,18 @@ def clip_by_global_norm(
             require_finite(grads)
         return grads, report(state, grads.shrink_to_(max_norm, detach=detach_scale))
 
-    rule = Rule(
+    return Rule(
         lambda params: MEASURING,
         apply,
         hyperparameters={"max_norm": max_norm},
         check=(lambda grads, state, max_norm: True) if error_if_nonfinite else None,
+        waits=bool(error_if_nonfinite),
         norm_type=norm_type,
         process_group=process_group,
         backend=backend,
-        fuse=True,
-        python_numbers=True,
+        fuse="static",
+        needs_a_rate=True,
     )
-    rule.waits = bool(error_if_nonfinite)
-    return rule
 
 
 def clip_grad_norm(
@@ -84,7 +83,7 @@ def clip_grad_norm(
 
 def require_finite(grads: Leaves) -> None:
     """What `error_if_nonfinite` asks for."""
-    finite = grads.is_finite()
+    finite: Flag = grads.is_finite()
     if isinstance(finite, Tensor) and is_readable(finite):
         finite = bool(finite)
     message = "the norm is non-finite, so it cannot be clipped"

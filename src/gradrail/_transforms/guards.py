@@ -9,12 +9,11 @@ import torch
 from gradrail._base import checks
 from gradrail._base.numbers import INF, Flag, negate, where
 from gradrail._base.torch_internals import require
+from gradrail._core.leaves import Leaves
 from gradrail._core.rule import Rule, Values
-from gradrail._core.series import Guarded
 from gradrail._core.stage import Stage
-from gradrail._core.transformation import Pair, factory, stage_of
+from gradrail._core.transformation import Pair, factory, guarding
 from gradrail._tensors.inspection import describe_nonfinite
-from gradrail._tensors.leaves import Leaves
 from gradrail._transforms.window import check_length, mean_and_deviation, record
 
 _UNSKIPPED = {"skipped": False, "skipped_steps": 0, "consecutive": 0}
@@ -37,10 +36,10 @@ def skip_nonfinite(
     process_group: Any = None,
     backend: str = "auto",
 ) -> Stage:
-    """Skips a step that holds NaN or inf: zero updates, and `inner`'s state bit for bit as it was.
+    """Skips a step that holds NaN or inf: the updates are zeros, and no later state changes.
 
     A run with bad steps equals the run without them. Finite entries are never skipped, however
-    large. Without `inner`, it guards everything after it in `gradrail.chain`. Inside
+    large. It guards `inner`, and everything after it in `gradrail.chain`. Inside
     `torchopt.chain` it cannot reach its neighbours and can only give zeros, on which Adam still
     moves: pass the optimizer as `inner` there.
 
@@ -67,9 +66,6 @@ def skip_nonfinite(
         None if max_consecutive is None else checks.integer("max_consecutive", max_consecutive, 0)
     )
 
-    def may_raise(grads: Leaves, state: Values) -> bool:
-        return (state["consecutive"] >= most) is not False
-
     def apply(grads: Leaves, state: Values) -> tuple[Leaves, Values]:
         fit = grads.is_finite()
         counts = _count_skips(state, fit)
@@ -81,16 +77,16 @@ def skip_nonfinite(
     rule = Rule(
         lambda params: _UNSKIPPED,
         apply,
-        check=None if most is None else may_raise,
+        check=None if most is None else lambda grads, state: True,
         process_group=process_group,
         backend=backend,
-        fuse=True,
-        python_numbers=True,
+        fuse="static",
+        needs_a_rate=True,
     )
-    return Guarded(rule, None if inner is None else stage_of(inner, "inner"), any_norm=True)
+    return guarding(rule, inner, any_norm=True)
 
 
-def require_patience(patient: Flag, most: int, grads: Leaves) -> None:
+def require_patience(patient: Flag, most: int, grads: Any) -> None:
     message = f"more than max_consecutive={most} steps in a row were skipped"
     remedy = "Lower the learning rate, check the data, or raise max_consecutive."
     require(
@@ -152,7 +148,7 @@ def skip_outliers(
         check=lambda grads, state: check_length(state["_norms"], window),
         process_group=process_group,
         backend=backend,
-        fuse=True,
-        python_numbers=True,
+        fuse="static",
+        needs_a_rate=True,
     )
-    return Guarded(rule, None if inner is None else stage_of(inner, "inner"), any_norm=False)
+    return guarding(rule, inner)

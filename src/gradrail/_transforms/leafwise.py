@@ -5,9 +5,9 @@ from __future__ import annotations
 from gradrail._base import checks
 from gradrail._base.numbers import Number, maximum, times
 from gradrail._core.hyperparameters import Schedulable
+from gradrail._core.leaves import Leaves
 from gradrail._core.rule import Rule, Values
 from gradrail._core.transformation import factory
-from gradrail._tensors.leaves import Leaves
 from gradrail._transforms.clip_metrics import MEASURING, SCALING, report, report_scaling
 
 
@@ -37,8 +37,8 @@ def clip_by_leaf_norm(
         hyperparameters={"max_norm": max_norm},
         norm_type=norm_type,
         backend=backend,
-        fuse=True,
-        python_numbers=True,
+        fuse="static",
+        needs_a_rate=True,
     )
 
 
@@ -61,8 +61,8 @@ def clip_by_leaf_rms(max_rms: Schedulable, *, backend: str = "auto") -> Rule:
         ),
         hyperparameters={"max_rms": max_rms},
         backend=backend,
-        fuse=True,
-        python_numbers=True,
+        fuse="static",
+        needs_a_rate=True,
     )
 
 
@@ -98,6 +98,6 @@ def clip_by_param_norm(
         hyperparameters={"ratio": ratio},
         needs=["params"],
         backend=backend,
-        fuse=True,
-        python_numbers=True,
+        fuse="static",
+        needs_a_rate=True,
     )

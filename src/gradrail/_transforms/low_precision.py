@@ -10,14 +10,13 @@ import torch
 from gradrail._base import checks, trees
 from gradrail._base.torch_internals import needs_grad
 from gradrail._base.trees import Path, State
-from gradrail._core.rule import treats_as_constants
-from gradrail._core.stage import Recipe, Run, Stage, plan_each, trace_each
-from gradrail._core.stretches import Stretches
+from gradrail._core.context import Context, Flow
+from gradrail._core.notes import Notes
+from gradrail._core.stage import Recipe, Stage
 from gradrail._core.transformation import Pair, factory, stage_of, transformation_of
 from gradrail._program.entries import ALL, LeafSet
-from gradrail._tensors.leaves import Leaves
 from gradrail._tensors.stored import Format
-from gradrail._tracing.traced import Traced
+from gradrail._tensors.tensors import Tensors
 from gradrail._transforms.weights import WAYS, Weights
 
 WeightsSetting = Literal["compensated", "stochastic", "nearest"] | None
@@ -91,7 +90,6 @@ class LowPrecision(Stage):
     """
 
     def __init__(self, inner: Stage, storages: Mapping[Storage, LeafSet], seed: int) -> None:
-        self.inners = (inner,)
         self.settings = inner.settings
         self._storages = storages
         self._seed = seed
@@ -107,61 +105,49 @@ class LowPrecision(Stage):
         self.comes_last = self.needs_step = bool(ways)
         self._rounds = bool(ways or self._forms)
         self._weights = Weights(ways, seed, inner.settings)
-        self._stretches = Stretches(inner.flatten())
-        self._ending = Stretches([self._weights])
+        self.inners = inner, self._weights
 
     def signature(self) -> tuple[Hashable, ...]:
         return *super().signature(), *self._storages.items()
 
-    def init(self, params: Leaves) -> State:
-        notes = params._call.notes
+    def nested(self) -> list[tuple[Path, Stage]]:
+        return [(("inner",), self.inners[0])]
+
+    def init(self, params: Tensors, notes: Notes) -> State:
+        inner = self.inners[0]
         outer = notes.storage
         notes.storage = (self._forms, self._seed) if self._forms else outer
-        inner = self.inners[0].init(params)
+        state = inner.init(params, notes)
         notes.storage = outer
-        for stage in self._stretches.stages:
-            params = stage.passed_on(params)
-        return {**self._weights.init(params), "inner": inner}
+        return {**self._weights.init(inner.passed_on_by_members(params), notes), "inner": state}
 
-    def plan(self, leaves: Leaves, state: State) -> Run:
-        self.fields_of(state)
-        inner = self.inners[0]
-        olds = inner.unpack(state["inner"])
-        planned = plan_each(self._stretches.stages, leaves, olds)
-        ending = plan_each([self._weights], leaves, [state])
+    def check_state(self, state: State) -> None:
+        super().check_state(state)
+        if ("moments" in state) != self._weights.has_remainders:
+            raise self.wrong_state(state)
+
+    def check(self, context: Any, flow: Flow, path: Path) -> Flow:
+        following = self.apply(context, flow, path)
         if self._rounds:
-            _refuse_derivatives(leaves)
+            _refuse_derivatives(context, flow.updates)
         if "8bit" in self._forms:
-            leaves._group_for("leaf")  # which refuses flat shards
+            flow.updates.origin.group_for("leaf", self.settings)  # which refuses flat shards
+        return following
 
-        def run(leaves: Leaves) -> State:
-            outer = leaves._keep
-            with self._weights.made_whole(leaves, state):
-                states = self._stretches.run(planned, leaves, olds, "inner")
-            (own,) = self._ending.run(ending, leaves, [state], "inner")
-            leaves._end_skip(outer)
-            return {**own, "inner": inner.pack(states)}
-
-        return run
-
-    def trace(self, leaves: Traced, path: Path) -> None:
-        inner, outer = self.inners[0], leaves.keep
+    def apply(self, context: Context, flow: Flow, path: Path) -> Flow:
         if self._rounds:
-            leaves.link.begin_to_round()
-        slots = self._weights.open(leaves, path)
-        inner.unpack(leaves.link.state_at(path)["inner"])  # which checks it
-        paths = [(*path, "inner", *own) for own in inner.paths()]
-        trace_each(self._stretches.stages, paths, leaves)
-        self._weights.close(leaves, path, slots)
-        leaves.end_skip(outer)
+            context.index_entries()
+        remainders = path if self._weights.has_remainders else flow.remainders
+        row = [*self.inners[0].row((*path, "inner")), (self._weights, path)]
+        following = context.run(row, Flow(flow.updates, flow.presence, flow.weight, remainders))
+        return Flow(following.updates, following.presence, following.weight, flow.remainders)
 
 
-def _refuse_derivatives(leaves: Leaves) -> None:
-    call = leaves._call
-    reads_history = not treats_as_constants(leaves) and any(
-        map(needs_grad, [*call.extras.values(), *trees.flatten(call.params)])
-    )
-    if reads_history or call.differentiates or leaves._grouped().differentiable:
+def _refuse_derivatives(context: Any, updates: Tensors) -> None:
+    call = context.call
+    others = [*call.extras.values(), *trees.flatten(call.params)]
+    reads_history = not context.takes_as_constants(updates) and any(map(needs_grad, others))
+    if reads_history or context.differentiates:
         raise RuntimeError(
             "a step through low_precision cannot be differentiated or vmapped, since it rounds its "
             "state; leave low_precision out of an inner loop, or step under torch.no_grad()."

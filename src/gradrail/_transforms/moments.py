@@ -6,9 +6,9 @@ from gradrail._base import checks
 from gradrail._base.checks import BELOW_ONE, LARGEST
 from gradrail._base.numbers import Number, is_zero, where, widen
 from gradrail._core.hyperparameters import Hyperparameter, Schedulable
+from gradrail._core.leaves import Leaves
 from gradrail._core.rule import Rule, Values
 from gradrail._core.transformation import factory, private_factory
-from gradrail._tensors.leaves import Leaves
 
 
 def average_square(average: Leaves, grads: Leaves, decay: Number) -> Leaves:
@@ -27,8 +27,8 @@ def count_steps() -> Rule:
     return Rule(
         lambda params: {"_counts": params.full(0)},
         lambda grads, state: (grads, counted(state, grads)),
-        fuse=True,
-        python_numbers=True,
+        fuse="static",
+        needs_a_rate=True,
     )
 
 
@@ -81,8 +81,8 @@ def trace(
         ranges=ranges,
         options=options,
         backend=backend,
-        fuse=True,
-        python_numbers=True,
+        fuse="static",
+        needs_a_rate=True,
     )
 
 
@@ -144,8 +144,8 @@ def scale_by_adam(
         # A maximum would keep each upward error of rounding, and none of the others.
         precise=["nu", "nu_max"] if amsgrad else (),
         backend=backend,
-        fuse=True,
-        python_numbers=True,
+        fuse="static",
+        needs_a_rate=True,
     )
 
 
@@ -190,8 +190,8 @@ def scale_by_rms(
         # The variance is a difference, which rounding could take to 0.
         precise=names if centered else (),
         backend=backend,
-        fuse=True,
-        python_numbers=True,
+        fuse="static",
+        needs_a_rate=True,
     )
 
 
@@ -215,8 +215,8 @@ def scale_by_lion(b1: Schedulable = 0.9, b2: Schedulable = 0.99, *, backend: str
         ranges={"b1": (0, 1), "b2": (0, 1)},
         options={"betas": ["b1", "b2"]},
         backend=backend,
-        fuse=True,
-        python_numbers=True,
+        fuse="static",
+        needs_a_rate=True,
     )
 
 
@@ -247,6 +247,6 @@ def ema(decay: Schedulable, debias: bool = True, *, backend: str = "auto") -> Ru
         hyperparameters={"decay": decay},
         ranges={"decay": (0, BELOW_ONE if debias else 1)},
         backend=backend,
-        fuse=True,
-        python_numbers=True,
+        fuse="static",
+        needs_a_rate=True,
     )

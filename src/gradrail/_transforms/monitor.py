@@ -8,10 +8,10 @@ from gradrail._base import checks, trees
 from gradrail._base.numbers import INF, where
 from gradrail._base.trees import State, Tree
 from gradrail._core import pairing
+from gradrail._core.leaves import Leaves
 from gradrail._core.metrics import states_in
 from gradrail._core.rule import Rule, Values
 from gradrail._core.transformation import factory
-from gradrail._tensors.leaves import Leaves
 
 # The fields of a peak: its norm, its step and its leaves' norms. One is kept for the block of
 # `window` steps that is under way, and one for that block and the last together.
@@ -61,11 +61,16 @@ def monitor(window: int = 100, *, process_group: Any = None, backend: str = "aut
         changed["_block_end"] = where(begins, step + window, end + (size == 0))
         return grads, {**changed, "peak": changed["_peak"]}
 
-    rule = Rule(
-        init, apply, process_group=process_group, backend=backend, fuse=True, python_numbers=True
+    return Rule(
+        init,
+        apply,
+        process_group=process_group,
+        backend=backend,
+        fuse="static",
+        needs_a_rate=True,
+        watches=True,
+        any_shard=True,
     )
-    rule.may_be_positional = True
-    return rule
 
 
 def culprits(state: State, params: Tree) -> list[tuple[str, float]]:

@@ -14,11 +14,9 @@ from gradrail._base import checks
 from gradrail._base.checks import LARGEST
 from gradrail._base.numbers import Number
 from gradrail._core.hyperparameters import Schedulable
-from gradrail._core.mapped import ThenMapped
+from gradrail._core.leaves import Leaves
 from gradrail._core.rule import Rule, Values
-from gradrail._core.stage import Stage
 from gradrail._core.transformation import factory
-from gradrail._tensors.leaves import Leaves
 
 # The quintic of Jordan et al. 2024, as in torch.optim.Muon.
 QUINTIC = 3.4445, -4.7750, 2.0315
@@ -39,7 +37,7 @@ def scale_by_muon(
     ns_dtype: torch.dtype | None = None,
     batch_dims: int = 0,
     backend: str = "auto",
-) -> Stage:
+) -> Rule:
     """Each leaf's momentum, with its singular values moved near 1 (Jordan et al. 2024).
 
     A leaf is the matrix whose rows are its slices along axis 0. Under FSDP2 the ranks share the
@@ -101,17 +99,17 @@ def scale_by_muon(
         mu = state["mu"].lerp(grads, 1 - momentum)
         return grads.lerp(mu, momentum) if nesterov else mu, {"mu": mu}
 
-    rule = Rule(
+    return Rule(
         init,
         apply,
+        then=lambda updates: updates.map_whole(direction, stacked=True),
         hyperparameters={"momentum": momentum},
         ranges={"momentum": (0, 1)},
         options={"momentum": "momentum"},
         backend=backend,
-        fuse=True,
-        python_numbers=True,
+        fuse="static",
+        needs_a_rate=True,
     )
-    return ThenMapped(rule, direction)
 
 
 def _without_autocast(device: str) -> contextlib.AbstractContextManager[object]:

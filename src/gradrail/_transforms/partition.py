@@ -2,21 +2,18 @@
 
 from __future__ import annotations
 
-import functools
 from collections.abc import Callable, Hashable, Iterator, Mapping
-from typing import Any, cast
+from typing import Any
 
 from gradrail._base import trees
-from gradrail._base.numbers import Flag
-from gradrail._base.trees import State, Tree
+from gradrail._base.trees import Path, State, Tree
+from gradrail._core.context import Context, Flow
 from gradrail._core.labels import Labels, Mask, as_bool
-from gradrail._core.stage import Run, Stage, trace_each
-from gradrail._core.transformation import GradientTransformation, Pair, chain, factory, stage_of
-from gradrail._program.entries import members
-from gradrail._program.program import MOST_PARTS, UnfitError
-from gradrail._tensors.leaves import Leaves
-from gradrail._tracing.link import both
-from gradrail._tracing.traced import Traced
+from gradrail._core.notes import Notes
+from gradrail._core.stage import Stage
+from gradrail._core.transformation import Pair, factory, stage_of
+from gradrail._program.entries import LeafSet, members
+from gradrail._tensors.tensors import Tensors
 
 # The key of the stage that each leaf goes to, by index. With None, it passes as it is.
 Keys = dict[int, str | None]
@@ -42,18 +39,22 @@ def masked(inner: Pair, mask: Mask) -> Stage:
         {'weight': tensor([1.]), 'bias': tensor([5.])}
     """
     keys = Labels(mask, "mask", lambda label, where: "selected" if as_bool(label, where) else None)
-    return Partition({"selected": stage_of(inner, "inner")}, keys)
+    return Partition({"selected": stage_of(inner, "inner")}, keys, {"selected": "selects no leaf"})
 
 
 @factory
 def partition(
-    transformations: Mapping[Hashable, Pair], labels: Tree | Callable[[trees.Path, Any], Hashable]
+    transformations: Mapping[Hashable, Pair],
+    labels: Tree | Callable[[trees.Path, Any], Hashable],
+    *,
+    allow_empty: bool = False,
 ) -> Stage:
     """Applies to each leaf the transformation that its label names.
 
     Args:
         transformations: One for each label. Each sees `None` in place of the others' leaves.
         labels: A tree of labels or a function `(path, leaf) -> label`, like `masked`'s mask.
+        allow_empty: Do not warn if a function gives no leaf some label.
 
     Examples:
         >>> tx = gradrail.partition(
@@ -80,44 +81,40 @@ def partition(
         return keys[label]
 
     stages = {keys[k]: stage_of(v, f"transformations[{k!r}]") for k, v in transformations.items()}
-    return Partition(stages, Labels(labels, "labels", key_of))
-
-
-def kept_apart(
-    inner: Pair, labels: list[str], label_of: Callable[[trees.Path, Any], str]
-) -> GradientTransformation:
-    """`inner` on the leaves of each label in turn. It is no mistake if a label has none."""
-    tx = partition(dict.fromkeys(labels, chain(inner)), label_of)
-    cast(Partition, stage_of(tx, "tx")).may_have_empty_parts = True
-    return tx
+    wanted = {} if allow_empty else {key: f"gives no leaf the label {key}" for key in stages}
+    return Partition(stages, Labels(labels, "labels", key_of), wanted)
 
 
 class Partition(Stage):
     """Routes each leaf to the stage under its key, or to none."""
 
-    may_have_empty_parts = False
+    def __init__(
+        self, stages: dict[str, Stage], keys: Labels[str | None], wanted: dict[Any, str]
+    ) -> None:
+        self._stages = stages
+        self._keys = keys
+        self._wanted = wanted
+        self.inners = tuple(stages.values())
 
-    def __init__(self, stages: dict[str, Stage], keys: Labels[str | None]) -> None:
-        self._stages, self._keys, self.inners = stages, keys, tuple(stages.values())
-        self._reshapes_inside = any(stage.reshapes for stage in self.walk())
+    def init(self, params: Tensors, notes: Notes) -> State:
+        routed = self._routed(params.leaves, self._keys.warn_of_unused(params, self._wanted))
+        states = {key: x.init(params.part(routed[key]), notes) for key, x in self._stages.items()}
+        return {self.name: {}, "inner": states}
 
-    def init(self, params: Leaves) -> State:
-        wanted: dict[str | None, str] = {
-            key: "selects no leaf" if self.name == "masked" else f"gives no leaf the label {key}"
-            for key in self._stages
-            if not self.may_have_empty_parts
-        }
-        parts = self._split(params, self._keys.warn_of_unused(params, wanted))
-        return {self.name: {}, "inner": {k: x.init(parts[k]) for k, x in self._stages.items()}}
+    def check_state(self, state: State) -> None:
+        self.fields_of(state)
+        if set(state["inner"]) != set(self._stages):
+            raise self.wrong_state(state)
+        super().check_state(state)
 
-    def nested(self) -> list[tuple[trees.Path, Stage]]:
+    def nested(self) -> list[tuple[Path, Stage]]:
         return [(("inner", key), stage) for key, stage in self._stages.items()]
 
-    def reach(self, params: Leaves) -> Iterator[tuple[Stage, Leaves]]:
-        yield self, params
-        parts = self._split(params, self._keys.of(params))
+    def reach(self, params: Tensors, path: Path = ()) -> Iterator[tuple[Stage, Tensors, Path]]:
+        yield self, params, path
+        routed = self._routed(params.leaves, self._keys.of(params))
         for key, stage in self._stages.items():
-            yield from stage.reach(parts[key])
+            yield from stage.reach(params.part(routed[key]), (*path, "inner", key))
 
     def surely_descends(self) -> bool:
         return self.name != "masked" and all(inner.surely_descends() for inner in self.inners)
@@ -128,79 +125,25 @@ class Partition(Stage):
     def signature(self) -> tuple[Hashable, ...]:
         return *super().signature(), *self._stages
 
-    def plan(self, leaves: Leaves, state: State) -> Run:
-        self.fields_of(state)
-        if set(state["inner"]) != set(self._stages):
-            raise self.wrong_state(state)
-        # Grouping the whole tree first separates leaves that share memory across the parts.
-        leaves._grouped()
-        keys, count = self._keys.of(leaves), len(leaves)
-        parts = self._split(leaves, keys)
-        runs = {k: stage.plan(parts[k], state["inner"][k]) for k, stage in self._stages.items()}
-        if self._reshapes_inside:
-            _merge(leaves, keys, parts)
-
-        def run(leaves: Leaves) -> State:
-            leaves._grouped()
-            # An earlier stage may have brought in leaves that were None, or another tree.
-            current = self._keys.of(leaves, keys if len(leaves) == count else None)
-            parts, states = self._split(leaves, current), {}
-            call, earlier, ways = leaves._call, leaves._call.keeps, []
-            for key, part in parts.items():
-                call.keeps = []
-                ways += [call.keeps] if part._present else []
-                if key is not None:
-                    states[key] = runs[key](part)
-                part._end_skip(leaves._keep)
-                part._release(narrow=False)
-            call.keeps = [*earlier, ways] if ways else earlier
-            _merge(leaves, current, parts)
-            return {self.name: {}, "inner": states}
-
-        return run
-
-    def trace(self, leaves: Traced, path: trees.Path) -> None:
-        if len(self._stages) > MOST_PARTS:
-            raise UnfitError(f"it has more than {MOST_PARTS} parts")
-        link = leaves.link
-        state = link.state_at(path)
-        self.fields_of(state)
-        if set(link.state_at((*path, "inner"))) != set(self._stages):
-            raise self.wrong_state(state)
-        keys = link.labels(self, self._keys, leaves.leaves)
-        routed: dict[str | None, int] = dict.fromkeys([*self._stages, None], 0)
-        for index in members(leaves.leaves):
-            routed[keys.get(index)] |= 1 << index
-        earlier = link.keeps
+    def apply(self, context: Context, flow: Flow, path: Path) -> Flow:
+        context.fields_at((*path, self.name))
+        has_group = context.call.has_group
+        keys = context.labels(self, self._keys, flow.updates)
         parts = []
-        ways = []
-        for key, own in routed.items():
-            parts.append(leaves.part(own))
-            link.keeps = []
+        cases = []
+        for key, leaves in self._routed(flow.updates.leaves, keys).items():
+            part = flow.with_updates(
+                flow.updates.part(leaves), flow.presence.part(leaves, has_group)
+            )
             if key is not None:
-                trace_each([self._stages[key]], [(*path, "inner", key)], parts[-1])
-            parts[-1].end_skip(leaves.keep)
-            ways.append((own, link.keeps))
-        link.keeps = earlier
-        if any(keeps for _, keeps in ways):
-            # The step goes ahead if any leaf gets through its part, or if none is here.
-            ahead: Flag = ~link.any_present(leaves.leaves)
-            for own, keeps in ways:
-                ahead = ahead | functools.reduce(both, [link.any_present(own), *keeps])
-            link.keeps.append(ahead)
-        leaves.join(parts)
+                part = context.run(self._stages[key].row((*path, "inner", key)), part)
+            parts.append(part.updates)
+            cases += part.presence.cases(part.updates.leaves)
+        return flow.with_updates(flow.updates.joined(parts), flow.presence.joined(cases, has_group))
 
-    def _split(self, leaves: Leaves, keys: Keys) -> dict[str | None, Leaves]:
+    def _routed(self, leaves: LeafSet, keys: Keys) -> dict[str | None, LeafSet]:
         """The leaves that each stage is to see, and under None those that pass."""
-        positions: dict[str | None, list[int]] = {key: [] for key in [*self._stages, None]}
-        for index in leaves._routed():
-            positions[keys.get(index)].append(index)
-        return {key: leaves._part(own) for key, own in positions.items()}
-
-
-def _merge(leaves: Leaves, keys: Keys, parts: dict[str | None, Leaves]) -> None:
-    """Puts the parts' leaves in place of those that were routed to them."""
-    routed = {
-        i: x for k, part in parts.items() for i, x in part._present.items() if keys.get(i) == k
-    }
-    leaves._join(routed, list(parts.values()))
+        routed: dict[str | None, LeafSet] = dict.fromkeys([*self._stages, None], 0)
+        for index in members(leaves):
+            routed[keys.get(index)] |= 1 << index
+        return routed

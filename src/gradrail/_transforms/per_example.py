@@ -2,14 +2,16 @@
 
 from __future__ import annotations
 
+from typing import Any
+
 from gradrail._base.numbers import Number
-from gradrail._base.trees import State
+from gradrail._base.trees import Path
+from gradrail._core.context import Flow
 from gradrail._core.hyperparameters import Schedulable
+from gradrail._core.leaves import Leaves, rebind, value_of
 from gradrail._core.rule import Rule, Values
-from gradrail._core.stage import Run
 from gradrail._core.transformation import factory
-from gradrail._tensors.examples import clip_examples, count_examples, drop_batch_axis
-from gradrail._tensors.leaves import Leaves
+from gradrail._tensors.examples import clip_examples, count_examples, without_batch_axis
 from gradrail._transforms.clip_metrics import SCALING, report_scaling
 
 
@@ -46,10 +48,11 @@ def clip_per_example(
         raise ValueError(f"reduce must be 'mean', 'sum' or None, but is {reduce!r}.")
 
     def check(grads: Leaves, state: Values, max_norm: Number) -> None:
-        count_examples(grads)
+        count_examples(value_of(grads))
 
     def apply(grads: Leaves, state: Values, max_norm: Number) -> tuple[Leaves, Values]:
-        scale, clipped, finite = clip_examples(grads, max_norm, reduce)
+        updates, scale, clipped, finite = clip_examples(value_of(grads), max_norm, reduce, backend)
+        rebind(grads, updates)
         counts = {"clipped_examples": clipped.sum(), "nonfinite_examples": (~finite).sum()}
         return grads, {**report_scaling(state, (0.0, scale, clipped.any(), True)), **counts}
 
@@ -59,22 +62,15 @@ def clip_per_example(
         hyperparameters={"max_norm": max_norm},
         check=check,
         backend=backend,
+        needs_a_rate=True,
         python_numbers=True,
     )
 
 
 class _Reducing(Rule):
-    """Drops the batch axis also for the checks of later stages, and on a skipped step."""
+    """The later stages are checked against updates without the batch axis."""
 
     reshapes = True
 
-    def plan(self, leaves: Leaves, state: State) -> Run:
-        run = super().plan(leaves, state)
-        drop_batch_axis(leaves)
-
-        def reducing(leaves: Leaves) -> State:
-            if leaves._keep is False:
-                drop_batch_axis(leaves)
-            return run(leaves)
-
-        return reducing
+    def check(self, context: Any, flow: Flow, path: Path) -> Flow:
+        return flow.with_updates(without_batch_axis(super().check(context, flow, path).updates))

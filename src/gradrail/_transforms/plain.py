@@ -6,9 +6,9 @@ from gradrail._base import checks
 from gradrail._base.checks import LARGEST
 from gradrail._base.numbers import Number, root, widen
 from gradrail._core.hyperparameters import Schedulable
+from gradrail._core.leaves import Leaves
 from gradrail._core.rule import Rule, Values
 from gradrail._core.transformation import factory
-from gradrail._tensors.leaves import Leaves
 
 
 @factory
@@ -24,8 +24,8 @@ def identity(*, backend: str = "auto") -> Rule:
         lambda params: {},
         lambda grads, state: (grads, {}),
         backend=backend,
-        fuse=True,
-        python_numbers=True,
+        fuse="static",
+        needs_a_rate=True,
     )
 
 
@@ -38,20 +38,12 @@ def set_to_zero(*, backend: str = "auto") -> Rule:
         >>> tx.update(grads, tx.init(grads))[0]
         [tensor([0.])]
     """
-    return _Still(
+    return Rule(
         lambda params: {},
         lambda grads, state: (grads.zeros(), {}),
         backend=backend,
-        fuse=True,
-        python_numbers=True,
+        fuse="static",
     )
-
-
-class _Still(Rule):
-    """Its leaves need no optimizer."""
-
-    def may_descend(self) -> bool:
-        return True
 
 
 @factory
@@ -86,6 +78,6 @@ def add_noise(
         hyperparameters={"eta": eta, "gamma": gamma},
         ranges={"eta": (0, LARGEST), "gamma": (0, LARGEST)},
         backend=backend,
-        fuse=True,
-        python_numbers=True,
+        fuse="static",
+        needs_a_rate=True,
     )

@@ -2,19 +2,18 @@
 
 from __future__ import annotations
 
+from numbers import Real
+
 from torch import Tensor
 
 from gradrail._base.checks import LARGEST
-from gradrail._base.numbers import Number, is_zero
-from gradrail._base.torch_internals import is_computed
-from gradrail._base.trees import State, Tree
+from gradrail._base.numbers import Number
+from gradrail._base.trees import Tree
 from gradrail._core.hyperparameters import Schedulable, is_tree
 from gradrail._core.labels import Mask
-from gradrail._core.moments import check_alike
-from gradrail._core.rule import Rule, Values, argument_for, treats_as_constants
-from gradrail._core.stage import Run
+from gradrail._core.leaves import Leaves
+from gradrail._core.rule import Rule, Values
 from gradrail._core.transformation import factory, private_factory
-from gradrail._tensors.leaves import Leaves
 
 
 @factory
@@ -32,9 +31,9 @@ def scale(step_size: Schedulable | Tree, *, backend: str = "auto") -> Rule:
         hyperparameters={"step_size": step_size},
         ranges={"step_size": (-LARGEST, LARGEST)},
         per_leaf={"step_size": None},
+        needs_a_rate=isinstance(step_size, Real) and float(step_size) > 0,
         backend=backend,
-        fuse=True,
-        python_numbers=True,
+        fuse="static",
     )
 
 
@@ -45,8 +44,8 @@ def negate(*, backend: str = "auto") -> Rule:
         lambda params: {},
         lambda grads, state: (-grads, {}),
         backend=backend,
-        fuse=True,
-        python_numbers=True,
+        fuse="static",
+        needs_a_rate=True,
     )
 
 
@@ -81,9 +80,9 @@ def scale_by_learning_rate(lr: Schedulable | Tree, *, backend: str = "auto") -> 
         hyperparameters={"lr": lr},
         ranges={"lr": (0, LARGEST)},
         per_leaf={"lr": None},
+        options={"lr": "lr"},
         backend=backend,
-        fuse=True,
-        python_numbers=True,
+        fuse="static",
     )
 
 
@@ -108,34 +107,16 @@ def add_decayed_weights(
     ) -> tuple[Leaves, Values]:
         return grads if params is None else grads + params * weight_decay, {}
 
-    return _Decay(
+    return Rule(
         lambda params: {},
         apply,
         hyperparameters={"weight_decay": weight_decay},
         ranges={"weight_decay": (0, LARGEST)},
         per_leaf={"weight_decay": mask},
         options={"weight_decay": "weight_decay"},
+        # Every optimizer has a decay, for a parameter group to turn on. At 0 it must need nothing.
+        needs={"params": "weight_decay"},
         backend=backend,
-        fuse=True,
-        python_numbers=True,
+        fuse="static",
+        needs_a_rate=True,
     )
-
-
-class _Decay(Rule):
-    """Every optimizer has one, for a parameter group to turn on, so at 0 it must need nothing."""
-
-    def needs_at(self, arguments: Values) -> tuple[str, ...]:
-        return () if is_zero(arguments["weight_decay"]) else ("params",)
-
-    def plan(self, leaves: Leaves, state: State) -> Run:
-        if leaves._call.params is not None:
-            leaves._grouped()  # which checks them
-            check_alike(leaves, leaves._call.params, "params")
-        return super().plan(leaves, state)
-
-    def _needed(self, leaves: Leaves, name: str) -> Leaves:
-        # A derivative through the step would be wrong without the decay's share, in place too.
-        params = leaves._flat_params() if leaves._present else []
-        computed = any(is_computed(params[i]) for i in leaves._present)
-        followed = computed or leaves._call.differentiates
-        return argument_for(leaves, name, treats_as_constants(leaves) and not followed)

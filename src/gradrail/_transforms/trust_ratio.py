@@ -5,9 +5,9 @@ from __future__ import annotations
 from gradrail._base.checks import LARGEST
 from gradrail._base.numbers import Number, maximum, root, where
 from gradrail._core.hyperparameters import Schedulable
+from gradrail._core.leaves import Leaves
 from gradrail._core.rule import Rule, Values
 from gradrail._core.transformation import factory
-from gradrail._tensors.leaves import Leaves
 
 
 @factory
@@ -59,6 +59,6 @@ def scale_by_trust_ratio(
         options={"trust_coefficient": "trust_coefficient"},
         needs=["params"],
         backend=backend,
-        fuse=True,
-        python_numbers=True,
+        fuse="static",
+        needs_a_rate=True,
     )

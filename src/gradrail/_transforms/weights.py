@@ -2,51 +2,49 @@
 
 from __future__ import annotations
 
-import contextlib
-from collections.abc import Mapping
+import itertools
+import operator
+from collections.abc import Hashable, Mapping
 from functools import partial
 from typing import Any
 
 import torch
 from torch import Tensor
 
-from gradrail._backends.scalars import write_fields
 from gradrail._base import checks, trees
-from gradrail._base.numbers import Flag
+from gradrail._base.numbers import both
 from gradrail._base.trees import Path, State
-from gradrail._core import moments, narrow
+from gradrail._core import narrow, partners
+from gradrail._core.context import Context, Flow
+from gradrail._core.fields import first_fields, next_fields
 from gradrail._core.narrow import BYTES
-from gradrail._core.rule import first_fields
-from gradrail._core.stage import Run, Stage, unless_skipped
-from gradrail._program.entries import HALVES, Entry, LeafSet, leaf_set, members
-from gradrail._program.program import PARAMS, UnfitError
-from gradrail._tensors import shards, stored
-from gradrail._tensors.call import Settings
-from gradrail._tensors.grouping import Present
-from gradrail._tensors.leaves import Leaves
+from gradrail._core.notes import Notes
+from gradrail._core.stage import Stage
+from gradrail._program.entries import HALVES, LeafSet, has
+from gradrail._tensors.call import Call
+from gradrail._tensors.origin import Settings
 from gradrail._tensors.stored import Operate
-from gradrail._tracing.inputs import DeclinedError
-from gradrail._tracing.link import Link
-from gradrail._tracing.traced import Traced
+from gradrail._tensors.tensors import Tensors
+from gradrail._tracing.inputs import Fixed
 
 WAYS = "compensated", "stochastic"
 
 _KEY = narrow.dither_field(narrow.WEIGHT)
 
 
-def _whole(operate: Operate, half: str, weight: Any, *remainder: Any) -> Any:
-    return operate(f"extended_{half}", weight, *remainder) if remainder else weight
-
-
-def _fitted(
-    operate: Operate, half: str, dither: Any, update: Any, weight: Any, *remainder: Any
+def _compensated(
+    half: str, operate: Operate, dither: None, weight: Any, update: Any, *remainder: Any
 ) -> list[Any]:
-    """The update that takes a weight exactly to its rounded next value, and any next remainder."""
-    exact = operate("add", update, _whole(operate, half, weight, *remainder))
-    if not remainder:
-        return [operate("change", operate(f"rounded_{half}", exact, dither), weight)]
+    """The update that takes a weight exactly to its nearest next value, and the next remainder."""
+    exact = operate("add", update, operate(f"extended_{half}", weight, *remainder))
     nearest, *rest = (operate(f"{name}_{half}", exact) for name in ("nearest", "high", "low"))
     return [operate("change", nearest, weight), *rest]
+
+
+def _stochastic(half: str, operate: Operate, dither: Any, weight: Any, update: Any) -> list[Any]:
+    """The update that takes a weight exactly to its next value, which is rounded at random."""
+    exact = operate("add", update, weight)
+    return [operate("change", operate(f"rounded_{half}", exact, dither), weight)]
 
 
 class Weights(Stage):
@@ -62,14 +60,17 @@ class Weights(Stage):
         self._compensated, self._stochastic = (ways.get(way, 0) for way in WAYS)
         self._served = self._compensated | self._stochastic
         self._seed = seed
+        self.has_remainders = bool(self._compensated)
         self.settings = settings
 
-    def init(self, params: Leaves) -> State:
-        notes = params._call.notes
+    def signature(self) -> tuple[Hashable, ...]:
+        return *super().signature(), self._compensated, self._stochastic
+
+    def init(self, params: Tensors, notes: Notes) -> State:
         fields = {_KEY: narrow.first_key(notes, self._seed)}
         state: State = {self.name: first_fields(fields, params)}
-        weights = notes.weights or params._flat()
-        served = [index for index in params._present if self._served >> index & 1]
+        weights = notes.weights or params.flat()
+        served = [index for index in params.tensors if has(self._served, index)]
         for index in [index for index in served if _is_a_float8(weights[index])]:
             raise TypeError(
                 f"weights= serves bf16 and fp16, but {params.name(index)} is "
@@ -78,131 +79,83 @@ class Weights(Stage):
         notes.changed(served, "another low_precision")
         notes.rounded.update(served)
         if self._compensated:
-            own = [index for index in served if self._compensated >> index & 1]
+            own = [index for index in served if has(self._compensated, index)]
             halves = [i for i in own if getattr(weights[i], "dtype", None) in HALVES]
             state["moments"] = {
-                name: params._like({i: _zero_bytes(weights[i]) for i in halves})._as_tree()
+                name: params.like({i: _zero_bytes(weights[i]) for i in halves}).tree()
                 for name in BYTES
             }
         return state
 
-    def _bytes(self, state: State) -> list[list[Any]]:
-        """The leaves of the remainders' two trees, if there are any."""
-        self.fields_of(state)
-        if ("moments" in state) != bool(self._compensated):
-            raise self.wrong_state(state)
-        return [trees.flatten(state["moments"][name]) for name in BYTES if "moments" in state]
-
-    # As torch operations
-
-    def plan(self, leaves: Leaves, state: State) -> Run:
-        olds = self._bytes(state)
-        weights = _half_weights(leaves, self._compensated)
-        for name, flat in zip(BYTES, olds, strict=False):
-            checks.leaf_count(len(leaves), len(flat))
-            moments.check_alike(leaves, state["moments"][name], "what init saw")
-            for index in leaves._present:
-                wanted = weights[index].shape if index in weights else None
-                if getattr(flat[index], "shape", None) != wanted:
-                    weight = leaves._flat_params()[index]
+    def check(self, context: Any, flow: Flow, path: Path) -> Flow:
+        updates: Tensors = flow.updates
+        halves = sum(context.halves(updates.part(self._compensated)).values())
+        for tree in context.state_at(path).get("moments", {}).values():
+            flat = trees.flatten(tree)
+            checks.leaf_count(updates.count, len(flat))
+            partners.check_alike(updates, tree, "what init saw")
+            for index in updates.tensors:
+                weight = updates.origin.flat_params()[index]
+                if getattr(flat[index], "shape", None) != (
+                    weight.shape if has(halves, index) else None
+                ):
                     raise ValueError(
-                        f"the weight for {leaves.name(index)} is {weight.dtype} of shape "
+                        f"the weight for {updates.name(index)} is {weight.dtype} of shape "
                         f"{tuple(weight.shape)}, but init saw another; call init again."
                     )
-        return partial(self._run, state, olds)
+        return flow
 
-    def _run(self, state: State, olds: list[list[Any]], leaves: Leaves) -> State:
-        keep, fields = leaves._keep, state[self.name]
-        if keep is False or not self._served:
-            return state
-        leaves._use(self.settings)
-        updates = dict(leaves._wide())
-        news: dict[str, Present] = {name: {} for name in BYTES}
-        for index, weight in _half_weights(leaves, self._served).items():
-            held = [own[index] for own in olds if own[index] is not None]
-            given = [shards.local_like(updates[index], weight), weight, *held]
-            function = partial(_fitted, stored.on_tensors, HALVES[weight.dtype])
-            vectors = stored.in_stretches(function, given, None if held else fields[_KEY], index)
-            updates[index], *remainder = (shards.cut_like(weight, x, weight.shape) for x in vectors)
-            for name, tensor in zip(BYTES, remainder, strict=False):
-                news[name][index] = tensor
-        if updates:
-            leaves._become(leaves._like(updates, fresh=leaves._is_fresh))
-        if olds:
-            state = {**state, "moments": moments.following(leaves, state["moments"], news, keep)}
-        if not self._stochastic:
-            return state
-        written = write_fields(fields, narrow.next_keys(fields), on_host=False)
-        written = unless_skipped(leaves._is_a_step(), written, fields)
-        return {**state, self.name: unless_skipped(keep, written, fields)}
-
-    def made_whole(self, leaves: Leaves, state: State) -> contextlib.AbstractContextManager[None]:
-        """Within this context, the rules get each weight with its remainder."""
-        olds = self._bytes(state)
-        if not olds or leaves._keep is False:
-            return contextlib.nullcontext()
-        flat = list(leaves._flat_params())
-        for index, weight in _half_weights(leaves, self._compensated).items():
-            flat[index] = stored.extended(HALVES[weight.dtype], weight, [x[index] for x in olds])
-        return leaves._call.with_params(flat)
-
-    # As part of a program
-
-    def open(self, leaves: Traced, path: Path) -> list[int]:
-        """Gives the rules each weight with its remainder, and returns the remainders' slots."""
-        link, graph = leaves.link, leaves.link.program.graph
-        olds = self._bytes(link.state_at(path))
-        if not olds:
-            return []
-        slots = [link.narrow_slot_at((*path, "moments", name), torch.uint8) for name in BYTES]
-        sets = link.by_half(leaves.leaves & _with_tensors(olds))
-        given = [link.params(leaves.leaves), *map(link.program.load, slots)]
-        wholes = [(own, _whole(graph.entry, half, *given)) for half, own in sets.items()]
-        link.weights = graph.either([(leaves.leaves & ~sum(sets.values()), given[0]), *wholes])
-        return slots
-
-    def trace(self, leaves: Traced, path: Path) -> None:
+    def apply(self, context: Context, flow: Flow, path: Path) -> Flow:
+        fields = context.fields_at((*path, self.name))
         if not self._served:
-            raise UnfitError("it has nothing to do")
-        leaves.link.begin_to_round()
-        self.close(leaves, path, self.open(leaves, path))
-
-    def close(self, leaves: Traced, path: Path, slots: list[int]) -> None:
-        link, keep = leaves.link, leaves.keep
-        program, graph = link.program, link.program.graph
-        if not self._served:
-            return
-        link.weights = program.load(PARAMS)
-        link.require_backend(self.settings.backend)
-        link.has_arithmetic = True
-        leaves.enter(self.settings)
-        compensated = link.by_half(leaves.leaves & self._compensated)
-        with_bytes = sum(compensated.values())
-        if slots:
-            misfits = with_bytes ^ (leaves.leaves & _with_tensors(self._bytes(link.state_at(path))))
-            if any(link.flat[index] is not None for index in members(misfits)):
-                raise DeclinedError
-        given = [leaves.wide(), link.params(leaves.leaves)]
-        results = [
-            (own, _fitted(graph.entry, half, None, *given, *map(program.load, slots)))
-            for half, own in (compensated.items() if slots else ())
-        ]
-        for place, slot in enumerate(slots, start=1):
-            following = graph.either((own, x[place]) for own, x in results)
-            link.write_slot(slot, with_bytes, following, keep, link.overwrites)
+            return flow
+        context.index_entries()
+        updates = flow.updates
+        weights = context.params(updates)
+        parts = self._with_remainders(context, flow, path, weights) if self._compensated else []
         if self._stochastic:
-            dither = self._dither(link, path, keep)
-            sets = link.by_half(leaves.leaves & self._stochastic)
-            results += [(own, _fitted(graph.entry, x, dither, *given)) for x, own in sets.items()]
-        others = leaves.leaves & ~sum(own for own, _ in results)
-        updates = [(others, given[0]), *((own, x[0]) for own, x in results)]
-        leaves.become(leaves.like(graph.either(updates)))
+            for half, own in context.halves(updates.part(self._stochastic)).items():
+                operands = [weights.part(own), updates]
+                formula = partial(_stochastic, half)
+                parts += (
+                    context.converted(formula, operands, fields[_KEY], [torch.float32])
+                    if own
+                    else []
+                )
+            keep = both(flow.presence.keep, context.is_a_step(updates))
+            context.write_fields(
+                (*path, self.name), next_fields(fields, narrow.next_keys(fields)), keep
+            )
+        rest = updates.part(~sum(part.leaves for part in parts))
+        return flow.with_updates(weights.joined([rest, *parts]).as_updates(updates))
 
-    def _dither(self, link: Link, path: Path, keep: Flag) -> Entry:
-        fields = link.fields_at((*path, self.name))
-        written = write_fields(fields, narrow.next_keys(fields), on_host=False)
-        link.write_fields((*path, self.name), fields, written, keep)
-        return link.dither(fields[_KEY])
+    def _with_remainders(self, context: Context, flow: Flow, path: Path, weights: Any) -> list[Any]:
+        """The updates of the compensated weights, whose remainders it stores."""
+        remainders, held = narrow.remainders(context, path, flow.updates)
+        halves = context.halves(flow.updates.part(self._compensated))
+        context.require_absent(flow.updates.part(sum(halves.values()) ^ held))
+        if flow.updates.leaves & self._compensated & ~held:  # a kernel would not look at theirs
+            context.read(self, partial(_without_remainders, path))
+        kinds = [torch.float32, torch.uint8, torch.uint8]
+        results = [
+            context.converted(
+                partial(_compensated, half),
+                [weights.part(own & held), flow.updates, *remainders],
+                None,
+                kinds,
+            )
+            for half, own in halves.items()
+            if own & held
+        ]
+        for place, name in enumerate(BYTES, start=1):
+            following = weights.joined([own[place] for own in results])
+            context.store((*path, "moments", name), following, flow.presence)
+        return [own[0] for own in results]
+
+
+def _without_remainders(path: Path, stage: Stage, call: Call, *_: Any) -> list[Fixed]:
+    flat = trees.flatten(trees.at(call.state, path)["moments"][BYTES[0]])
+    return [Fixed(list(map(operator.is_, flat, itertools.repeat(None))))]
 
 
 def _is_a_float8(weight: Any) -> bool:
@@ -211,16 +164,3 @@ def _is_a_float8(weight: Any) -> bool:
 
 def _zero_bytes(weight: Tensor) -> Tensor:
     return torch.zeros_like(weight, dtype=torch.uint8, memory_format=torch.contiguous_format)
-
-
-def _half_weights(leaves: Leaves, among: LeafSet) -> Present:
-    """Those of some parameters that have a gradient and are in half precision."""
-    own = [index for index in leaves._present if among >> index & 1]
-    params = leaves._flat_params() if own else []
-    halves = [index for index in own if getattr(params[index], "dtype", None) in HALVES]
-    return {index: params[index].detach() for index in halves}
-
-
-def _with_tensors(lists: list[list[Any]]) -> LeafSet:
-    pairs = enumerate(zip(*lists, strict=True))
-    return leaf_set(index for index, own in pairs if all(x is not None for x in own))

@@ -59,7 +59,7 @@ class TorchClass(Optimizer):
         """Only where it must, since a trainer then refuses to clip."""
         stepper = self._stepper
         must = (
-            bool(stepper.lineup.head.flatten())
+            bool(stepper.lineup.head.members())
             or stepper.runner.process_group is not None
             or any(group.get("fused") for group in self.param_groups)
             or any(x.dtype == torch.float16 and x.requires_grad for x in listed(self.param_groups))

@@ -20,7 +20,7 @@ from gradrail._core.transformation import (
     transformation_of,
 )
 from gradrail._interop import unheeded
-from gradrail._interop.followed import Followed, refuse_accumulation
+from gradrail._interop.followed import Followed
 from gradrail._interop.layout import Layout
 from gradrail._interop.lineup import (
     Lineup,
@@ -98,10 +98,9 @@ class TorchLineup(Lineup):
             own.append(clip_by_global_norm(_checked_limit(limit), process_group=group))
         self._count_of_own = len(own)
         if before is not None:
-            refuse_accumulation(stage_of(before, "before"), "before")
-            own.append(before)
+            own.append(transformation_of(stage_of(before, "before")))
         if before is not None and group is not None:  # so that its rules span the group too
-            self.share = FlatShards(is_split=True, group=group, exempt=(), are_whole=True)
+            self.share = FlatShards(is_split=True, group=group, are_whole=True)
         super().__init__(chain(*own))
         self.keywords = keywords
         self.watched = [*options, "differentiable", *_SHARED, *Storage._fields]
@@ -178,7 +177,7 @@ class TorchLineup(Lineup):
         return stage, TorchLayout(self._prefixes(stage), lodgings, counts_of_rates(stage)[-1])
 
     def _prefixes(self, stage: Stage) -> dict[str, str | None]:
-        count_of_before = len(self.head.flatten()) - self._count_of_own
+        count_of_before = len(self.head.members()) - self._count_of_own
         keys = [""] * self._count_of_own + [f"{BEFORE}inner/{i}/" for i in range(count_of_before)]
         paths = prefixes(stage)
         return dict.fromkeys(["", *paths]) | dict(zip(paths, keys, strict=False))

@@ -13,12 +13,18 @@ import torch
 from torch import Tensor
 
 from gradrail._backends import narrowing
-from gradrail._backends.accelerator import INTEGERS, as_float32
+from gradrail._backends.accelerator.lists import (
+    INTEGERS,
+    as_float32,
+    copies,
+    scale_,
+    scale_each_,
+    with_number,
+)
 from gradrail._backends.accelerator.parts import Part
 from gradrail._backends.accelerator.values import Values
-from gradrail._backends.foreach import copies, with_number
 from gradrail._backends.reference import computed
-from gradrail._base.numbers import Number
+from gradrail._base.numbers import Flag, Number
 from gradrail._base.torch_internals import foreach
 from gradrail._program.classes import Sink
 from gradrail._program.entries import BLOCK, Entry, Single, reachable
@@ -75,7 +81,7 @@ class Entries:
             return Batch(tensors if is_wide else copies(tensors, self._part.working), not is_wide)
         if operation == "scale":
             batch = self.take(operands[0])
-            for half in [x for x in operands[1:] if not self._is_one(x)]:
+            for half in [x for x in operands[1:] if not self._values.is_one(x)]:
                 batch = self._with("mul", batch, half, is_a_factor=True)
             return batch
         if operation in narrowing.POSITIONAL:
@@ -92,8 +98,10 @@ class Entries:
     def _with(
         self, operation: str, batch: Batch, other: Entry | Single, is_a_factor: bool = False
     ) -> Batch:
-        if isinstance(other, Entry) or other.per != "tree":
+        if isinstance(other, Entry):
             return _applied(operation, batch, self.take(other).tensors)
+        if other.per != "tree":
+            return _applied(operation, batch, self._spread(other, is_a_factor).tensors)
         number = self._number(other, is_a_factor)
         if batch.is_spare:
             with_number(f"{operation}_", batch.tensors, number)
@@ -127,9 +135,9 @@ class Entries:
         batch = self.take(operand)
         return torch.cat(batch.tensors) if batch.joined is None else batch.joined
 
-    def _spread(self, single: Single) -> Batch:
+    def _spread(self, single: Single, is_a_factor: bool = False) -> Batch:
         """A value for each leaf, as entries. A list of 0-d tensors would cost a launch each."""
-        each = self._converted(single.value, self._part.working).unbind()
+        each = self._converted(single.value, self._part.working, is_a_factor).unbind()
         pairs = zip(self._part.indices, self._sizes, strict=True)
         return self._split(torch.cat([each[index].expand(size) for index, size in pairs]))
 
@@ -149,9 +157,6 @@ class Entries:
             if isinstance(term, Entry) and isinstance(factor, Single) and factor.per == "tree":
                 return term, factor
         return entry, None
-
-    def _is_one(self, single: Single) -> bool:
-        return single.per == "tree" and self._values.number(single.value) == 1
 
     def _number(self, single: Single, is_a_factor: bool = False) -> Number:
         number = self._values.number(single.value)
@@ -226,14 +231,13 @@ class Entries:
 
     def _store(self, store: Sink, result: Batch | None) -> None:
         targets, keep = self._part.slots[store.target], self._values.flag(store.condition)
-        if isinstance(keep, Tensor):
-            bits = with_number("mul_", _bits_of(targets), ~keep)
-            if result:
-                foreach("add_")(bits, _bits_of(self._masked(result, store.condition).tensors))
-        elif result:
+        if result and keep is True:
             foreach("copy_")(targets, result.tensors)
-        else:
-            foreach("zero_")(targets)
+            return
+        _zero_if(keep, targets)
+        if result:
+            terms = self._masked(result, store.condition).tensors
+            foreach("add_")(_bits_of(targets), _bits_of(terms))
 
     def _masked(self, batch: Batch, condition: int | None) -> Batch:
         """Zeros unless a condition holds. NaN times 0 is NaN, but its bits times 0 are 0."""
@@ -244,6 +248,47 @@ class Entries:
         results = with_number("mul_" if batch.is_spare else "mul", bits, keep)
         dtype = batch.tensors[0].dtype
         return batch if batch.is_spare else Batch([x.view(dtype) for x in results], True)
+
+
+def write_in_place(whole: Part, values: Values, store: Sink) -> bool:
+    """Takes a store that only scales, clamps or zeroes its own slot, with no temporary.
+
+    It returns False for any other.
+    """
+    tensors = whole.slots[store.target]
+    keep: Any = values.flag(store.condition)
+    if store.entry.operation == "zero":
+        _zero_if(keep, tensors)
+        return True
+    operands: tuple[Any, ...] = store.entry.operands or (None,)
+    source, *scalars = operands
+    if not (
+        isinstance(source, Entry) and (source.operation, source.detail) == ("load", store.target)
+    ):
+        return False
+    if store.entry.operation == "scale":
+        for half in [x for x in scalars if not values.is_one(x)]:
+            factor = values.tensor(half.value)
+            factor = factor if keep is True else torch.where(keep, factor, 1.0)
+            if half.per == "tree":
+                scale_(tensors, factor)
+            else:
+                scale_each_(tensors, factor, whole.indices)
+        return True
+    if store.entry.operation != "hold" or keep is not True:
+        return False
+    low, high = (values.number(bound.value) for bound in scalars)
+    if low is None or high is None:  # these kernels take only numbers
+        return False
+    with_number("clamp_max_", with_number("clamp_min_", tensors, low), high)
+    return True
+
+
+def _zero_if(keep: Flag, tensors: list[Tensor]) -> None:
+    if isinstance(keep, Tensor):
+        with_number("mul_", _bits_of(tensors), ~keep)
+    else:
+        foreach("zero_")(tensors)
 
 
 def _applied(operation: str, batch: Batch, *others: Any, **options: Any) -> Batch:

@@ -8,14 +8,13 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from gradrail._backends.accelerator import Accelerator
-from gradrail._backends.accelerator.entries import Entries
+from gradrail._backends.accelerator.entries import Entries, write_in_place
+from gradrail._backends.accelerator.lists import leaf_norms
 from gradrail._backends.accelerator.parts import Part, gather
 from gradrail._backends.accelerator.values import Copies, Values
 from gradrail._backends.device_kernel import DeviceKernel, Taken
-from gradrail._backends.norm import PlainNorm, TensorNorm, joined
-from gradrail._backends.reference import operand_of
-from gradrail._base.numbers import peak
+from gradrail._backends.norm import Norm, PlainNorm, joined
+from gradrail._base.numbers import INF, peak
 from gradrail._base.torch_internals import foreach, increment_versions
 from gradrail._base.trees import Tree
 from gradrail._program.classes import Sink, Work
@@ -23,7 +22,6 @@ from gradrail._program.entries import LeafSet
 from gradrail._program.known import Known
 from gradrail._program.passes import Pass
 from gradrail._program.program import Program, Reduction
-from gradrail._program.tape import Call
 
 _MOST_FORMS = 8
 
@@ -32,7 +30,6 @@ class ForeachKernel(DeviceKernel):
     """Each call on single values is one of torch's, and each entry a list of tensors."""
 
     def __init__(self, program: Program, leaves: LeafSet, params_are_constant: bool) -> None:
-        program.tape.calls = [_as_a_maximum(call, program) for call in program.tape.calls]
         super().__init__(program, leaves, params_are_constant)
         numbers = [index for index in program.inputs if index not in program.on_device]
         self._on_host = Known(self.known.rest, [*self.known.indices, *numbers])
@@ -76,21 +73,20 @@ class ForeachKernel(DeviceKernel):
         for work, whole in zip(works, parts, strict=True):
             stores = [x for x in work.sinks if x.operation == "store"]
             stores = [x for x in stores if values.flag(x.condition) is not False]
-            for part in whole.cut(may_cut_leaves=True) if stores else ():
-                Entries(part, values, [x.entry for x in stores]).write(stores)
+            rest = list(stores) if whole.indices else []
+            # Where nothing else reads the slot, a clip needs no parts.
+            is_simple = all(x.entry.operation == "zero" for x in rest[1:])
+            while rest and is_simple and write_in_place(whole, values, rest[0]):
+                rest.pop(0)
+            for part in whole.cut(may_cut_leaves=True) if rest else ():
+                Entries(part, values, [x.entry for x in rest]).write(rest)
             increment_versions([x for store in stores for x in whole.slots[store.target]])
-
-
-def _as_a_maximum(call: Call, program: Program) -> Call:
-    reduction = call.function
-    if not (isinstance(reduction, Reduction) and reduction.operation == "outside"):
-        return call
-    entry = operand_of(reduction, program)
-    return call._replace(function=reduction._replace(operation="max", entry=entry))
 
 
 def _measured(sink: Sink, whole: Part, values: Values) -> list[tuple[list[int], Any]]:
     """Some of a class's leaves at a time, with a vector of their norms, sums or maxima."""
+    if sink.operation == "outside":
+        return [([], _outside(sink, whole, values).double().reshape(1))]
     if sink.entry.operation == "load":
         return [(whole.indices, _by_leaf(sink, whole.slots[sink.entry.detail]))]
     return [
@@ -99,9 +95,23 @@ def _measured(sink: Sink, whole: Part, values: Values) -> list[tuple[list[int], 
     ]
 
 
+def _outside(sink: Sink, whole: Part, values: Values) -> Tensor:
+    """Whether a `hold` changes any entry."""
+    source, *bounds = sink.entry.operands
+    low, high = (values.number(bound.value) for bound in bounds)
+    if source.operation == "load" and high is not None and low == -high:
+        return (leaf_norms(whole.slots[source.detail], INF).value > high).any()
+    low, high = (values.tensor(bound.value) for bound in bounds)
+    found = []
+    for part in whole.cut(may_cut_leaves=True):
+        entries = torch.cat(Entries(part, values, [source]).take(source).tensors)
+        found.append(((entries < low) | (entries > high)).any())
+    return torch.stack(found).any()
+
+
 def _by_leaf(sink: Sink, tensors: list[Tensor]) -> Any:
     if sink.operation == "norm":
-        return Accelerator.of(tensors).row_norms(sink.target, "leaf")
+        return leaf_norms(tensors, sink.target)
     if sink.operation == "sum":
         return torch.stack([tensor.sum(dtype=torch.float64) for tensor in tensors])
     return torch.stack(foreach("max")(tensors)).double()
@@ -118,7 +128,7 @@ def _joined(reduction: Reduction, shares: list[Any], program: Program) -> list[T
             return [vector]
         return [vector.sum() if reduction.operation == "sum" else peak(vector, 0)]
     if reduction.is_plain:
-        norm: TensorNorm = PlainNorm(join([x.value for x in vectors], 0.0), reduction.p)
+        norm: Norm = PlainNorm(join([x.value for x in vectors], 0.0), reduction.p)
     else:
         norm = joined(vectors, join, reduction.p)
     norm = norm.pooled() if reduction.per == "tree" else norm

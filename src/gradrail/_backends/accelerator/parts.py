@@ -11,7 +11,6 @@ from torch import Tensor
 
 from gradrail._backends import bulk
 from gradrail._backends.device_kernel import DeviceKernel
-from gradrail._backends.foreach import DEVICE_PIECE
 from gradrail._backends.staging import dtype_in_kernel
 from gradrail._base import trees
 from gradrail._base.trees import Tree
@@ -20,10 +19,10 @@ from gradrail._program.entries import BLOCK, blocks_in
 from gradrail._program.program import PARAMS, UPDATES, Program
 
 # The most entries of a temporary, and of one among the many that half precision needs.
-MOST_ENTRIES = 8 * DEVICE_PIECE
-MOST_WIDENED = DEVICE_PIECE
+MOST_ENTRIES = 1 << 27
+MOST_WIDENED = 1 << 24
 # Random bits and codes need several times as many.
-MOST_NARROWED = DEVICE_PIECE // 8
+MOST_NARROWED = 1 << 21
 
 
 class Part(NamedTuple):

@@ -12,6 +12,7 @@ from gradrail._base import devices
 from gradrail._base.devices import CPU
 from gradrail._base.numbers import Flag, constants
 from gradrail._base.torch_internals import assert_later, base_of, foreach
+from gradrail._program.entries import Single
 from gradrail._program.known import Known
 from gradrail._program.steps import Step
 from gradrail._program.tape import Call
@@ -59,6 +60,7 @@ class Values:
         program = self._program = kernel.program
         self._kernel = kernel
         self._copies = copies
+        self._is_host = devices.is_host(program.device)
         self._on_host = dict(known)
         self._on_device = dict(zip((x.old for x in program.fields.values()), fields, strict=True))
         for index, given in zip(program.inputs, inputs, strict=True):
@@ -79,15 +81,21 @@ class Values:
         return self._on_device[index]
 
     def number(self, index: int) -> Any:
-        """A single value as a Python number, or None if it is on the device."""
-        return self._on_host[index].reshape(()).tolist() if index in self._on_host else None
+        """A single value as a Python number, or None if the host would have to wait for it."""
+        value = self._on_host.get(index, self._on_device.get(index) if self._is_host else None)
+        return None if value is None else value.reshape(()).tolist()
+
+    def is_one(self, single: Single) -> bool:
+        """Whether a factor is known to change nothing."""
+        if single.per == "tree":
+            return self.number(single.value) == 1
+        return self._is_host and bool((self.tensor(single.value) == 1).all())
 
     def flag(self, condition: int | None) -> Flag:
         if condition is None:
             return True
-        return (
-            bool(self.number(condition)) if condition in self._on_host else self.tensor(condition)
-        )
+        number = self.number(condition)
+        return self.tensor(condition) if number is None else bool(number)
 
     def set(self, indices: list[int], tensors: list[Tensor]) -> None:
         self._on_device.update(zip(indices, tensors, strict=True))
@@ -140,6 +148,6 @@ class Values:
 
     def exports(self) -> tuple[Any, ...]:
         return tuple(
-            self.number(index) if index in self._on_host else self._on_device[index]
+            self._on_host[index].tolist() if index in self._on_host else self._on_device[index]
             for index in self._program.exports
         )

@@ -1,14 +1,9 @@
-"""The C extension. A batch is valid only while its tensors are alive and are not resized.
-
-`outputs` is a list of new tensors laid out like the batch, or None to write in place.
-"""
+"""The C extension."""
 
 from collections.abc import Callable
-from typing import Any, NewType
+from typing import Any
 
 from torch import Tensor
-
-Batch = NewType("Batch", object)
 
 def setup(
     hooks: tuple[object, ...], shortcuts: tuple[int, ...], openmp: tuple[int, ...], /
@@ -18,42 +13,11 @@ def setup(
 def choose_simd(widest: str | None = None, /) -> str:
     """Switches to the widest instruction set that the CPU has, up to `widest`, and names it."""
 
-def scan(leaves: list[Any], writing: bool, /) -> tuple[Batch | None, int]:
-    """The batch of the tensors in a list, if all can be served, and flags for what was found."""
-
-def count_rows(batch: Batch, per: int, /) -> int: ...
-def norm(batch: Batch, p: float, /) -> tuple[float, float]:
-    """The magnitude and total of the whole batch."""
-
-def norms(batch: Batch, p: float, per: int, magnitudes: Tensor, totals: Tensor, /) -> None:
-    """Fills two float64 vectors with the magnitude and total of each row."""
-
-def scale(
-    batch: Batch,
-    outputs: list[Tensor] | None,
-    per: int,
-    first: float | Tensor,
-    second: float | Tensor,
-    /,
-) -> None: ...
-def clamp(
-    batch: Batch, outputs: list[Tensor] | None, bounds: tuple[float | Tensor, ...], /
-) -> bool:
-    """Takes low and high for float32, float64, bf16 and fp16, and says whether it clamped."""
+def are_writable(leaves: list[Any], /) -> bool:
+    """Whether all but the Nones are dense CPU tensors that share no memory and may be written."""
 
 def scalar(value: float, is_double: bool, /) -> Tensor:
     """A 0-d float32 or float64 tensor. `torch.tensor` takes as long as a small tree's clip."""
-
-def read_fields(fields: dict[str, Tensor], /) -> dict[str, Any]:
-    """The fields, with each 0-d CPU tensor that needs no gradient as a Python number."""
-
-def write_fields(
-    fields: dict[str, Tensor],
-    values: dict[str, Any],
-    otherwise: Callable[[str, Tensor | None, Any], Tensor],
-    /,
-) -> dict[str, Tensor]:
-    """The fields with some replaced. What is not a number for a CPU field goes to `otherwise`."""
 
 def operations() -> tuple[str, str, int, int, int]:
     """The names of the operations on values and on tiles; the most slots, registers and singles."""

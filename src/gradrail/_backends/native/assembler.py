@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import itertools
 from array import array
 from collections import defaultdict
 from typing import Any
@@ -40,9 +41,19 @@ class Kernel:
         callbacks = assembler.callbacks
         self._compiled = words, constants, keys, lambda number, memory: callbacks[number](memory)
 
-    def run(self, trees: list[Tree], state: State, inputs: list[Any], overwrites: bool) -> Any:
-        """As `run` in _kernels.pyi."""
-        return native._kernels.run(self._compiled, trees, state, inputs, overwrites)
+    def run(
+        self,
+        trees: list[Tree],
+        state: State,
+        inputs: list[Any],
+        overwrites: bool,
+        receipt: list[Any],
+    ) -> Any:
+        """As `run` in _kernels.pyi. It also appends the result to `receipt`."""
+        arguments = self._compiled, trees, state, inputs, overwrites
+        # Python could raise a KeyboardInterrupt after a call, but not within this statement.
+        receipt.extend(itertools.starmap(native._kernels.run, [arguments]))
+        return receipt[-1]
 
     def evaluate(self, lists: list[Any], inputs: list[Any], tasks: int | None) -> Any:
         """As `evaluate` in _kernels.pyi."""

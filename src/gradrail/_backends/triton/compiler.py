@@ -17,9 +17,9 @@ from typing import Any
 import numpy as np
 import torch
 
-FLUSHES = "enable_reflect_ftz"
 from gradrail._program.operations import OPERATIONS
 
+FLUSHES = "enable_reflect_ftz"
 _IN_NUMPY = {"pow": "power", "atan2": "arctan2"}
 
 

@@ -23,10 +23,11 @@ from gradrail._program.program import Program
 
 # For a device and the texts of some kernels, why they failed their trial there, or else None.
 _FAULTS: dict[tuple[Any, ...], str | None] = {}
+_OUT_OF_MEMORY = "ran out of memory"
 
 
-class UntrustedError(Exception):
-    """Kernels that "auto" has picked have not passed their trial. Nothing has been written."""
+# What `run` returns for kernels that "auto" has picked, if they have not passed their trial.
+UNTRUSTED = object()
 
 
 class TritonKernel(DeviceKernel):
@@ -44,26 +45,26 @@ class TritonKernel(DeviceKernel):
     def _take(
         self, trees: list[Tree], fields: list[Tensor], inputs: list[Any], overwrites: bool
     ) -> Any:
-        if not self._has_passed:
-            self._require_a_pass(fields, inputs)
-        return self.runner.take(trees, fields, inputs, overwrites)
+        self._has_passed = self._has_passed or self._passes(fields, inputs)
+        return (
+            self.runner.take(trees, fields, inputs, overwrites) if self._has_passed else UNTRUSTED
+        )
 
-    def _require_a_pass(self, fields: list[Tensor], inputs: list[Any]) -> None:
+    def _passes(self, fields: list[Tensor], inputs: list[Any]) -> bool:
         is_new = self._key not in _FAULTS
         fault = self._tried(fields, inputs) if is_new else _FAULTS[self._key]
+        if fault == _OUT_OF_MEMORY:  # which is no verdict, so the next step tries again
+            return False
         _FAULTS[self._key] = fault
-        self._has_passed = fault is None
-        if self._has_passed:
-            return
         message = f"the Triton kernels for this chain {fault} on {self.program.device}"
-        if self._is_forced:
+        if fault and self._is_forced:
             raise RuntimeError(f"{message}. Use backend='auto' or 'foreach'.")
-        if is_new:
+        if fault and is_new:
             warnings.warn(f"{message}, so backend='foreach' takes over for it.", stacklevel=2)
-        raise UntrustedError
+        return fault is None
 
     def _tried(self, fields: list[Tensor], inputs: list[Any]) -> str | None:
-        """What is wrong with them. Lack of memory is no verdict, so the next step tries again."""
+        """What is wrong with them."""
         device = self.program.device
         if devices.is_capturing(device):
             raise RuntimeError(STEP_FIRST)
@@ -75,7 +76,7 @@ class TritonKernel(DeviceKernel):
                 return f"failed with {error!r}"
             if self._is_forced:
                 raise
-            raise UntrustedError from None
+            return _OUT_OF_MEMORY
         return None if agrees else "disagree with torch operations"
 
 

@@ -95,7 +95,7 @@ class Runner:
         vector = np.frombuffer(sizes, np.int64)
         with undisturbed():
             known, holds = self._kernel.known_values(vector.tolist())
-            exports = {i: known[i].item() for i in self._program.exports if i in known}
+            exports = {i: known[i].tolist() for i in self._program.exports if i in known}
             return plan_for(self.memory, vector, known), exports, holds
 
     def _launch_all(self, words: bytes, plan: Plan) -> Tensor:

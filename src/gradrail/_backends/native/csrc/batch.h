@@ -1,4 +1,4 @@
-/* A batch: where each leaf's bytes lie, and the passes over them. Nothing here touches Python. */
+/* A batch: where each leaf's bytes lie. Nothing here touches Python. */
 #ifndef GRADRAIL_BATCH_H
 #define GRADRAIL_BATCH_H
 
@@ -6,8 +6,8 @@
 
 #include "formats.h"
 
-/* What one norm or one factor covers. The values match `_PER` in ../__init__.py. */
-typedef enum { PER_TREE, PER_LEAF, PER_UNIT, PER_EXAMPLE } Per;
+/* What one norm or one factor covers. The values match `_PER` in ../assembler.py. */
+typedef enum { PER_TREE, PER_LEAF, PER_UNIT } Per;
 
 typedef struct {
     char *data;
@@ -38,11 +38,11 @@ typedef struct {
 #define BYTES_PER_THREAD ((size_t)1 << 17)
 
 void borrow_pool(Pool pool);
-size_t count_rows(const Batch *batch, Per per);
 /* Filling new memory is mostly page faults, so large outputs ask for huge pages, as NumPy's do. */
 void expect_writes(char *data, size_t bytes);
 
-/* The passes below, on one run of adjacent entries. `clamp_run` says whether any was outside. */
+/* On one run of adjacent entries. A factor of 0 gives zeros even for NaN, and `clamp_run` says
+ * whether any entry was outside. */
 Norm norm_of_run(Format format, const void *in, size_t n, double p);
 void scale_run(Format format, void *out, const void *in, size_t n, double first, double second);
 int clamp_run(Format format, void *out, const void *in, size_t n, double low, double high);
@@ -50,13 +50,7 @@ Norm join_norms(Norm a, Norm b, double p);
 /* A finished norm, in the form of ../../norm.py. */
 void report_norm(Norm norm, double p, double *magnitude, double *total);
 
-/* Those that return int give -1 when out of memory. `out` may be `in` itself. */
+/* Gives -1 when out of memory. */
 int batch_overlaps(const Batch *batch);
-int batch_norms(const Batch *in, Per per, double p, double *magnitudes, double *totals, int threads);
-/* A factor of 0 gives zeros even for NaN. */
-int batch_scale(const Batch *out, const Batch *in, Per per, const double *first,
-                const double *second, int threads);
-/* Takes a (low, high) pair for each format, and returns whether any entry was outside it. */
-int batch_clamp(const Batch *out, const Batch *in, const double *bounds, int threads);
 
 #endif

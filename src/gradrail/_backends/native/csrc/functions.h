@@ -7,8 +7,6 @@
 #define DEFINE(name) PyObject *py_##name(PyObject *Py_UNUSED(module), PyObject *args)
 
 DEFINE(scalar);
-DEFINE(read_fields);
-DEFINE(write_fields);
 DEFINE(operations);
 DEFINE(run);
 DEFINE(evaluate);

@@ -160,8 +160,9 @@ static PyObject *exports_of(const Run *run) {
     const Vector *vectors = AT(run->program, Vector, run->program->exports_at);
     PyObject *exports = PyTuple_New(run->program->exports);
     for (Word i = 0; exports && i < run->program->exports; i++) {
-        PyObject *number = PyFloat_FromDouble(run->arena[vectors[i].value]);
-        if (!number || PyTuple_SetItem(exports, i, number) < 0) Py_CLEAR(exports);
+        const double *values = run->arena + vectors[i].value;
+        PyObject *export = vectors[i].dims ? tensor_of(&vectors[i], values) : PyFloat_FromDouble(*values);
+        if (!export || PyTuple_SetItem(exports, i, export) < 0) Py_CLEAR(exports);
     }
     return exports;
 }

@@ -91,38 +91,19 @@ int describe_scales(PyObject *tensor, Place place, size_t entries, Leaf *leaf) {
            leaf->size == (entries + CODE_BLOCK - 1) / CODE_BLOCK;
 }
 
-Batch *scan(PyObject *list, Purpose purpose, int *flags) {
-    Py_ssize_t length = PyList_Size(list);
-    if (length < 0) return NULL;
+int are_writable(PyObject *list) {
+    const Py_ssize_t length = PyList_Size(list);
     Batch *batch = malloc(sizeof *batch + (size_t)length * sizeof(Leaf));
-    if (!batch) return (Batch *)PyErr_NoMemory();
-    batch->count = batch->size = batch->bytes = 0;
-    for (Py_ssize_t i = 0; i < length; i++) {
+    int ok = batch != NULL, flags = 0;
+    if (ok) *batch = (Batch){0};
+    for (Py_ssize_t i = 0; ok && i < length; i++) {
         fetch_tensors(list, i);
         PyObject *tensor = PyList_GetItem(list, i);
-        Leaf *leaf = &batch->leaves[batch->count];
-        if (!tensor || !describe(tensor, leaf, flags)) {
-            free(batch);
-            return NULL;
-        }
-        if (purpose != TRUSTED && requires_grad(tensor)) *flags |= HAS_HISTORY;
-        if (purpose == WRITING && !(*flags & UNWRITABLE) && is_inference(tensor))
-            *flags |= UNWRITABLE;
-        batch->count++;
-        batch->size += leaf->size;
-        batch->bytes += leaf->size * format_size(leaf->format);
+        if (tensor == Py_None) continue;
+        ok = describe(tensor, &batch->leaves[batch->count++], &flags) && !is_inference(tensor);
     }
     /* Running out of memory here only makes the caller look more closely. */
-    if (purpose == WRITING && batch_overlaps(batch)) *flags |= UNWRITABLE;
-    return batch;
-}
-
-double *doubles_of(PyObject *tensor, size_t size) {
-    static double nothing;
-    Leaf leaf;
-    int flags = 0;
-    if (describe(tensor, &leaf, &flags) && leaf.format == F64 && leaf.size == size)
-        return size ? (double *)leaf.data : &nothing;
-    PyErr_Format(PyExc_ValueError, "expected a dense float64 CPU tensor of %zu entries", size);
-    return NULL;
+    ok = ok && !batch_overlaps(batch);
+    free(batch);
+    return ok;
 }

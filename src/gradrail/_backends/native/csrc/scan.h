@@ -6,15 +6,12 @@
 
 #include "batch.h"
 
-/* What a scan found. The values match those in ../__init__.py. */
-enum { HAS_HISTORY = 1, UNWRITABLE = 2, SCATTERED_ROWS = 4, PERMUTED = 8 };
+/* How the entries of a dense tensor lie. */
+enum { SCATTERED_ROWS = 1, PERMUTED = 2 };
 
-/* How much a scan asks of each tensor. */
-typedef enum { TRUSTED, READING, WRITING } Purpose;
-
-/* Describes a list of tensors. Returns NULL, with no exception unless memory ran out, if any is
- * not a plain, dense CPU tensor of a known format. The caller frees the batch. */
-Batch *scan(PyObject *list, Purpose purpose, int *flags);
+/* Whether all of a list but its Nones are plain, dense CPU tensors that share no memory, and that
+ * torch would write to. */
+int are_writable(PyObject *list);
 
 /* Which tensors are wanted, and which slice of each. */
 typedef struct {
@@ -30,9 +27,6 @@ int describe_alike(PyObject *const *tensors, Place place, Leaf *leaves, size_t c
 
 /* Describes the scales for some entries, or gives 0. */
 int describe_scales(PyObject *tensor, Place place, size_t entries, Leaf *leaf);
-
-/* The entries of a dense float64 CPU tensor of the given size, or NULL with an exception. */
-double *doubles_of(PyObject *tensor, size_t size);
 
 /* Runs a pass, which may use `threads`. Other Python threads go on meanwhile, unless it is over too
  * soon to matter. `status` is negative if there is an exception. */

@@ -123,7 +123,7 @@ static int put_child(State *state, Word container, PyObject *key, PyObject *chil
     return status;
 }
 
-static PyObject *tensor_of(const Vector *vector, const double *values) {
+PyObject *tensor_of(const Vector *vector, const double *values) {
     char *data;
     PyObject *tensor = new_vector(vector, NO_TASK, &data);
     if (tensor) write_vector(vector, values, NO_TASK, data);

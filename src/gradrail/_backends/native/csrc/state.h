@@ -32,5 +32,7 @@ Outcome read_state(State *state, PyObject *root, double *arena, int overwrites);
 /* The next state. Unless it `overwrites`, that has new tensors and containers where it differs. */
 PyObject *write_state(State *state, const double *arena, int overwrites);
 void release_state(State *state);
+/* A new tensor with some values. */
+PyObject *tensor_of(const Vector *vector, const double *values);
 
 #endif

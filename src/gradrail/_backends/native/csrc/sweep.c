@@ -16,12 +16,6 @@ void borrow_pool(Pool borrowed) {
     if (pthread_atfork(NULL, NULL, forget_pool) != 0) forget_pool();
 }
 
-size_t count_rows(const Batch *batch, Per per) {
-    size_t rows = 0;
-    for (size_t i = 0; i < batch->count; i++) rows += rows_of(&batch->leaves[i], per);
-    return per == PER_TREE ? 1 : rows;
-}
-
 size_t count_pieces(const Batch *batch, Per per) {
     size_t pieces = 0;
     for (size_t i = 0; i < batch->count; i++)

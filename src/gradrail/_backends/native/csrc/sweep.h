@@ -22,7 +22,7 @@ static inline size_t piece_size(const Batch *batch, const Leaf *leaf) {
 }
 
 static inline size_t rows_of(const Leaf *leaf, Per per) {
-    return per == PER_EXAMPLE || (per == PER_UNIT && leaf->dims > 1) ? leaf->axis : 1;
+    return per == PER_UNIT && leaf->dims > 1 ? leaf->axis : 1;
 }
 
 static inline size_t width_of(const Leaf *leaf, size_t rows) {
