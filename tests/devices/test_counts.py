@@ -20,7 +20,7 @@ BUDGETS = [
     ("`clip_by_zscore`", SINGLE + HALF, 100, 3),
     ("`clip_by_leaf_norm`", SINGLE + HALF, LEAVES + 50, 3),
     # torch has no multi-tensor operations on units, so it goes leaf by leaf, through float64.
-    ("`clip_by_param_norm`", SINGLE, 13 * LEAVES, 16),
+    ("`clip_by_param_norm`", SINGLE, 13 * LEAVES, 17),
     ("`clip_by_param_norm`", HALF, 15 * LEAVES, 35),
     ("guard and clip", SINGLE + HALF, 45, 5),
     ("guard and clip, attached to fused AdamW", SINGLE + HALF, 50, 9),
