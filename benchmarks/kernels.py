@@ -153,7 +153,7 @@ def without_launches() -> Iterator[None]:
     # A mock would spend more time on noting its calls than a small step takes.
     with (
         as_a_device(),
-        mock.patch.multiple(targets, device_refusal=lambda device: None),
+        mock.patch.multiple(targets.triton, device_refusal=lambda device: None),
         mock.patch.multiple(compiler, function_of=lambda name, text: kernel),
         mock.patch.multiple(trial, agrees=lambda *args: True),
         mock.patch("gradrail._backends.triton.kernel._FAULTS", {}),

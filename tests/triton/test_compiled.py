@@ -69,7 +69,7 @@ def launches_of(tx, dtypes, monkeypatch):
     """Those that a GPU would get for a step on a few hundred leaves."""
     found = []
     monkeypatch.setattr("gradrail._base.devices.HOST_TYPE", None)
-    monkeypatch.setattr(targets, "device_refusal", lambda device: None)
+    monkeypatch.setattr(targets.triton, "device_refusal", lambda device: None)
     monkeypatch.setattr(TritonKernel, "_take", lambda self, *_: found.append(self.runner.launches))
     params = {f"{x}{i}": torch.ones(4, 2, dtype=x) for x in dtypes for i in range(200)}
     params["bias"] = torch.ones(4, dtype=dtypes[0])

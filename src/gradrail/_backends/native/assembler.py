@@ -120,7 +120,6 @@ class _Assembler:
     def assembled(self, params_are_constant: bool) -> tuple[bytes, bytes, tuple[Any, ...]]:
         """The words, the start of the arena, and the keys of the state."""
         program, arena = self._program, self._arena
-        leaves = self._words.put_leaves(program, self._classes, params_are_constant)
         constants = array("d")
         for index in program.constants.values():
             arena.add(index)
@@ -132,8 +131,8 @@ class _Assembler:
         containers, fields, keys = self._state()
         inputs = [word for index in program.inputs for word in self._vector(index)]
         exports = [word for index in program.exports for word in self._vector(index)]
-        header = [program.count, len(program.dtypes), len(self._classes), arena.size]
-        header += [arena[program.present.index], arena[program.sizes.index], *leaves]
+        places = [arena.size, arena[program.present.index], arena[program.sizes.index]]
+        header = self._words.put_leaves(program, self._classes, params_are_constant, places)
         header += [len(program.containers), self._put(containers)]
         header += [len(program.fields), self._put(fields)]
         header += [len(program.inputs), self._put(inputs)]
@@ -241,18 +240,18 @@ class _Assembler:
     def _code(self, code: Code) -> int:
         most_slots, most_registers, most_singles = self._limits
         singles = {self._program.single(1.0): 0}
-        registers: dict[Any, int] = dict(code.homes)
+        registers: dict[Any, int] = {x: code.places[slot] for x, slot in code.homes.items()}
         free = list(range(most_registers - 1, most_slots - 1, -1))
         last_uses = {x: place for place, op in enumerate(code.instructions) for x in op.registers}
         words = []
         for place, op in enumerate(code.instructions):
-            operands = [registers[x] if isinstance(x, Entry) else x for x in op.registers]
+            operands = [registers.get(x, code.word(x)) for x in op.registers]
             ended = {x for x in op.registers if isinstance(x, Entry) and last_uses[x] == place}
             spare = sorted(registers[x] for x in ended if x not in code.homes)
             # Where they differ in width, a result would overwrite operands that are yet to be read.
             may_share = op.operation not in narrowing.ENTRYWISE
             free += spare * may_share
-            result = op.result
+            result = code.word(op.result)
             if isinstance(result, Entry):
                 if not (free or result in registers):
                     raise UnfitError("a formula has too many values at once")
@@ -277,7 +276,7 @@ class _Assembler:
         sinks = []
         for index, sink in enumerate(code.sinks):
             is_told = sink.operation == "store" and index not in code.quiet_sinks
-            sinks += [self._arena[sink.condition], sink.target if is_told else -1]
+            sinks += [self._arena[sink.condition], code.places[sink.target] if is_told else -1]
         header = [
             int(code.working == torch.float64),
             len(code.instructions),

@@ -15,7 +15,12 @@ from gradrail._program.program import PARAMS, UPDATES, Program, UnfitError
 
 _IS_WRITTEN, _MAY_REQUIRE_GRAD, _MUST_BE_IN_ORDER = 1, 2, 4
 _FORMATS = (*COMMON_DTYPES, torch.uint8, "scales")
-_HEADER_WORDS = 20
+_HEADER_WORDS = 22
+
+
+def sources_of(own: Class) -> list[int]:
+    """The slots of a program that a class uses, as the extension numbers them."""
+    return [slot for slot, dtype in enumerate(own.dtypes) if dtype or slot in (UPDATES, PARAMS)]
 
 
 class Words:
@@ -29,27 +34,34 @@ class Words:
         self._words.extend(words)
         return len(self._words) - len(words)
 
-    def put_leaves(self, program: Program, classes: list[Class], are_constant: bool) -> list[int]:
-        """Appends the classes, formats, roles and rows, and returns where each starts.
+    def put_leaves(
+        self, program: Program, classes: list[Class], are_constant: bool, arena: list[int]
+    ) -> list[int]:
+        """Appends the classes and what they use, and returns the start of the header.
 
         Args:
             are_constant: Whether parameters that require grad count as constants.
+            arena: Its size, and where in it the vectors `present` and `sizes` are.
         """
+        sources = list(map(sources_of, classes))
+        width = max(map(len, sources), default=2)
         most_slots = native._kernels.operations()[2]
-        if len(program.dtypes) > most_slots:
-            raise UnfitError(f"it needs more than {most_slots} tensors for each leaf")
+        if width > most_slots:
+            raise UnfitError(f"it needs more than {most_slots} tensors for one leaf")
         written = program.written()
         roles = [_IS_WRITTEN * (slot in written) for slot in range(len(program.dtypes))]
         roles[PARAMS] |= _MAY_REQUIRE_GRAD * are_constant
         roles[UPDATES] |= _MUST_BE_IN_ORDER * program.counts_entries
-        formats = [
-            _FORMATS.index("scales" if slot in program.by_block else dtype) if dtype else -1
-            for own in classes
-            for slot, dtype in enumerate(own.dtypes)
-        ]
+        formats = []
+        for own, slots in zip(classes, sources, strict=True):
+            kinds = ["scales" if x in program.by_block else own.dtypes[x] for x in slots]
+            formats += [_FORMATS.index(kind) if kind else -1 for kind in kinds]
+            formats += [-1] * (width - len(slots))
+        padded = [slot for own in sources for slot in own + [UPDATES] * (width - len(own))]
         rows = program.rows and [-1 if count is None else count for count in program.rows]
-        places = map(self.put, [class_numbers(classes, program.count), formats, roles])
-        return [*places, self.put(rows) if rows else -1]
+        places = map(self.put, [class_numbers(classes, program.count), formats, padded, roles])
+        counts = [program.count, len(program.dtypes), width, len(classes)]
+        return [*counts, *arena, *places, self.put(rows) if rows else -1]
 
     def with_header(self, header: list[int]) -> bytes:
         self._words[: len(header)] = array("q", header)
@@ -61,11 +73,9 @@ class Locator:
 
     def __init__(self, program: Program, classes: list[Class], params_are_constant: bool) -> None:
         words = Words()
-        leaves = words.put_leaves(program, classes, params_are_constant)
-        count = program.count
-        self._words = words.with_header(
-            [count, len(program.dtypes), len(classes), 2 * count, 0, count, *leaves]
-        )
+        arena = [2 * program.count, 0, program.count]
+        header = words.put_leaves(program, classes, params_are_constant, arena)
+        self._words = words.with_header(header)
         self._sample = torch.empty(1, device=program.device)
 
     def locate(self, trees: list[Any]) -> Any:

@@ -7,6 +7,7 @@ from typing import Any, NamedTuple
 
 import torch
 
+from gradrail._backends.native.operands import sources_of
 from gradrail._base.checks import COMMON_DTYPES
 from gradrail._program.classes import Class, Sink, Work
 from gradrail._program.entries import Entry, Single, reachable
@@ -19,6 +20,10 @@ _STORING = {
     "nearest_bf16": torch.bfloat16,
     "rounded_f16": torch.float16,
 }
+
+
+class Slot(int):
+    """Marks an operand that is one of the program's slots, which each class numbers anew."""
 
 
 class Instruction(NamedTuple):
@@ -40,14 +45,19 @@ class Code(Work):
 
     Attributes:
         homes: The entries that live in a slot's own memory, and not in scratch.
+        places: The number that each slot has for this class.
     """
 
     def __init__(self, program: Program, step: Pass, own: Class) -> None:
         super().__init__(program, step, own)
         self._one = program.single(1.0)
         self.homes: dict[Entry, int] = {}
+        self.places = {slot: place for place, slot in enumerate(sources_of(own))}
         self.quiet_sinks: set[int] = set()  # the stores that say for themselves if they wrote
         self.instructions = self._instructions()
+
+    def word(self, operand: Any) -> Any:
+        return self.places[operand] if type(operand) is Slot else operand
 
     # Choosing instructions
 
@@ -69,15 +79,15 @@ class Code(Work):
         entry, bit = sink.entry, 1 << number
         if sink.operation == "norm" and entry.operation == "load":
             p = self._program.single(sink.target)
-            return Instruction("piece_norm", number, (entry.detail,), (p,), bit)
+            return Instruction("piece_norm", number, (Slot(entry.detail),), (p,), bit)
         if sink.operation != "store":
             return None
         if entry is self.graph.zero:
-            return Instruction("piece_zero", -1, (sink.target,), (), bit)
+            return Instruction("piece_zero", -1, (Slot(sink.target),), (), bit)
         source = next(iter(entry.operands), None)
         if not (isinstance(source, Entry) and source.operation == "load"):
             return None
-        slots = sink.target, source.detail
+        slots = Slot(sink.target), Slot(source.detail)
         is_in_place = source.detail == sink.target
         is_overwritten = any(
             x.operation == "store" and x.target == source.detail for x in self.sinks
@@ -91,7 +101,7 @@ class Code(Work):
         accumulator = next((key for key, other in rest.items() if other == report), -1)
         rest.pop(accumulator, None)
         self.quiet_sinks.add(number)
-        return Instruction("piece_hold", accumulator, (sink.target,), entry.operands[1:], bit)
+        return Instruction("piece_hold", accumulator, slots[:1], entry.operands[1:], bit)
 
     def _on_tiles(self, sinks: dict[int, Sink]) -> list[Instruction]:
         last = [self._for_a_sink(number, sink) for number, sink in sinks.items()]
@@ -119,7 +129,7 @@ class Code(Work):
             source, *bounds = sink.entry.operands
             return Instruction("outside", number, (source,), tuple(bounds), 1 << number)
         if sink.operation == "store":
-            return Instruction("store", sink.target, (sink.entry,), (), 1 << number)
+            return Instruction("store", Slot(sink.target), (sink.entry,), (), 1 << number)
         factors = sink.entry.operands if sink.entry.operation == "mul" else ()
         if sink.operation == "sum" and set(map(type, factors)) == {Entry}:
             # The products are taken in float64, so that none overflows.
@@ -148,7 +158,7 @@ class Code(Work):
         if operation == "zero":
             return Instruction("fill", entry, (), (self._program.single(0.0),))
         if operation == "load":
-            return Instruction("load", entry, (entry.detail,))
+            return Instruction("load", entry, (Slot(entry.detail),))
         if operation == "narrow":
             return Instruction("narrow", entry, (operands[0], COMMON_DTYPES.index(entry.detail)))
         if operation in ("scale", "hold"):

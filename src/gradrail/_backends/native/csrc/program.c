@@ -8,7 +8,7 @@
 
 typedef struct {
     const Program *program;
-    PyObject *lists[MOST_SLOTS]; /* NULL for a slot that was not given */
+    PyObject **lists; /* the leaves of each tree, or NULL for one that was not given */
     PyObject *callback, *memory, *odd;
     double *arena;
     Operands operands;
@@ -16,16 +16,32 @@ typedef struct {
     Place place;
 } Run;
 
+/* Flattens the trees, some at a time. The first goes with each lot, which must be like it. */
 static Outcome flatten_slots(Run *run, PyObject *trees) {
+    const Word total = run->program->trees;
     PyObject *given[MOST_SLOTS], *lists[MOST_SLOTS];
-    int count = 0;
-    for (Word slot = 0; slot < run->program->slots; slot++) {
-        if (!(given[count] = PyList_GetItem(trees, slot))) return FAILED;
-        if (given[count] == Py_None) continue;
-        if (!(run->lists[slot] = lists[count++] = PyList_New(0))) return FAILED;
-    }
-    return run->lists[0] && flatten_trees(given, lists, count) ? READY : DECLINED;
+    if (!(run->lists = calloc((size_t)total, sizeof *run->lists))) return PyErr_NoMemory(), FAILED;
+    if (!(given[0] = PyList_GetItem(trees, 0))) return FAILED;
+    Word tree = 1;
+    do {
+        int count = 1;
+        Py_XDECREF(run->lists[0]);
+        if (!(run->lists[0] = lists[0] = PyList_New(0))) return FAILED;
+        for (; tree < total && count < MOST_SLOTS; tree++) {
+            if (!(given[count] = PyList_GetItem(trees, tree))) return FAILED;
+            if (given[count] == Py_None) continue;
+            if (!(run->lists[tree] = lists[count++] = PyList_New(0))) return FAILED;
+        }
+        if (given[0] == Py_None || !flatten_trees(given, lists, count)) return DECLINED;
+    } while (tree < total);
+    return READY;
 }
+
+static const Word *sources_of(const Program *program, Word class) {
+    return AT(program, Word, program->sources_at) + class * program->slots;
+}
+
+static Word role_of(const Program *program, Word tree) { return AT(program, Word, program->roles_at)[tree]; }
 
 /* The leaves */
 
@@ -38,16 +54,18 @@ static int may_serve(PyObject *tensor, Word role) {
 static Outcome describe_leaf(Run *run, Word index, Word class, Leaf *leaves) {
     const Program *program = run->program;
     const Word *formats = AT(program, Word, program->formats_at) + class * program->slots;
+    const Word *sources = sources_of(program, class);
     PyObject *tensors[MOST_SLOTS];
     for (Word slot = 0; slot < program->slots; slot++) {
+        PyObject *list = run->lists[sources[slot]];
         tensors[slot] = NULL;
         if (slot && formats[slot] < 0) continue; /* the first has the shape, even if it is not read */
-        if (!run->lists[slot] || (tensors[slot] = PyList_GetItem(run->lists[slot], index)) == Py_None) return STALE;
-        fetch_tensors(run->lists[slot], index);
-        if (!run->is_pure && !may_serve(tensors[slot], AT(program, Word, program->roles_at)[slot])) return DECLINED;
+        if (!list || (tensors[slot] = PyList_GetItem(list, index)) == Py_None) return STALE;
+        fetch_tensors(list, index);
+        if (!run->is_pure && !may_serve(tensors[slot], role_of(program, sources[slot]))) return DECLINED;
         if (formats[slot] == SCALES) tensors[slot] = NULL;
     }
-    const int must_be_in_order = AT(program, Word, program->roles_at)[0] & MUST_BE_IN_ORDER;
+    const int must_be_in_order = role_of(program, 0) & MUST_BE_IN_ORDER;
     const int odd_flags = (program->rows_at >= 0 ? SCATTERED_ROWS : 0) | (must_be_in_order ? PERMUTED : 0);
     int flags = 0;
     if (!describe_alike(tensors, run->place, leaves, (size_t)program->slots, &flags) || flags & odd_flags) {
@@ -59,7 +77,7 @@ static Outcome describe_leaf(Run *run, Word index, Word class, Leaf *leaves) {
     }
     for (Word slot = 0; slot < program->slots; slot++) {
         if (formats[slot] == SCALES) {
-            PyObject *scales = PyList_GetItem(run->lists[slot], index);
+            PyObject *scales = PyList_GetItem(run->lists[sources[slot]], index);
             if (!describe_scales(scales, run->place, leaves->size, &leaves[slot])) return DECLINED;
         } else if (formats[slot] >= 0 && (Word)leaves[slot].format != formats[slot]) {
             return STALE;
@@ -77,7 +95,7 @@ typedef struct {
 } Idle;
 
 static void note_idle(const Run *run, Word index, Idle *idle) {
-    const Word role = AT(run->program, Word, run->program->roles_at)[1];
+    const Word role = role_of(run->program, 1);
     PyObject *param = role & IS_WRITTEN && run->lists[1] ? PyList_GetItem(run->lists[1], index) : NULL;
     const Place place = {run->place.device_type, run->place.device_id, NO_TASK};
     Leaf leaf;
@@ -107,7 +125,7 @@ static Outcome gather_into(Run *run, Batch *all, Idle *idle) {
             const size_t bytes = leaves[slot].size * format_size(leaves[slot].format);
             operands->data[all->count++] = leaves[slot].data;
             operands->all_bytes += bytes;
-            if (run->is_pure && AT(program, Word, program->roles_at)[slot] & IS_WRITTEN)
+            if (run->is_pure && role_of(program, sources_of(program, class)[slot]) & IS_WRITTEN)
                 expect_writes(leaves[slot].data, bytes);
         }
         run->arena[program->sizes + index] = (double)leaves->size;
@@ -173,11 +191,12 @@ static PyObject *exports_of(const Run *run) {
 static int mark_written(const Run *run, const uint32_t *slots) {
     const Word *classes = AT(run->program, Word, run->program->class_at);
     for (Word slot = 0; slot < run->program->slots; slot++) {
-        for (size_t i = 0; run->lists[slot] && i < run->operands.batch->count; i++) {
+        for (size_t i = 0; i < run->operands.batch->count; i++) {
             const Word index = run->operands.indices[i];
             if (slots ? !(slots[classes[index]] >> slot & 1) : slot > 0) continue;
-            fetch_tensors(run->lists[slot], index);
-            if (increment_version(PyList_GetItem(run->lists[slot], index)) < 0) return -1;
+            PyObject *list = run->lists[sources_of(run->program, classes[index])[slot]];
+            fetch_tensors(list, index);
+            if (increment_version(PyList_GetItem(list, index)) < 0) return -1;
         }
     }
     return 0;
@@ -229,7 +248,8 @@ static PyObject *refusal(const Run *run, Outcome outcome) {
 }
 
 static void release_run(Run *run) {
-    for (int slot = 0; slot < MOST_SLOTS; slot++) Py_XDECREF(run->lists[slot]);
+    for (Word tree = 0; run->lists && tree < run->program->trees; tree++) Py_XDECREF(run->lists[tree]);
+    free(run->lists);
     Py_XDECREF(run->memory);
     Py_XDECREF(run->odd);
     free(run->operands.batch);
@@ -303,12 +323,12 @@ DEFINE(evaluate) {
     return result;
 }
 
-/* Each leaf's size or -1, and its address in each slot. It also tells autograd of the writes. */
+/* Each leaf's size or -1, and its address in each tree. It also tells autograd of the writes. */
 static PyObject *located(const Run *run) {
     const Program *program = run->program;
     const Operands *operands = &run->operands;
-    const size_t count = (size_t)program->count, slots = (size_t)program->slots;
-    Word *sizes = calloc(count * (1 + slots), sizeof *sizes), *addresses = sizes + count;
+    const size_t count = (size_t)program->count, slots = (size_t)program->slots, trees = (size_t)program->trees;
+    Word *sizes = calloc(count * (1 + trees), sizeof *sizes), *addresses = sizes + count;
     if (!sizes) return PyErr_NoMemory();
     for (size_t index = 0; index < count; index++) sizes[index] = -1;
     int status = 0;
@@ -317,13 +337,15 @@ static PyObject *located(const Run *run) {
         const Word *formats = AT(program, Word, program->formats_at) + (size_t)class * slots;
         sizes[index] = (Word)operands->batch->leaves[i].size;
         for (size_t slot = 0; slot < slots; slot++) {
-            addresses[(size_t)index * slots + slot] = (Word)(uintptr_t)operands->data[i * slots + slot];
-            if (status == 0 && formats[slot] >= 0 && AT(program, Word, program->roles_at)[slot] & IS_WRITTEN)
-                status = increment_version(PyList_GetItem(run->lists[slot], index));
+            const Word tree = sources_of(program, class)[slot];
+            if (slot && formats[slot] < 0) continue;
+            addresses[(size_t)index * trees + (size_t)tree] = (Word)(uintptr_t)operands->data[i * slots + slot];
+            if (status == 0 && formats[slot] >= 0 && role_of(program, tree) & IS_WRITTEN)
+                status = increment_version(PyList_GetItem(run->lists[tree], index));
         }
     }
     const Py_ssize_t bytes = (Py_ssize_t)(count * sizeof *sizes);
-    PyObject *result = status < 0 ? NULL : Py_BuildValue("y#y#", sizes, bytes, addresses, bytes * (Py_ssize_t)slots);
+    PyObject *result = status < 0 ? NULL : Py_BuildValue("y#y#", sizes, bytes, addresses, bytes * (Py_ssize_t)trees);
     free(sizes);
     return result;
 }

@@ -10,15 +10,17 @@
 
 typedef int64_t Word;
 
+/* For one class of leaves. A program may have any number of trees, of which each class uses some. */
 #define MOST_SLOTS 32
 #define MOST_REGISTERS 64
 #define MOST_SINGLES 128
 
 typedef struct {
-    Word count, slots, classes, arena, present, sizes;
+    Word count, trees, slots, classes, arena, present, sizes;
     Word class_at;   /* each leaf's class, or -1 for one that the program leaves out */
     Word formats_at; /* for each class, the format of each slot, or -1 where it has no use for it */
-    Word roles_at;   /* each slot's Role */
+    Word sources_at; /* for each class, the tree that each slot comes from */
+    Word roles_at;   /* each tree's Role */
     Word rows_at;    /* each leaf's units, or -1 if those are unknown; -1 if none matter */
     Word containers, containers_at, fields, fields_at, inputs, inputs_at, exports, exports_at;
     Word steps, steps_at;
