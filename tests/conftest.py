@@ -10,6 +10,7 @@ from gradrail._backends.device_kernel import DeviceKernel
 from gradrail._backends.native.assembler import Kernel
 from gradrail._backends.triton.compiler import is_interpreting
 from gradrail._core import planner
+from gradrail._program.verifier import faults
 from tests.accelerator import pretend
 
 hypothesis.settings.register_profile(
@@ -26,6 +27,21 @@ hypothesis.settings.load_profile("seeded")
 @pytest.fixture(autouse=True)
 def _seed():
     torch.manual_seed(0)
+
+
+@pytest.fixture(autouse=True, scope="session")
+def _verify_every_program():
+    def verifying(make):
+        def made(kernel, program, *args):
+            make(kernel, program, *args)
+            assert not list(faults(program))
+
+        return made
+
+    with pytest.MonkeyPatch.context() as monkeypatch:
+        for kind in (Kernel, DeviceKernel):
+            monkeypatch.setattr(kind, "__init__", verifying(kind.__init__))
+        yield
 
 
 def _backends(*usual):
@@ -53,7 +69,7 @@ def backend(request, monkeypatch):
 
 @pytest.fixture(params=_backends("auto", "per_leaf", "accelerator"))
 def route(request, monkeypatch):
-    """A backend for each way to run a formula. The others differ only in their primitives."""
+    """A backend for each way to run a formula. The others share their programs with these."""
     return _backend_argument(request.param, monkeypatch)
 
 

@@ -26,6 +26,7 @@ from gradrail._core.entries import (
     may_be_unmatched,
 )
 from gradrail._core.metrics import fields_by_leaf, owner_of
+from gradrail._core.placeholders import is_a_placeholder
 from gradrail._core.recoding import Recoding
 from gradrail._core.torchopt_quirks import forgets, holds_momentum
 from gradrail._tensors import shards
@@ -50,7 +51,9 @@ def state_dict(state: State) -> dict[str, Any]:
 def snapshot(state: State, records: Mapping[str, str]) -> dict[str, Any]:
     entries = {path: x for path, x in entries_of(state).items() if not is_unused(path, x)}
     for path, entry in entries.items():
-        if isinstance(entry, Tensor):
+        if is_a_placeholder(entry) and "/_" not in path:
+            entries[path] = None
+        elif isinstance(entry, Tensor):
             entries[path] = entry.detach().clone()
         elif type(entry) not in (bool, int, float, str, type(None)):
             raise TypeError(

@@ -148,7 +148,7 @@ class Programs:
         call.numbers = self._numbers if mode.target.on_host else ()
 
     def _run_a_new_form(self, call: Call, mode: Mode, key: Any) -> Any:
-        form = key, _form_of(call)
+        form = key, _form_of(call), tuple(map(type, call.extras.values()))
         if form in self._unfit:
             return self._unfit[form]
         self._top.check_state(call.state)

@@ -5,6 +5,8 @@ from __future__ import annotations
 import functools
 from typing import Any
 
+import torch
+
 from gradrail._base import trees
 from gradrail._base.devices import CPU
 from gradrail._base.numbers import as_flag, either
@@ -35,7 +37,7 @@ class Pure:
     """
 
     def __init__(self, row: Row, call: Call, mode: Mode) -> None:
-        with undisturbed() as levels:
+        with undisturbed() as levels, torch.enable_grad():
             tracer = Tracer(call, mode)
             tracer.link.levels = levels
             self._trace(tracer, row, mode)

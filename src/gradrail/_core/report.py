@@ -21,6 +21,7 @@ from gradrail._core.segments import Segments
 from gradrail._core.series import Series
 from gradrail._core.stage import Stage
 from gradrail._core.transformation import Pair, stage_of
+from gradrail._program.printer import printed
 from gradrail._tensors import aliasing, shards
 from gradrail._tensors.call import Call
 from gradrail._tensors.tensors import Tensors
@@ -32,14 +33,14 @@ def backend_report(tree: Tree, tx: Pair | None = None) -> dict[Any, str]:
     Given `tx` too, the key `"fusion"` says how much of an in-place step on these parameters runs in
     one kernel, and why the rest does not. It starts with "fused", "partly fused" or "not fused".
     It makes a state to find that out. Unless `"foreach"` runs it, a fused step also has its number
-    of passes over memory.
+    of passes over memory. The key `"program"` has the text of each fused part, pass by pass.
 
     Examples:
         >>> report = gradrail.backend_report([torch.ones(2)], gradrail.sgd(0.1))
-        >>> for group, choice in report.items():
-        ...     print(group, choice)
-        (device(type='cpu'), torch.float32) native (dense CPU tensors in eager mode, ...)
-        fusion fused: add_decayed_weights, scale_by_learning_rate; 1 pass
+        >>> report[torch.device("cpu"), torch.float32]
+        'native (dense CPU tensors in eager mode, ...)'
+        >>> report["fusion"]
+        'fused: add_decayed_weights, scale_by_learning_rate; 1 pass'
     """
     choices: dict[tuple[torch.device, torch.dtype], dict[str, None]] = {}
     leaves = Tensors.of(tree, "tree")
@@ -51,10 +52,11 @@ def backend_report(tree: Tree, tx: Pair | None = None) -> dict[Any, str]:
         return report
     runner = Runner(stage_of(tx, "tx"))
     reason = _leaves_refusal(leaves, runner.backend) or _derivative_wanted(runner.stage)
-    return {
-        **report,
-        "fusion": f"not fused: {reason}" if reason else _fusion(_surveyed(tree, runner)),
-    }
+    if reason:
+        return {**report, "fusion": f"not fused: {reason}", "program": ""}
+    survey = _surveyed(tree, runner)
+    text = "\n\n".join(printed(planned.program) for planned in survey.programs)
+    return {**report, "fusion": _fusion(survey), "program": text}
 
 
 class _Survey(Segments):

@@ -14,7 +14,12 @@ from gradrail._backends.targets import differentiating_target, refusal_by_name, 
 from gradrail._base import trees
 from gradrail._base.interrupts import uninterrupted
 from gradrail._base.numbers import both
-from gradrail._base.torch_internals import allows_custom_backward, has_history, has_levels
+from gradrail._base.torch_internals import (
+    allows_custom_backward,
+    has_history,
+    has_levels,
+    vmap_levels,
+)
 from gradrail._base.trees import ReorderedError, State, Tree
 from gradrail._core import pairing
 from gradrail._core.commit import commit
@@ -23,6 +28,7 @@ from gradrail._core.descent import PartialRates, require_guards_first
 from gradrail._core.eager import Eager
 from gradrail._core.notes import Notes
 from gradrail._core.outcome import Ending, Outcome
+from gradrail._core.placeholders import with_placeholders
 from gradrail._core.planner import Planner, declared_extent
 from gradrail._core.segments import Segments
 from gradrail._core.stage import FACTORIES, Stage
@@ -77,7 +83,11 @@ class Runner:
     # The public functions
 
     def init(self, params: Tree) -> State:
-        return self._records.added(*self.bare_init(params), params)
+        return self._as_returned(self._records.added(*self.bare_init(params), params))
+
+    def _as_returned(self, state: State) -> State:
+        is_under_vmap = not is_compiling() and has_levels() and vmap_levels()
+        return with_placeholders(self.stage, state) if is_under_vmap else state
 
     def bare_init(
         self, params: Tree, names: list[str] | None = None, weights: list[Any] | None = None
@@ -131,7 +141,7 @@ class Runner:
         """If Ctrl-C comes once the tensors are written, the given state becomes the next."""
         try:
             outcome = self.take(call, output)
-            return self.tree_of(outcome, call, output), outcome.state
+            return self.tree_of(outcome, call, output), self._as_returned(outcome.state)
         except KeyboardInterrupt:
             if call.inplace and call.receipt and type(call.receipt[-1]) is tuple:
                 call.state.update(call.receipt[-1][0])

@@ -102,6 +102,8 @@ class Segments(Eager):
         call.incoming = []
         incoming = with_holes(flow.presence, flow.weight, call.incoming)
         unlike = [(i, x.dtype) for i, x in passed.items() if x.dtype != updates.tensors[i].dtype]
+        if any(dtype.itemsize == 1 for _, dtype in unlike):  # no target rounds to float8
+            return None
         origin = updates.origin
         return call, Mode(
             output,

@@ -138,6 +138,8 @@ class Work:
         if operation == "either":
             chosen = (x for x, own in zip(operands, detail, strict=True) if own >> self._index & 1)
             return next(chosen, graph.zero)
+        if operation == "detach":
+            return operands[0]
         if operation == "narrow":
             detail = self._program.rounded_to[self._index]
             source = operands[0]

@@ -136,6 +136,13 @@ OPERATIONS: dict[str, Operation] = {
     "floor": Operation(torch.floor, "tl.floor({a})", (None,)),
     "ceil": Operation(torch.ceil, "tl.ceil({a})", (None,)),
     "trunc": Operation(torch.trunc, "libdevice.trunc({a})", (None,)),
+    "detach": Operation(
+        lambda a: a.detach().clone(),
+        "{a}",
+        (None,),
+        "The same entries, as constants for any derivative.",
+        has_history=False,
+    ),
     # Functions of two
     "atan2": Operation(
         torch.atan2,

@@ -65,6 +65,11 @@ class Field(NamedTuple):
     condition: int | None = None
 
 
+def spelt(path: Path) -> str:
+    """A place in a state, as a checkpoint has it."""
+    return "/".join(map(str, path))
+
+
 def selected(flag: Tensor, chosen: Any, otherwise: Any) -> Tensor:
     """`torch.where`, for a skip. No derivative enters the other side, which may be NaN."""
     return torch.where(flag, chosen, otherwise)
@@ -76,6 +81,7 @@ class Program:
     Attributes:
         device: Where its leaves and fields are. Its examples and constants are on the CPU.
         dtypes: For each slot, the dtype of each leaf's tensor in it.
+        names: What each slot is called when the program is printed.
         rounded_to: The dtype of each leaf's gradient, although its slot may be wider.
         rows: How many units each leaf has, or None where that is unknown, if it matters.
         containers: By its path, the length of each container of the state that is read.
@@ -100,6 +106,7 @@ class Program:
         self.tape = Tape()
         self.graph = Graph()
         self.dtypes: list[list[Any]] = [dtypes]
+        self.names = ["updates"]
         self.rounded_to = dtypes
         self.rows: list[int | None] | None = None
         self.containers: dict[Path, int] = {}
@@ -126,6 +133,7 @@ class Program:
         other.tape.calls = [call for call in self.tape.calls if call.results]
         other.tape.examples = list(self.tape.examples)
         other.dtypes = list(self.dtypes)
+        other.names = list(self.names)
         other.constants = dict(self.constants)
         other.opposites = dict(self.opposites)
         other.inputs = []
@@ -169,7 +177,8 @@ class Program:
         self.inputs.append(value.index)
         return value
 
-    def new_slot(self, dtypes: list[Any]) -> int:
+    def new_slot(self, dtypes: list[Any], name: str = "") -> int:
+        self.names.append(name or f"slot {len(self.names)}")
         self.dtypes.append(dtypes)
         return len(self.dtypes) - 1
 

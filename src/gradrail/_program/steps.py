@@ -10,11 +10,16 @@ from torch import Tensor
 from gradrail._base.torch_internals import assert_later
 from gradrail._program.operations import OPERATIONS
 from gradrail._program.program import Program
-from gradrail._program.tape import Call, Ref
+from gradrail._program.tape import Call, Ref, parts_of
 
 # What a step can give, in the order of `Type` in the extension's program.h.
 TYPES = torch.float64, torch.float32, torch.int64, torch.bool
 
+# The CPU and Triton hold single values as float64, and so take no integer of this size.
+LARGEST_INTEGER = 2**48
+
+_GROWING = {"mul", "rmul", "pow", "rpow", "square", "lshift", "rlshift", "prod", "cumprod"}
+_GROWING |= {"bitwise_left_shift", "multiply"}
 _ARITIES = {name: len(row.slopes) for name, row in OPERATIONS.items()}
 _REFLECTED = {"rsub": "sub", "rdiv": "div", "rpow": "pow"}
 _SYNONYMS = {"truediv": "div", "rtruediv": "rdiv", "mod": "remainder", "max": "amax", "min": "amin"}
@@ -52,7 +57,25 @@ class Translation:
 
     def may_fail(self, call: Call) -> bool:
         steps = self.of(call)
-        return steps is None or any(step.operation in ("require", "gather") for step in steps)
+        if steps is None or any(step.operation in ("require", "gather") for step in steps):
+            return True
+        is_a_product = any(step.operation in ("mul", "pow") for step in steps)
+        return is_a_product and self._program.tape.examples[call.results[0]].dtype == torch.int64
+
+
+def may_outgrow(call: Call, program: Program) -> bool:
+    """Whether a call may make an integer that float64 cannot hold from small ones."""
+    examples = program.tape.examples
+    if not any(examples[index].dtype == torch.int64 for index in call.results):
+        return False
+    has_a_flag = any(examples[index].dtype == torch.bool for index in call.inputs())
+    is_growing = call.function.__name__.strip("_") in _GROWING and not has_a_flag
+    return is_growing or _has_a_large_integer(call)
+
+
+def _has_a_large_integer(call: Call) -> bool:
+    parts = parts_of((call.args, call.kwargs))
+    return any(type(part) is int and abs(part) >= LARGEST_INTEGER for part in parts)
 
 
 def steps_for(call: Call, program: Program) -> list[Step] | None:
@@ -61,6 +84,8 @@ def steps_for(call: Call, program: Program) -> list[Step] | None:
         return [Step("require", 1, (_index(call.args[0], program), call.condition))]
     examples = program.tape.examples
     if len(call.results) != 1 or examples[call.results[0]].dtype not in TYPES:
+        return None
+    if _has_a_large_integer(call):
         return None
     result = call.results[0]
     length = examples[result].numel()

@@ -30,7 +30,7 @@ _WRITES = (
     "state, its arguments or a view; clone it first."
 )
 # What may be asked of a value, since the answer does not depend on its entries.
-_ABOUT_THE_FORM = {"__get__", "__hash__", "__len__", "__repr__", "dim", "numel", "size", "stride"}
+_ABOUT_THE_FORM = {"__get__", "__hash__", "__len__", "dim", "numel", "size", "stride"}
 _ABOUT_THE_FORM |= {"is_complex", "is_contiguous", "is_floating_point", "ndimension", "nelement"}
 _SHAPED_BY_VALUES = {"argwhere", "masked_select", "nonzero", "unique", "unique_consecutive"}
 _IN_PLACE_OPERATORS = {"__setitem__", "__iand__", "__ior__", "__ixor__", "__ipow__", "__idiv__"}
@@ -52,6 +52,7 @@ class Call(NamedTuple):
     Attributes:
         results: The index of each value that it returns.
         condition: That of the flag without which its results are not used, if there is one.
+        has_grad: Whether it was made outside `torch.no_grad()`.
     """
 
     function: Any
@@ -59,6 +60,7 @@ class Call(NamedTuple):
     kwargs: dict[str, Any]
     results: list[int]
     condition: int | None = None
+    has_grad: bool = True
 
     def inputs(self) -> list[int]:
         return [x.index for x in parts_of((self.args, self.kwargs)) if isinstance(x, Ref)]
@@ -90,6 +92,14 @@ class Value(StandIn):
         tape = next(x.tape for x in parts_of((args, kwargs)) if isinstance(x, Value))
         return tape.call(function, args, kwargs or {})
 
+    def __repr__(self) -> str:  # type: ignore[override]
+        example = self.tape.examples[self.index]
+        with without_overrides():
+            return f"<a stand-in for a {example.dtype} tensor of shape {tuple(example.shape)}>"
+
+    def __format__(self, spec: str) -> str:
+        return repr(self)
+
 
 class Tape:
     """The calls that have been made, in order.
@@ -100,6 +110,7 @@ class Tape:
     Attributes:
         examples: For each value, a tensor of its shape and dtype.
         condition: What the calls from now on get as theirs.
+        obeys_no_grad: Whether the results of a call under `torch.no_grad()` are to be detached.
     """
 
     def __init__(self, is_on_the_cpu: bool = True) -> None:
@@ -107,6 +118,7 @@ class Tape:
         self.calls: list[Call] = []
         self.examples: list[Any] = []
         self.condition: int | None = None
+        self.obeys_no_grad = False
         self._made: set[int] = set()
 
     def new_index(self, example: Any = None) -> int:
@@ -127,7 +139,9 @@ class Tape:
     def record(self, function: Any, args: Any, kwargs: Any, results: list[Any]) -> None:
         indices = [result.index for result in results]
         args, kwargs = self.encoded((args, kwargs))
-        self.calls.append(Call(function, args, kwargs, indices, self.condition))
+        self.calls.append(
+            Call(function, args, kwargs, indices, self.condition, torch.is_grad_enabled())
+        )
 
     def encoded(self, given: Any) -> Any:
         """Some arguments, with a `Ref` for each stand-in."""
@@ -166,8 +180,12 @@ class Tape:
             )
             # A hyperparameter that differs by leaf is no tensor, but can be negated.
             self.record(operator.neg if name == "neg" else function, args, kwargs, values)
-        remaining = iter(values)
+        remaining = iter(values if name == "detach" else map(self.as_grad_mode_says, values))
         return mapped(lambda x: next(remaining) if isinstance(x, Tensor) else x, result)
+
+    def as_grad_mode_says(self, value: Value) -> Any:
+        is_cut_off = self.obeys_no_grad and not torch.is_grad_enabled()
+        return self.call(Tensor.detach, (value,), {}) if is_cut_off else value
 
     def _example(self, given: Any) -> Any:
         if not isinstance(given, Tensor):

@@ -19,7 +19,16 @@ from gradrail._base.numbers import Flag, as_tensor, both, where
 from gradrail._base.torch_internals import first_task, require, within_levels
 from gradrail._base.trees import Path
 from gradrail._program.entries import Entry, LeafSet, leaf_set, members, split
-from gradrail._program.program import PARAMS, UPDATES, Field, Program, Reduction, Store, UnfitError
+from gradrail._program.program import (
+    PARAMS,
+    UPDATES,
+    Field,
+    Program,
+    Reduction,
+    Store,
+    UnfitError,
+    spelt,
+)
 from gradrail._program.steps import is_entrywise
 from gradrail._program.tape import ones_like
 from gradrail._tensors import shards
@@ -80,7 +89,8 @@ class Link:
         self.program = Program(
             [self._dtype(x) or self._dtype(present[0]) for x in guesses], self.target.device
         )
-        self.program.new_slot(self._dtypes_of(params))
+        self.program.tape.obeys_no_grad = is_pure
+        self.program.new_slot(self._dtypes_of(params), "params")
         self.slots: list[Path | str | None] = []
         self.flat_slots: set[int] = set()
         self.changes: dict[Entry, Flag] = {}
@@ -152,7 +162,7 @@ class Link:
             dtypes = self._dtypes_of(flat, torch.float32)
         if source not in self.slots:
             self.slots.append(source)
-            program.new_slot(dtypes)
+            program.new_slot(dtypes, source if isinstance(source, str) else spelt(source))
         slot = 2 + self.slots.index(source)
         if kind is not None:
             program.narrow.add(slot)
@@ -305,7 +315,8 @@ class Link:
         if slot in self.renewed:
             return self.renewed[slot]
         self.slots.append(None)
-        self.renewed[slot] = self.program.new_slot(dtypes or self.program.dtypes[slot])
+        name = f"new {self.program.names[slot]}"
+        self.renewed[slot] = self.program.new_slot(dtypes or self.program.dtypes[slot], name)
         for kind in (self.program.narrow, self.program.by_block):
             if slot in kind:
                 kind.add(self.renewed[slot])

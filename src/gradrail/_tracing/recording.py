@@ -6,6 +6,7 @@ of a chain's program. So `apply` runs once, however many programs its chain need
 
 from __future__ import annotations
 
+import contextlib
 import functools
 from collections.abc import Callable
 from typing import Any, NoReturn
@@ -79,7 +80,9 @@ class Recording:
                 return "outside", self.place_of(part)
             return repr(part) if isinstance(part, _PLAIN) else object()
 
-        calls = [(x.function, mapped(outlined, (x.args, x.kwargs))) for x in self.tape.calls]
+        calls = [
+            (x.function, x.has_grad, mapped(outlined, (x.args, x.kwargs))) for x in self.tape.calls
+        ]
         return [*calls, mapped(outlined, self._result)]
 
     def _stand_in(self, given: Any) -> Any:
@@ -111,7 +114,8 @@ class Recording:
 
         for call in self.tape.calls:
             args, kwargs = mapped(resolved, (call.args, call.kwargs))
-            results = parts_of(call.function(*args, **kwargs))
+            with contextlib.nullcontext() if call.has_grad else torch.no_grad():
+                results = parts_of(call.function(*args, **kwargs))
             kept = [
                 x for x in results if isinstance(x, (Tensor, Operations)) or len(call.results) == 1
             ]
@@ -185,6 +189,9 @@ class _StandIn(Operations):
 
     def __len__(self) -> int:
         return self._recording.count
+
+    def __repr__(self) -> str:
+        return f"<a stand-in for {len(self)} Leaves>"
 
     def __bool__(self) -> bool:
         raise TypeError(READS_A_VALUE.format("an if"))

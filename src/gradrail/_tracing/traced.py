@@ -59,7 +59,13 @@ class Traced(TreeValue):
         return Traced(self.link, self.leaves, entry, self.are_updates, is_rounded)
 
     def _node(self, operation: str, *operands: Entry | Single) -> Entry:
-        return self.link.program.graph.entry(operation, *operands)
+        return self._as_grad_mode_says(self.link.program.graph.entry(operation, *operands))
+
+    def _as_grad_mode_says(self, entry: Entry) -> Entry:
+        return self.link.program.graph.entry("detach", entry) if self._is_under_no_grad() else entry
+
+    def _is_under_no_grad(self) -> bool:
+        return self.link.is_pure and not torch.is_grad_enabled()
 
     def spans_ranks(self) -> bool:
         return self.link.across_ranks or self.link.call.has_group
@@ -163,7 +169,9 @@ class Traced(TreeValue):
         if self.is_rounded or not self.are_updates:
             return self
         if self._rounded is None:
-            self._rounded = self._replaced(self._node("narrow", self.entry), True)
+            self._rounded = self._replaced(
+                self.link.program.graph.entry("narrow", self.entry), True
+            )
         return self._rounded
 
     def scaled(self, factor: Factor, per: Per, settings: Settings) -> Traced:
@@ -172,7 +180,7 @@ class Traced(TreeValue):
         result = self._replaced(self._node("scale", self.entry, *halves), False)
         with link.summarizing():
             link.changes[result.entry] = as_flag(factor.clipped, CPU).any()
-        if per == "tree":
+        if per == "tree" and not self._is_under_no_grad():
             result.scaling = self, factor
         return result
 
@@ -184,9 +192,10 @@ class Traced(TreeValue):
         for dtype in dict.fromkeys(program.rounded_to[i] for i in members(self.leaves)):
             own = leaf_set(i for i in members(self.leaves) if program.rounded_to[i] == dtype)
             bounds = map(program.single, round_inward(low, high, dtype))
-            choices.append((own, self._node("hold", entry, *bounds)))
+            choices.append((own, program.graph.entry("hold", entry, *bounds)))
         result = self._replaced(program.graph.either(choices), True)
-        return result, result._reduction("outside", "tree", Settings())[0] > 0
+        is_outside = result._reduction("outside", "tree", Settings())[0] > 0
+        return result._replaced(self._as_grad_mode_says(result.entry), True), is_outside
 
     def mapped(self, function: Callable[[Any], Any]) -> Traced:
         program = self.link.program
@@ -213,7 +222,8 @@ class Traced(TreeValue):
 
     def reduced(self, operation: str, per: Per, settings: Settings) -> Tensor:
         if operation != "mean":
-            return self._reduction(operation, per, settings)[0]
+            (value,) = self._reduction(operation, per, settings)
+            return self.link.program.tape.as_grad_mode_says(value)
         if per == "unit":
             ones = self.like(self._node("fill", self.link.program.single(1.0)))
             sizes = ones.reduced("sum", per, settings)

@@ -23,7 +23,7 @@ def operations() -> tuple[str, str, int, int, int]:
     """The names of the operations on values and on tiles; the most slots, registers and singles."""
 
 def run(
-    compiled: tuple[bytes, bytes, tuple[Any, ...], Callable[[int, bytearray], None]],
+    compiled: tuple[bytes, bytes, tuple[Any, ...], Callable[[int, bytearray], bool]],
     trees: list[Any],
     state: Any,
     inputs: list[float | Tensor],
@@ -44,7 +44,7 @@ def run(
     """
 
 def evaluate(
-    compiled: tuple[bytes, bytes, tuple[Any, ...], Callable[[int, bytearray], None]],
+    compiled: tuple[bytes, bytes, tuple[Any, ...], Callable[[int, bytearray], bool]],
     lists: list[Any],
     inputs: list[float | Tensor],
     tasks: int,

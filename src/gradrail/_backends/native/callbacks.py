@@ -6,6 +6,7 @@ import numpy as np
 import torch
 from torch import Tensor
 
+from gradrail._program.steps import LARGEST_INTEGER
 from gradrail._program.tape import Call
 
 
@@ -24,10 +25,11 @@ class InTorch:
             for index in [*call.inputs(), *call.results]
         }
 
-    def __call__(self, memory: bytearray) -> None:
+    def __call__(self, memory: bytearray) -> bool:
+        """It gives False if the arena cannot hold a result."""
         arena = np.frombuffer(memory)
         if self._condition is not None and not arena[self._condition]:
-            return
+            return True
 
         def read(index: int) -> Tensor:
             span, example = self._forms[index]
@@ -36,3 +38,5 @@ class InTorch:
         results = self._call.on(read)
         for index, result in zip(self._call.results, results, strict=True):
             arena[self._forms[index][0]] = result.reshape(-1).double().numpy()
+        integers = [result for result in results if result.dtype == torch.int64]
+        return all((result.double().abs() < LARGEST_INTEGER).all() for result in integers)

@@ -19,7 +19,9 @@ from gradrail._base import devices
 from gradrail._base.torch_internals import undisturbed
 from gradrail._base.trees import Tree
 from gradrail._program.entries import LeafSet
-from gradrail._program.program import Program
+from gradrail._program.program import Program, UnfitError
+from gradrail._program.steps import may_outgrow
+from gradrail._program.tape import Call
 
 # For a device and the texts of some kernels, why they failed their trial there, or else None.
 _FAULTS: dict[tuple[Any, ...], str | None] = {}
@@ -37,7 +39,13 @@ class TritonKernel(DeviceKernel):
         self, program: Program, leaves: LeafSet, params_are_constant: bool, is_forced: bool = False
     ) -> None:
         super().__init__(program, leaves, params_are_constant)
-        self.runner = Runner(self)
+        try:
+            if any(isinstance(x, Call) and may_outgrow(x, program) for x in self.steps):
+                raise UnfitError("it multiplies integers, which Triton's kernels hold as floats")
+            self.runner = Runner(self)
+        except UnfitError as error:
+            error.is_for_triton = True
+            raise
         self._is_forced = is_forced
         self._key = program.device, *(x.text for x in self.runner.launches if isinstance(x, Launch))
         self._has_passed = False

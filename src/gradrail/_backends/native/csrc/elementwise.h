@@ -24,6 +24,7 @@
     X(floor, MATH(floor)(x))                                                               \
     X(ceil, MATH(ceil)(x))                                                                 \
     X(trunc, MATH(trunc)(x))                                                               \
+    X(detach, x)                                                                           \
     X(atan2, MATH(atan2)(x, y))                                                            \
     X(maximum, (x != x) | (x > y) ? x : y)                                                 \
     X(minimum, (x != x) | (x < y) ? x : y)                                                 \

@@ -227,7 +227,7 @@ static Outcome take_steps(Run *run) {
             outcome = run_step(step, run->arena) ? READY : DECLINED;
         } else {
             PyObject *done = PyObject_CallFunction(run->callback, "LO", (long long)step->result, run->memory);
-            outcome = done ? READY : FAILED;
+            outcome = !done ? FAILED : done == Py_True ? READY : DECLINED;
             Py_XDECREF(done);
         }
     }

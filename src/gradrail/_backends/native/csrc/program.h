@@ -49,6 +49,16 @@ typedef struct {
     Word next, condition;
 } Field;
 
+/* The arena holds an integer below this exactly, and after any few additions. A step that reads a
+ * larger one, or makes one by a product, is declined. */
+#define LARGEST_INTEGER 0x1p48
+
+static inline int are_exact(Word type, const double *values, Word n) {
+    for (Word i = 0; type == AS_INT64 && i < n; i++)
+        if (values[i] >= LARGEST_INTEGER || values[i] <= -LARGEST_INTEGER) return 0;
+    return 1;
+}
+
 /* Steps on single values. An operand's stride is 0 where one value stands for a whole vector. */
 
 #define VALUE_OPERATIONS(X) \
@@ -118,7 +128,7 @@ static inline int holds(const double *arena, Word condition) {
     return condition < 0 || arena[condition] != 0;
 }
 
-/* Gives 0 if a requirement or an index fails. */
+/* Gives 0 if a requirement or an index fails, or an integer grows too large. */
 int run_step(const Step *step, double *arena);
 
 /* The leaves that have a gradient, with their tensors in every slot. */

@@ -45,7 +45,7 @@ Outcome read_tensor(PyObject *tensor, Word task, const Vector *vector, double *a
     }
     if (outcome == READY) decode((Type)vector->type, *data, arena + vector->value, vector->length);
     Py_XDECREF(owner);
-    return outcome;
+    return outcome == READY && !are_exact(vector->type, arena + vector->value, vector->length) ? DECLINED : outcome;
 }
 
 PyObject *new_vector(const Vector *vector, Word tasks, char **data) {

@@ -70,5 +70,5 @@ int run_step(const Step *shared, double *arena) {
     default: return 0;
     }
     round_to((Type)step->type, out, n);
-    return 1;
+    return (step->operation != VALUE_mul && step->operation != VALUE_pow) || are_exact(step->type, out, n);
 }
