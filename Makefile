@@ -1,7 +1,7 @@
 # Every target sets up what it needs. PYTHON names the interpreter for a new environment.
 PYTHON ?= python3
 BIN := .venv/bin
-C_DIR := src/gradrail/_backends/native/csrc
+C_DIR := src/gradrail/_targets/native/csrc
 PYTEST := -m pytest -q --numprocesses auto --maxprocesses 4 --dist loadgroup
 # The tests that need nothing beyond the package's own requirements.
 CORE_SUITE := src --ignore src/gradrail/integrations \

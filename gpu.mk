@@ -33,7 +33,7 @@ $(SITE)/.installed: $(wildcard $(WHEELS)/*.whl)
 gpu-install: $(SITE)/.installed
 	$(GPU_RUN) $(PYTHON) -c "import torch, triton; assert torch.$(DEVICE).is_available(), 'no GPU'"
 	$(GPU_RUN) $(PYTHON) setup.py -q build --build-lib $(SITE) --build-temp build/gpu/tmp
-	$(GPU_RUN) $(PYTHON) -c "from gradrail._backends.native import MISSING; assert not MISSING, MISSING"
+	$(GPU_RUN) $(PYTHON) -c "from gradrail._targets.native import MISSING; assert not MISSING, MISSING"
 
 # The parts, most valuable first. Each has tests, and perhaps tables of benchmarks/gpu.py.
 GPU_PARTS := $(addprefix gpu-,first low-precision graphs muon kernels factories rest)

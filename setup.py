@@ -6,7 +6,7 @@ from pathlib import Path
 from setuptools import Extension, setup
 from setuptools.command.build_ext import build_ext
 
-SOURCES = Path("src/gradrail/_backends/native/csrc")
+SOURCES = Path("src/gradrail/_targets/native/csrc")
 
 
 class BuildKernels(build_ext):
@@ -23,7 +23,7 @@ class BuildKernels(build_ext):
 
 
 kernels = Extension(
-    "gradrail._backends.native._kernels",
+    "gradrail._targets.native._kernels",
     sources=sorted(path.as_posix() for path in SOURCES.glob("*.c")),
     depends=sorted(path.as_posix() for path in SOURCES.iterdir() if path.suffix != ".c"),
     define_macros=[("Py_LIMITED_API", "0x030A0000")],

@@ -10,7 +10,7 @@ from torch import Tensor
 import gradrail
 from benchmarks.measure import Contender
 from benchmarks.workloads import Shapes
-from gradrail._backends import native
+from gradrail._targets import native
 
 # The gradients are normal samples, so every norm and nearly every entry lies between these.
 LIMITS = {"active": 0.01, "calm": 1e6}

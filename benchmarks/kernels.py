@@ -19,9 +19,9 @@ from torch.utils._python_dispatch import TorchDispatchMode, _disable_current_mod
 import gradrail
 from benchmarks import chains, counts
 from benchmarks.measure import Contender
-from gradrail._backends import targets
-from gradrail._backends.triton import compiler, trial
-from gradrail._backends.triton.runner import Runner
+from gradrail._targets import choice
+from gradrail._targets.triton import compiler, trial
+from gradrail._targets.triton.runner import Runner
 
 SHAPES = [(4, 16), (16,), (3, 8)]
 SCHEDULE = gradrail.warmup_cosine_schedule(1e-3, 10, 1000)
@@ -153,10 +153,10 @@ def without_launches() -> Iterator[None]:
     # A mock would spend more time on noting its calls than a small step takes.
     with (
         as_a_device(),
-        mock.patch.multiple(targets.triton, device_refusal=lambda device: None),
+        mock.patch.multiple(choice.triton, device_refusal=lambda device: None),
         mock.patch.multiple(compiler, function_of=lambda name, text: kernel),
         mock.patch.multiple(trial, agrees=lambda *args: True),
-        mock.patch("gradrail._backends.triton.kernel._FAULTS", {}),
+        mock.patch("gradrail._targets.triton.kernel._FAULTS", {}),
     ):
         yield
 

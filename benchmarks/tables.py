@@ -27,7 +27,7 @@ from benchmarks import low_precision as low
 from benchmarks.contenders import LIMITS, Gradients, guarded_clip
 from benchmarks.measure import Contender, peak_extra_bytes, race
 from benchmarks.workloads import WORKLOADS
-from gradrail._backends.triton.compiler import is_interpreting
+from gradrail._targets.triton.compiler import is_interpreting
 
 Row = dict[str, str]
 DTYPES = {"float32": torch.float32, "bf16": torch.bfloat16}

@@ -10,7 +10,7 @@ from torch.utils._python_dispatch import TorchDispatchMode
 def pretend(monkeypatch):
     """From here on the CPU counts as an accelerator."""
     monkeypatch.setattr("gradrail._base.devices.HOST_TYPE", None)
-    monkeypatch.setattr("gradrail._backends.native.MISSING", "the CPU stands in for a device")
+    monkeypatch.setattr("gradrail._targets.native.MISSING", "the CPU stands in for a device")
 
 
 @contextlib.contextmanager

@@ -6,11 +6,11 @@ import hypothesis
 import pytest
 import torch
 
-from gradrail._backends.device_kernel import DeviceKernel
-from gradrail._backends.native.assembler import Kernel
-from gradrail._backends.triton.compiler import is_interpreting
-from gradrail._core import planner
 from gradrail._program.verifier import faults
+from gradrail._rule import planner
+from gradrail._targets.device_kernel import DeviceKernel
+from gradrail._targets.native.assembler import Kernel
+from gradrail._targets.triton.compiler import is_interpreting
 from tests.accelerator import pretend
 
 hypothesis.settings.register_profile(
@@ -54,7 +54,7 @@ def _backend_argument(name, monkeypatch):
         pretend(monkeypatch)
         return "auto"
     if name == "fallback":
-        monkeypatch.setattr("gradrail._backends.native.MISSING", "switched off for this test")
+        monkeypatch.setattr("gradrail._targets.native.MISSING", "switched off for this test")
         return "auto"
     return name
 

@@ -16,7 +16,7 @@ from torch.utils._python_dispatch import TorchDispatchMode
 
 import gradrail
 from gradrail._base import devices
-from gradrail._core.planner import Programs
+from gradrail._rule.planner import Programs
 
 ROOT = Path(__file__).parents[1]
 DTYPES = [torch.float32, torch.float64, torch.bfloat16, torch.float16]

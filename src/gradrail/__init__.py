@@ -1,30 +1,16 @@
 """Composable gradient transformations for PyTorch. This file is the whole public API."""
 
-from gradrail import _old_pickles, optim  # noqa: F401
-from gradrail._core.checkpoint import load_state_dict, state_dict
-from gradrail._core.leaves import Leaves
-from gradrail._core.metrics import metrics
-from gradrail._core.report import backend_report
-from gradrail._core.rule import Rule
-from gradrail._core.transformation import GradientTransformation, apply_updates, chain, factory
-from gradrail._interop.attach import attach
-from gradrail._interop.dropins import clip_grad_norm_, clip_grad_value_
-from gradrail._interop.optimizer import Optimizer
-from gradrail._optimizers.adadelta import adadelta
-from gradrail._optimizers.adafactor import adafactor
-from gradrail._optimizers.adagrad import adagrad
-from gradrail._optimizers.adamax import adamax
-from gradrail._optimizers.ademamix import ademamix
-from gradrail._optimizers.adopt import adopt
-from gradrail._optimizers.aliases import adam, adamw, lion, muon, rmsprop, sgd
-from gradrail._optimizers.averaging import average_params, eval_params
-from gradrail._optimizers.lamb import lamb
-from gradrail._optimizers.lars import lars
-from gradrail._optimizers.nadam import nadam
-from gradrail._optimizers.prodigy import prodigy
-from gradrail._optimizers.radam import radam
-from gradrail._optimizers.schedule_free import schedule_free_adamw
-from gradrail._optimizers.schedules import (
+from gradrail import optim, toolkit
+from gradrail._combinators.accumulate import accumulate
+from gradrail._combinators.freeze import freeze
+from gradrail._combinators.low_precision import low_precision
+from gradrail._combinators.partition import masked, partition
+from gradrail._loops.unroll import unroll
+from gradrail._rule.leaves import Leaves
+from gradrail._rule.report import backend_report
+from gradrail._rule.rule import Rule
+from gradrail._rule.transformation import GradientTransformation, apply_updates, chain, factory
+from gradrail._schedules.factories import (
     constant_schedule,
     cosine_decay_schedule,
     exponential_decay,
@@ -35,24 +21,40 @@ from gradrail._optimizers.schedules import (
     warmup_cosine_schedule,
     warmup_stable_decay_schedule,
 )
-from gradrail._optimizers.unroll import unroll
+from gradrail._state.averages import eval_params
+from gradrail._state.checkpoint import load_state_dict, state_dict
+from gradrail._state.culprits import culprits
+from gradrail._state.metrics import metrics
 from gradrail._tensors.inspection import global_norm, nonfinite_leaves
-from gradrail._transforms.accumulate import accumulate
+from gradrail._torch.attach import attach
+from gradrail._torch.dropins import clip_grad_norm_, clip_grad_value_
+from gradrail._torch.optimizer import Optimizer
+from gradrail._transforms.adadelta import adadelta
+from gradrail._transforms.adafactor import adafactor
+from gradrail._transforms.adagrad import adagrad
+from gradrail._transforms.adamax import adamax
 from gradrail._transforms.adaptive import clip_by_leaf_ema, clip_by_quantile, clip_by_zscore
+from gradrail._transforms.ademamix import ademamix
+from gradrail._transforms.adopt import adopt
+from gradrail._transforms.aliases import adam, adamw, lion, muon, rmsprop, sgd
+from gradrail._transforms.averaging import average_params
 from gradrail._transforms.cautious import cautious
 from gradrail._transforms.entrywise import clip_by_value, zero_nonfinite
-from gradrail._transforms.freeze import freeze
 from gradrail._transforms.global_norm import clip_by_global_norm, clip_grad_norm
 from gradrail._transforms.guards import skip_nonfinite, skip_outliers
+from gradrail._transforms.lamb import lamb
+from gradrail._transforms.lars import lars
 from gradrail._transforms.leafwise import clip_by_leaf_norm, clip_by_leaf_rms, clip_by_param_norm
-from gradrail._transforms.low_precision import low_precision
 from gradrail._transforms.moments import ema, scale_by_adam, scale_by_lion, scale_by_rms, trace
-from gradrail._transforms.monitor import culprits, monitor
+from gradrail._transforms.monitor import monitor
 from gradrail._transforms.muon import scale_by_muon
-from gradrail._transforms.partition import masked, partition
+from gradrail._transforms.nadam import nadam
 from gradrail._transforms.per_example import clip_per_example
 from gradrail._transforms.plain import add_noise, identity, set_to_zero
+from gradrail._transforms.prodigy import prodigy
+from gradrail._transforms.radam import radam
 from gradrail._transforms.scaling import add_decayed_weights, scale, scale_by_learning_rate
+from gradrail._transforms.schedule_free import schedule_free_adamw
 from gradrail._transforms.trust_ratio import scale_by_trust_ratio
 
 __version__ = "0.1.0"
@@ -134,6 +136,7 @@ __all__ = [
     "skip_nonfinite",
     "skip_outliers",
     "state_dict",
+    "toolkit",
     "trace",
     "unroll",
     "warmup_cosine_schedule",

@@ -33,8 +33,8 @@ def expected(name, grad, param):
 @pytest.mark.parametrize("shape", [(23, 3), (3, 23), (3, 2, 17), (1, 40)])
 @pytest.mark.parametrize("bad", [False, True])
 def test_any_cut_gives_the_float64_result(name, shape, bad, backend, inplace, monkeypatch):
-    monkeypatch.setattr("gradrail._backends.blocks._ON_HOST", 8)
-    monkeypatch.setattr("gradrail._backends.blocks._ON_DEVICE", 8)
+    monkeypatch.setattr("gradrail._targets.blocks._ON_HOST", 8)
+    monkeypatch.setattr("gradrail._targets.blocks._ON_DEVICE", 8)
     grad, param = (torch.randn(shape[::-1]).permute(*range(len(shape))[::-1]) for _ in range(2))
     grad[-1, -1] *= NAN if bad else 1
     wanted = expected(name, grad.double(), param.double()).float()

@@ -4,8 +4,8 @@ import pytest
 import torch
 
 import gradrail
-from gradrail._backends.native import _kernels, headers, loader
 from gradrail._base.torch_internals import extension_hooks
+from gradrail._targets.native import _kernels, headers, loader
 from tests.support import assert_same, tensor
 
 
@@ -52,6 +52,11 @@ KINDS = {
 
 def test_this_torch_offers_every_shortcut():
     assert all(loader.shortcuts())
+
+
+def test_the_header_of_an_untested_torch_is_not_read(monkeypatch):
+    monkeypatch.setattr(torch, "__version__", "2.130.0")
+    assert not any(headers.find_layout())
 
 
 @pytest.mark.parametrize("mode", ["no_grad", "inference_mode"])

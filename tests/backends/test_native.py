@@ -7,7 +7,7 @@ import pytest
 import torch
 
 import gradrail
-from gradrail._backends.native import _kernels
+from gradrail._targets.native import _kernels
 from tests.support import (
     DTYPES,
     Operations,
@@ -161,7 +161,7 @@ def test_a_lazy_clone_does_not_write_through_to_its_source():
 def test_without_the_extension_auto_falls_back_and_says_why():
     program = """
 import sys, torch
-sys.modules["gradrail._backends.native._kernels"] = None
+sys.modules["gradrail._targets.native._kernels"] = None
 import gradrail
 tx = gradrail.chain(gradrail.skip_nonfinite(), gradrail.clip_by_global_norm(1.0))
 grads = [torch.tensor([3., 4.])]

@@ -11,8 +11,8 @@ import optree
 import torch
 
 import gradrail
-from gradrail._core.stage import FACTORIES as REGISTERED
-from gradrail._core.transformation import stage_of
+from gradrail._rule.stage import FACTORIES as REGISTERED
+from gradrail._rule.transformation import stage_of
 from tests.support import NAN, ROOT, blocks
 
 

@@ -14,7 +14,7 @@ import torchopt
 
 import gradrail
 from gradrail._base.devices import CPU, is_host
-from gradrail._core.stage import FACTORIES as REGISTERED
+from gradrail._rule.stage import FACTORIES as REGISTERED
 from tests.conformance.subjects import (
     FACTORIES,
     MUONS,

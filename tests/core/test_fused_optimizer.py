@@ -11,7 +11,7 @@ import torchopt
 
 import gradrail
 from gradrail import adam, adamw, chain, lion, rmsprop, sgd
-from gradrail._backends.native import _kernels
+from gradrail._targets.native import _kernels
 from tests.conformance.subjects import converted, is_matrix, steps, tree
 from tests.core.test_rule import custom
 from tests.support import (

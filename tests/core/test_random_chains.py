@@ -71,13 +71,6 @@ def check_on_a_device(seed, context, send=lambda tree: tree):
     """One of the routes, on what `send` makes of the trees, beside the rules on the CPU."""
     tx, problem = a_run(seed)
     name = list(ROUTES)[seed % len(ROUTES)]
-    # There a leaf that was None for a whole group of `accumulate` arrives as zeros.
-    if "accumulate" in repr(tx):
-        params, steps = problem
-        problem = (
-            params,
-            [{k: params[k] * 0 if x is None else x for k, x in grads.items()} for grads in steps],
-        )
     with rule_by_rule():
         expected = by_step(tx, *copy(problem), inplace=False)
     with context:

@@ -5,8 +5,8 @@ import torch
 from torch.autograd import gradcheck, gradgradcheck
 
 import gradrail
-from gradrail._backends import native
 from gradrail._program.operations import OPERATIONS
+from gradrail._targets import native
 from tests.core.test_rule import custom
 from tests.support import INF, assert_close, once, rule_by_rule, tensor
 

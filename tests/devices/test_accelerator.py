@@ -6,7 +6,7 @@ import torch
 
 import gradrail
 from gradrail import adamw, chain, sgd
-from gradrail._backends.accelerator import entries, parts
+from gradrail._targets.foreach import entries, parts
 from tests.accelerator import NoWaiting, pretending
 from tests.conformance.subjects import FACTORIES, build, converted, steps, tree
 from tests.core.test_fused_optimizer import BEFORE, OPTIMIZERS, trained

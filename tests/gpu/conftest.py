@@ -2,7 +2,7 @@
 
 import pytest
 
-from gradrail._backends.triton.compiler import is_interpreting
+from gradrail._targets.triton.compiler import is_interpreting
 from tests.accelerator import pretend
 
 

@@ -9,8 +9,8 @@ import torch
 from torch.utils._python_dispatch import TorchDispatchMode
 
 from benchmarks import gpu
-from gradrail._backends.triton import compiler
-from gradrail._backends.triton.uploads import Uploads
+from gradrail._targets.triton import compiler
+from gradrail._targets.triton.uploads import Uploads
 from tests.accelerator import NoWaiting
 
 

@@ -4,7 +4,7 @@ import pytest
 import torch
 
 import gradrail
-from gradrail._backends.triton import plan
+from gradrail._targets.triton import plan
 from tests.gpu.cuda import no_sync
 from tests.support import NAN, assert_close, assert_same, doubles, tensor
 from tests.triton.device import DEVICE, fetched, in_triton, sent

@@ -6,7 +6,7 @@ import torch
 import torchopt
 
 import gradrail
-from gradrail._backends.triton.uploads import MOST_CAPTURED
+from gradrail._targets.triton.uploads import MOST_CAPTURED
 from tests.conformance.subjects import steps, tree
 from tests.gpu.cuda import captured, no_sync
 from tests.interop.test_on_accelerators import STEPPERS

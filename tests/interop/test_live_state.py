@@ -13,7 +13,7 @@ from torch.distributed.checkpoint.state_dict import (
 
 import gradrail
 from gradrail import Optimizer, adamw, chain, sgd
-from gradrail._interop.holder import Holder
+from gradrail._torch.holder import Holder
 from tests.interop.either import step, zeros
 from tests.interop.test_optimizer import BATCHES, SCHEDULE, fit, guarded, saved_and_loaded
 from tests.support import assert_same, mlp, tensor

@@ -3,7 +3,7 @@
 import torch
 
 import gradrail
-from gradrail._core.entries import entries_of
+from gradrail._state.entries import entries_of
 from tests.support import copy, random_like
 
 HALVES = [torch.bfloat16, torch.float16]

@@ -11,7 +11,7 @@ from torch.distributed.fsdp import fully_shard
 from torch.distributed.tensor import DTensor, init_device_mesh
 
 import gradrail
-from gradrail._backends.native.assembler import Kernel
+from gradrail._targets.native.assembler import Kernel
 from tests.accelerator import pretending
 from tests.low_precision.leaves import SETTINGS
 from tests.processes import serve

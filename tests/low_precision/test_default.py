@@ -108,7 +108,7 @@ def test_a_weight_goes_to_a_neighbour_and_a_finite_one_stays_finite(route, dtype
 
 @pytest.mark.parametrize("tx", [guarded(adamw(0.01)), gradrail.clip_by_param_norm().chain(adamw())])
 def test_the_step_is_one_program_that_copies_no_leaf_and_adds_no_state(tx, taken, monkeypatch):
-    monkeypatch.delattr("gradrail._core.in_place.Staging")
+    monkeypatch.delattr("gradrail._rule.in_place.Staging")
     shapes = []
     for dtype in (torch.bfloat16, torch.float32):
         weight = torch.ones(4, 3, 2, 2, dtype=dtype).to(memory_format=torch.channels_last)

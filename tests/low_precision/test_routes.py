@@ -5,7 +5,7 @@ import torch
 
 import gradrail
 from gradrail import adamw, chain, low_precision
-from gradrail._backends.accelerator import parts
+from gradrail._targets.foreach import parts
 from gradrail._tensors import stored
 from tests.conformance import subjects
 from tests.low_precision.leaves import (

@@ -25,7 +25,7 @@ from torch.distributed.tensor.parallel import ColwiseParallel, RowwiseParallel, 
 from torch.utils.flop_counter import FlopCounterMode
 
 import gradrail
-from gradrail._backends.native.assembler import Kernel
+from gradrail._targets.native.assembler import Kernel
 from tests.accelerator import pretending
 from tests.conformance import subjects
 from tests.processes import serve

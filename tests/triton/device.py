@@ -5,8 +5,8 @@ from unittest import mock
 
 import optree
 
-from gradrail._backends.triton.compiler import is_interpreting
-from gradrail._backends.triton.runner import Runner
+from gradrail._targets.triton.compiler import is_interpreting
+from gradrail._targets.triton.runner import Runner
 from tests.accelerator import pretending
 
 DEVICE = "cpu" if is_interpreting() else "cuda"

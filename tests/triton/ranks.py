@@ -7,7 +7,7 @@ import torch.distributed as dist
 from torch.distributed.tensor import Replicate, Shard, distribute_tensor, init_device_mesh
 
 import gradrail
-from gradrail._backends.triton import compiler
+from gradrail._targets.triton import compiler
 from tests.core.test_fused_optimizer import trained
 from tests.processes import serve
 from tests.support import NAN, Operations, assert_close, rule_by_rule

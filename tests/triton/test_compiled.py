@@ -10,11 +10,11 @@ import torch
 import triton
 
 import gradrail
-from gradrail._backends import targets
-from gradrail._backends.triton import compiler
-from gradrail._backends.triton.kernel import TritonKernel
-from gradrail._backends.triton.launches import Launch
-from gradrail._backends.triton.source import ARGUMENTS
+from gradrail._targets import choice
+from gradrail._targets.triton import compiler
+from gradrail._targets.triton.kernel import TritonKernel
+from gradrail._targets.triton.launches import Launch
+from gradrail._targets.triton.source import ARGUMENTS
 from tests.conformance.subjects import is_matrix
 from tests.core.test_rule import custom
 
@@ -69,7 +69,7 @@ def launches_of(tx, dtypes, monkeypatch):
     """Those that a GPU would get for a step on a few hundred leaves."""
     found = []
     monkeypatch.setattr("gradrail._base.devices.HOST_TYPE", None)
-    monkeypatch.setattr(targets.triton, "device_refusal", lambda device: None)
+    monkeypatch.setattr(choice.triton, "device_refusal", lambda device: None)
     monkeypatch.setattr(TritonKernel, "_take", lambda self, *_: found.append(self.runner.launches))
     params = {f"{x}{i}": torch.ones(4, 2, dtype=x) for x in dtypes for i in range(200)}
     params["bias"] = torch.ones(4, dtype=dtypes[0])

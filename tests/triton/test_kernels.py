@@ -7,7 +7,7 @@ import torch
 
 import gradrail
 from gradrail import adamw, chain, sgd
-from gradrail._backends.triton import compiler, plan
+from gradrail._targets.triton import compiler, plan
 from tests.core.test_fused_optimizer import trained
 from tests.core.test_rule import custom
 from tests.devices.test_accelerator import ON_REAL_VALUES, on_real_values
@@ -58,8 +58,8 @@ def test_a_row_of_very_many_pieces_is_cut_into_longer_ones(monkeypatch):
 
 @pytest.mark.parametrize("per", ["tree", "leaf", "unit"])
 def test_more_pieces_and_results_than_one_turn_of_a_loop_takes(per, monkeypatch):
-    monkeypatch.setattr("gradrail._backends.triton.values._JOINED", {per: (2, 2)})
-    monkeypatch.setattr("gradrail._backends.triton.values._LANES", 2)
+    monkeypatch.setattr("gradrail._targets.triton.values._JOINED", {per: (2, 2)})
+    monkeypatch.setattr("gradrail._targets.triton.values._LANES", 2)
     grads = [
         torch.randn(3, 2),
         torch.randn(2 * plan.PIECE + 1),

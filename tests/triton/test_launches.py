@@ -9,8 +9,8 @@ import torch
 import gradrail
 from benchmarks import kernels, tables
 from gradrail import adamw, chain, sgd
-from gradrail._backends.triton import kernel, trial
 from gradrail._program.operations import OPERATIONS
+from gradrail._targets.triton import kernel, trial
 from tests.accelerator import NoWaiting
 from tests.support import NAN, ROOT, Operations, assert_close, assert_same, once, tensor
 from tests.triton.device import in_triton

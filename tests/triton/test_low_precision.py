@@ -5,7 +5,7 @@ import torch
 
 import gradrail
 from gradrail import adamw, low_precision
-from gradrail._backends.triton import plan
+from gradrail._targets.triton import plan
 from tests.low_precision.leaves import HALVES, a_tree, delay, guarded, some_steps, tensors_in, train
 from tests.low_precision.test_routes import assert_agree
 from tests.support import INF, NAN, assert_same, copy, poisoned

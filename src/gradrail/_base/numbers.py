@@ -29,7 +29,7 @@ def wide_dtype(device: torch.device) -> torch.dtype:
     return torch.float64 if devices.has_float64(device) else torch.float32
 
 
-def widen(value: Number) -> Number:
+def widen(value: Value) -> Value | Tensor:
     """A real value in the widest float of its device."""
     return value.to(wide_dtype(value.device)) if isinstance(value, Tensor) else value
 

@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 import contextlib
-import inspect
 import operator
 from collections.abc import Callable, Iterator, Sequence
 from typing import Any
@@ -273,47 +272,6 @@ def hooks_after(optimizer: torch.optim.Optimizer) -> list[Callable[..., None]]:
     return [*optimizer._optimizer_step_post_hooks.values(), *_global_optimizer_post_hooks.values()]
 
 
-_DISTRIBUTED_STATE_DICT = "torch.distributed.checkpoint.state_dict"
-
-
-def _variables_of_caller(module: str, function: str) -> dict[str, Any] | None:
-    """The local variables of one of torch's functions, if it has led to this call."""
-    frame = inspect.currentframe()
-    while frame is not None:
-        if frame.f_code.co_name == function and frame.f_globals.get("__name__") == module:
-            return frame.f_locals
-        frame = frame.f_back
-    return None
-
-
-def calling_scaler() -> tuple[Any, Any, dict[str, Any]] | None:
-    """Within `GradScaler.step`: the scaler, the optimizer and the keywords for its `step`."""
-    found = _variables_of_caller("torch.amp.grad_scaler", "step")
-    return None if found is None else (found["self"], found["optimizer"], found["kwargs"])
-
-
-def calling_zero() -> Any:
-    """The `ZeroRedundancyOptimizer` that is just now building this rank's optimizer, if any."""
-    module = "torch.distributed.optim.zero_redundancy_optimizer"
-    found = _variables_of_caller(module, "_init_local_optimizer")
-    return None if found is None else found["self"]
-
-
-def is_priming() -> bool:
-    """Whether `torch.distributed.checkpoint` is stepping on zeros, to make a first state."""
-    return _variables_of_caller(_DISTRIBUTED_STATE_DICT, "_init_optim_state") is not None
-
-
-def is_for_distributed_checkpoint() -> bool:
-    """Whether its `get_state_dict` is asking for an optimizer's state."""
-    return _variables_of_caller(_DISTRIBUTED_STATE_DICT, "_get_optim_state_dict") is not None
-
-
-def is_for_a_full_checkpoint() -> bool:
-    """Whether its `set_state_dict` is asking for the keys that a full checkpoint may fill."""
-    return _variables_of_caller(_DISTRIBUTED_STATE_DICT, "_load_optim_state_dict") is not None
-
-
 def unscale_once(scaler: Any, optimizer: Any) -> tuple[Tensor | None, bool]:
     """Has a scaler unscale the gradients, unless it has done so already.
 
@@ -434,12 +392,18 @@ def wait_for(condition: Tensor, refusal: str) -> Any:
 
 
 def require(
-    condition: bool | Tensor, message: str, error: Callable[[str], Exception] = ValueError
+    condition: bool | Tensor,
+    message: str,
+    error: Callable[[str], Exception] = ValueError,
+    *,
+    waits: bool = False,
 ) -> None:
     """Raises `error(message)` unless `condition` holds, without making the host wait for a device.
 
-    Where the condition is not known yet, it is asserted asynchronously.
+    Where the condition is not known yet, it is asserted asynchronously, unless it `waits`.
     """
+    if waits and isinstance(condition, Tensor) and is_readable(condition):
+        condition = bool(condition)
     if not isinstance(condition, Tensor):
         if not condition:
             raise error(message)

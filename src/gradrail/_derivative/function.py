@@ -9,8 +9,6 @@ from typing import Any
 
 import torch
 
-from gradrail._backends.native.assembler import Kernel
-from gradrail._backends.staging import Staging
 from gradrail._base.torch_internals import undisturbed
 from gradrail._derivative import flow
 from gradrail._derivative.flow import Sources
@@ -18,6 +16,8 @@ from gradrail._derivative.layout import MOST_PATTERNS, Layout, Port, Ports
 from gradrail._derivative.reverse import Reversal
 from gradrail._program.entries import LeafSet, members
 from gradrail._program.program import Program, Store, UnfitError
+from gradrail._targets.native.assembler import Kernel
+from gradrail._targets.staging import Staging
 
 
 class Function:

@@ -12,9 +12,9 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from gradrail._backends.reference import Evaluation
 from gradrail._derivative.function import Function
 from gradrail._program.tape import Call
+from gradrail._targets.reference import Evaluation
 
 
 def in_torch(function: Function, inputs: Sequence[Any], tasks: int | None) -> list[Any]:

@@ -11,7 +11,6 @@ import torch
 from torch import Tensor
 from torch.compiler import is_compiling
 
-from gradrail._backends import native
 from gradrail._base.checks import leaf_fault
 from gradrail._base.devices import LAZY_DEVICES
 from gradrail._base.torch_internals import (
@@ -20,6 +19,7 @@ from gradrail._base.torch_internals import (
     is_eager,
     is_immutable,
 )
+from gradrail._targets import native
 from gradrail._tensors import shards
 
 # Telling interleaved views from overlapping ones is done in pairs, so only for this many.

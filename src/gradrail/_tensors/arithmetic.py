@@ -8,11 +8,11 @@ from typing import Any, TypeAlias
 import torch
 from torch import Tensor
 
-from gradrail._backends import bulk
 from gradrail._base.numbers import Number, as_tensor, is_zero, move
 from gradrail._base.reals import as_reals, from_reals
 from gradrail._base.torch_internals import base_of, foreach, has_foreach, is_eager, needs_grad
 from gradrail._program import operations
+from gradrail._targets import bulk
 from gradrail._tensors import ranks, shards, sparse
 from gradrail._tensors.grouping import Present, repack
 

@@ -8,8 +8,8 @@ from typing import Any, TypeAlias
 
 from torch import Tensor
 
-from gradrail._backends.targets import NATIVE, Target
 from gradrail._base.trees import State, Tree
+from gradrail._targets.choice import NATIVE, Target
 from gradrail._tensors.flat_shards import FlatShards
 from gradrail._tensors.stochastic import Rounding
 from gradrail._tensors.tensors import Tensors

@@ -7,11 +7,11 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from gradrail._backends.norm import Factor, Per
-from gradrail._backends.rounding import round_inward
 from gradrail._base.numbers import Flag, Number, as_tensor, cast, move
 from gradrail._base.reals import along_rows, as_reals, from_reals
 from gradrail._program.operations import computed
+from gradrail._targets.norm import Factor, Per
+from gradrail._targets.rounding import round_inward
 from gradrail._tensors import ranks, shards
 from gradrail._tensors.arithmetic import working_dtype
 from gradrail._tensors.grouping import Grouping, Present
@@ -22,7 +22,7 @@ def scaled(grouping: Grouping, leaves: Present, factor: Factor, per: Per) -> Pre
     """The leaves, in float32 at least, times one factor or one for each of their rows."""
     given = [factor.first] if factor.is_whole else [factor.first, factor.second]
     halves: list[Any] = [as_tensor(half, grouping.device) for half in given]
-    if not any(working_dtype(leaf).to_real() == torch.float64 for leaf in leaves.values()):
+    if not any(leaf.dtype in (torch.float64, torch.complex128) for leaf in leaves.values()):
         halves = [half.float() for half in halves]  # once, and not for each leaf
     lengths = {} if per == "tree" else grouping.stretches(per)
     rows = [

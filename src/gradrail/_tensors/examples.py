@@ -7,11 +7,11 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from gradrail._backends import blocks
-from gradrail._backends.norm import Factor, Norm
-from gradrail._backends.rounding import epsilon
 from gradrail._base.numbers import Number, as_flag, move, where
 from gradrail._base.reals import along_rows, as_reals, from_reals
+from gradrail._targets import blocks
+from gradrail._targets.norm import Factor, Norm
+from gradrail._targets.rounding import epsilon
 from gradrail._tensors import norms, ranks, shards, sparse
 from gradrail._tensors.grouping import Group, Grouping, repack
 from gradrail._tensors.origin import Settings

@@ -8,10 +8,10 @@ from typing import Any, NamedTuple, TypeAlias
 import torch
 from torch import Tensor
 
-from gradrail._backends.norm import Per, count_rows
 from gradrail._base.checks import COMMON_DTYPES
 from gradrail._base.numbers import move, wide_dtype
 from gradrail._base.torch_internals import count_stored, needs_grad
+from gradrail._targets.norm import Per, count_rows
 from gradrail._tensors import shards, sparse
 from gradrail._tensors.origin import Origin
 from gradrail._tensors.shards import Sharding

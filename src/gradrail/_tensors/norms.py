@@ -7,8 +7,10 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from gradrail._backends.measuring import measured
-from gradrail._backends.norm import (
+from gradrail._base.numbers import INF, Flag, Number, as_tensor, move
+from gradrail._base.reals import along_rows, as_reals
+from gradrail._targets.measuring import measured
+from gradrail._targets.norm import (
     Factor,
     Norm,
     Per,
@@ -19,8 +21,6 @@ from gradrail._backends.norm import (
     joined,
     summary,
 )
-from gradrail._base.numbers import INF, Flag, Number, as_tensor, move
-from gradrail._base.reals import along_rows, as_reals
 from gradrail._tensors import ranks
 from gradrail._tensors.grouping import Grouping
 from gradrail._tensors.shards import Sharding, summing_groups

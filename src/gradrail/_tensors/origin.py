@@ -6,9 +6,9 @@ from typing import Any, NamedTuple
 
 from torch import Tensor
 
-from gradrail._backends.norm import Per
 from gradrail._base import trees
 from gradrail._base.trees import Tree
+from gradrail._targets.norm import Per
 from gradrail._tensors import shards
 from gradrail._tensors.flat_shards import FlatShards
 from gradrail._tensors.ranks import Attendance

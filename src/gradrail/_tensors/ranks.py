@@ -8,10 +8,10 @@ import torch
 import torch.distributed as dist
 from torch import Tensor
 
-from gradrail._backends.norm import Factor, Norm, Per, concatenate
 from gradrail._base.devices import CPU
 from gradrail._base.numbers import INF, Flag, Number, as_tensor
 from gradrail._base.torch_internals import needs_grad
+from gradrail._targets.norm import Factor, Norm, Per, concatenate
 from gradrail._tensors.shards import Sharding, summing_groups
 
 

@@ -7,8 +7,8 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from gradrail._backends.norm import Per, as_rows
 from gradrail._base.numbers import INF, move, peak, wide_dtype
+from gradrail._targets.norm import Per, as_rows
 from gradrail._tensors import ranks
 from gradrail._tensors.grouping import Grouping
 from gradrail._tensors.shards import Sharding, summing_groups

@@ -10,9 +10,9 @@ from typing import Any, NamedTuple
 import torch
 from torch import Tensor
 
-from gradrail._backends.norm import Per
 from gradrail._base.torch_internals import PLAIN_TYPES, layout_of, needs_grad, shard_of
 from gradrail._base.trees import Tree, flatten
+from gradrail._targets.norm import Per
 
 # Importing it would take a second, and no DTensor exists until somebody has.
 _MODULE = "torch.distributed.tensor"

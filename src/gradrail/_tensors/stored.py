@@ -10,11 +10,11 @@ from typing import Any, Literal, TypeAlias
 import torch
 from torch import Tensor
 
-from gradrail._backends import narrowing
-from gradrail._backends.reference import computed
 from gradrail._base.devices import CPU
 from gradrail._base.numbers import move
 from gradrail._program.entries import BLOCK, blocks_in
+from gradrail._targets import narrowing
+from gradrail._targets.reference import computed
 from gradrail._tensors import shards
 
 # How a moment is kept.

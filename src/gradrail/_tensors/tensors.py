@@ -10,7 +10,6 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from gradrail._backends.norm import Factor, Norm, Per
 from gradrail._base import trees
 from gradrail._base.checks import integer, leaf_fault
 from gradrail._base.devices import CPU
@@ -18,6 +17,7 @@ from gradrail._base.numbers import Flag, Number, constants, move, where, widen
 from gradrail._base.torch_internals import is_transformed, needs_grad
 from gradrail._base.trees import Tree
 from gradrail._program.entries import LeafSet, every_leaf, has, leaf_set, members
+from gradrail._targets.norm import Factor, Norm, Per
 from gradrail._tensors import (
     arithmetic,
     batches,
@@ -64,7 +64,8 @@ class Tensors(TreeValue):
         self.tensors = tensors
         self.leaves = leaves
         self.gradients = gradients
-        self.norms: dict[Any, Norm] = {}
+        self.norms = {}
+        self.masked_norms = {}
         self._norms_with_slopes: dict[Any, Norm] = {}
 
     @staticmethod
@@ -263,13 +264,12 @@ class Tensors(TreeValue):
             return self
         return self.replaced(clipping.kept(self.grouping(), self.tensors, flag, filler))
 
-    def filled(self, keep: Tensor) -> Tensors:
-        """With ones unless a flag holds, and with the norms that have been measured so far."""
-        result = self.kept(keep, 1.0)
-        result.norms = self.norms
-        if self._rounded is not None:
-            result.rounded().norms = self._rounded.norms
-        return result
+    def with_the_norms_of(self, other: Tensors) -> Tensors:
+        """This value, which is to count as measured wherever another has been."""
+        pairs = [(self, other)] + [(self.rounded(), x) for x in [other._rounded] if x is not None]
+        for own, model in pairs:
+            own.norms, own.masked_norms = model.norms, model.masked_norms
+        return self
 
     def rounded(self) -> Tensors:
         if self.gradients is None or self.gradients is self.tensors:

@@ -9,9 +9,9 @@ from typing import Any, TypeVar
 import torch
 from torch import Tensor
 
-from gradrail._backends.norm import Factor, Norm, Per
 from gradrail._base.numbers import Flag, Number
 from gradrail._program.entries import LeafSet
+from gradrail._targets.norm import Factor, Norm, Per
 from gradrail._tensors.origin import Settings
 
 Self = TypeVar("Self", bound="TreeValue")
@@ -27,8 +27,12 @@ class TreeValue(ABC):
         count: The number of leaves in the tree, `None` included.
         leaves: Those that no partition or freeze has taken away, whether or not they are `None`.
         scaling: For the result of `scaled` by one factor, the value that was scaled and the factor.
+        norms: Those that have been measured. Ranks rely on that to make the same collectives.
+        masked_norms: Likewise with zeros for the leaves that are withheld.
     """
 
+    norms: dict[Any, Norm]
+    masked_norms: dict[Any, Norm]
     count: int
     leaves: LeafSet
     scaling: tuple[Any, Factor] | None = None

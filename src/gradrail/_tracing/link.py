@@ -11,8 +11,6 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from gradrail._backends.norm import count_rows
-from gradrail._backends.staging import dtype_in_kernel
 from gradrail._base import trees
 from gradrail._base.devices import CPU
 from gradrail._base.numbers import Flag, as_tensor, both, where
@@ -31,6 +29,8 @@ from gradrail._program.program import (
 )
 from gradrail._program.steps import is_entrywise
 from gradrail._program.tape import ones_like
+from gradrail._targets.norm import count_rows
+from gradrail._targets.staging import dtype_in_kernel
 from gradrail._tensors import shards
 from gradrail._tensors.call import Call
 from gradrail._tensors.origin import Settings

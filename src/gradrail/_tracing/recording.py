@@ -259,6 +259,9 @@ class _StandIn(Operations):
     def map_(self, *args: Any) -> NoReturn:
         raise UnfitError("it uses map_")
 
+    def shrink_examples_to_(self, *args: Any, **kwargs: Any) -> NoReturn:
+        raise UnfitError("it goes by example")
+
     def items(self) -> NoReturn:
         raise UnfitError("it uses items")
 

@@ -10,13 +10,13 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from gradrail._backends.norm import Factor, Norm, Per, PlainNorm, in_range, summary
-from gradrail._backends.rounding import round_inward
 from gradrail._base.devices import CPU, is_host
 from gradrail._base.numbers import INF, Flag, Number, as_flag, as_tensor
 from gradrail._base.torch_internals import require
 from gradrail._program.entries import Entry, LeafSet, Single, leaf_set, members
 from gradrail._program.program import Reduction, UnfitError
+from gradrail._targets.norm import Factor, Norm, Per, PlainNorm, in_range, summary
+from gradrail._targets.rounding import round_inward
 from gradrail._tensors.arithmetic import ByUnit
 from gradrail._tensors.origin import Settings
 from gradrail._tensors.value import TreeValue
@@ -48,7 +48,8 @@ class Traced(TreeValue):
         self.entry = entry
         self.are_updates = are_updates
         self.is_rounded = is_rounded
-        self._norms: dict[Any, Norm] = {}
+        self.norms = {}
+        self.masked_norms = {}
         self._rounded: Traced | None = None
 
     def like(self, entry: Entry) -> Traced:
@@ -207,13 +208,13 @@ class Traced(TreeValue):
     def measured(self, per: Per, settings: Settings, with_slope: bool) -> Norm:
         p = settings.norm_type
         key = per, p, settings.process_group if per == "tree" else None
-        if key not in self._norms:
+        if key not in self.norms:
             self.link.program.splits_complex &= p == 2
             parts = self._asked_of_ranks(per, settings) or self._reduction("norm", per, settings)
             # On the host a tiny factor is split all the same, since its second half costs no pass.
             plain = in_range if is_host(self.link.target.device) else PlainNorm
-            self._norms[key] = Norm(parts[0], parts[1], p) if parts[1:] else plain(parts[0], p)
-        return self._norms[key]
+            self.norms[key] = Norm(parts[0], parts[1], p) if parts[1:] else plain(parts[0], p)
+        return self.norms[key]
 
     def _asked_of_ranks(self, per: Per, settings: Settings) -> list[Any] | None:
         ask = self.link.ask_ranks

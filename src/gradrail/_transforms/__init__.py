@@ -1,1 +1,1 @@
-"""The built-in transformations, one file for each family."""
+"""Every formula. These files import only `gradrail.toolkit` and each other."""

@@ -9,14 +9,24 @@ from typing import Any
 
 import torch
 
-from gradrail._base import checks
-from gradrail._base.numbers import INF, Number, minimum, negate, root, times, where, widen
-from gradrail._core.hyperparameters import Schedulable
-from gradrail._core.leaves import Leaves
-from gradrail._core.rule import Rule, Values
-from gradrail._core.transformation import factory
+from gradrail import toolkit
 from gradrail._transforms.clip_metrics import MEASURING, report
 from gradrail._transforms.window import check_length, quantile_of, record
+from gradrail.toolkit import (
+    INF,
+    Leaves,
+    Number,
+    Rule,
+    Schedulable,
+    Values,
+    factory,
+    minimum,
+    negate,
+    root,
+    times,
+    where,
+    widen,
+)
 
 
 @factory
@@ -39,7 +49,8 @@ def clip_by_quantile(
         >>> updates
         [tensor([2.])]
     """
-    quantile, window = checks.real("quantile", quantile, 0, 1), checks.integer("window", window, 1)
+    quantile = toolkit.real("quantile", quantile, 0, 1)
+    window = toolkit.integer("window", window, 1)
 
     def init(params: Leaves) -> Values:
         return {**MEASURING, "limit": 0.0, "_norms": torch.zeros(window, device=params.device)}
@@ -89,7 +100,7 @@ def clip_by_zscore(
         >>> updates
         [tensor([2.2500])]
     """
-    decay, warmup = checks.real("decay", decay, 0, 1), checks.integer("warmup", warmup, 1)
+    decay, warmup = toolkit.real("decay", decay, 0, 1), toolkit.integer("warmup", warmup, 1)
 
     def apply(
         grads: Leaves, state: Values, threshold: Number, max_norm: Number
@@ -162,15 +173,15 @@ def clip_by_leaf_ema(
         >>> updates
         [tensor([0.5200])]
     """
-    decay, warmup = checks.real("decay", decay, 0, 1), checks.integer("warmup", warmup, 0)
-    patience = None if restart_after is None else checks.integer("restart_after", restart_after, 1)
+    decay, warmup = toolkit.real("decay", decay, 0, 1), toolkit.integer("warmup", warmup, 0)
+    patience = None if restart_after is None else toolkit.integer("restart_after", restart_after, 1)
 
     def init(params: Leaves) -> Values:
         zeros = params.full(0.0)
         return {**MEASURING, "_averages": zeros, **({"_streaks": zeros} if patience else {})}
 
     def check(grads: Leaves, state: Values, **_: Number) -> None:
-        checks.leaf_count(len(grads), state["_averages"].shape[-1])
+        toolkit.leaf_count(len(grads), state["_averages"].shape[-1])
 
     def apply(
         grads: Leaves, state: Values, ratio: Number, max_norm: Number

@@ -4,10 +4,7 @@ from __future__ import annotations
 
 from collections.abc import Callable
 
-from gradrail._base.numbers import maximum
-from gradrail._core.leaves import Leaves
-from gradrail._core.rule import Rule, Values
-from gradrail._core.transformation import Pair, factory
+from gradrail.toolkit import Leaves, Pair, Rule, Values, factory, maximum
 
 _LEAST_SHARE = 1e-3
 

@@ -4,8 +4,7 @@ from __future__ import annotations
 
 from typing import Any
 
-from gradrail._core.leaves import Shrunk
-from gradrail._core.rule import Values
+from gradrail.toolkit import Shrunk, Values
 
 # The first state of any clipper, of one that scales, and of one that also knows the global norm.
 CLAMPING = {"clipped": False, "clipped_steps": 0, "_step": 0}

@@ -5,16 +5,9 @@ from __future__ import annotations
 import torch
 from torch import Tensor
 
-from gradrail._base import checks
-from gradrail._base.devices import LAZY_DEVICES
-from gradrail._base.numbers import INF, Number
-from gradrail._base.torch_internals import require
-from gradrail._core.hyperparameters import Schedulable
-from gradrail._core.leaves import Leaves
-from gradrail._core.rule import Rule, Values
-from gradrail._core.transformation import factory
-from gradrail._tensors import sparse
+from gradrail import toolkit
 from gradrail._transforms.clip_metrics import CLAMPING
+from gradrail.toolkit import INF, Leaves, Number, Rule, Schedulable, Values, factory, require
 
 _DISORDER = "min must not be greater than max."
 
@@ -63,7 +56,7 @@ def clip_by_value(
         fuse="static",
         needs_a_rate=True,
     )
-    low, high = map(checks.known_now, bounds.values())
+    low, high = map(toolkit.known_now, bounds.values())
     require(low is None or high is None or low <= high, _DISORDER)
     return rule
 
@@ -74,12 +67,11 @@ def _clamp(grads: Leaves, state: Values, min: Number, max: Number) -> tuple[Leav
     return grads, {"clipped": clipped, **steps}
 
 
-def _check_bounds(grads: Leaves, state: Values, min: Number, max: Number) -> None:
-    ordered = min <= max
-    if ordered is not True and grads.device.type not in LAZY_DEVICES:  # an assert would stall these
-        require(ordered, _DISORDER)
-    for index in sparse.indices_in(dict(grads.items())):
-        sparse.require_zero_within(min, max, grads.name(index))
+def _check_bounds(grads: Leaves, state: Values, min: Number, max: Number) -> bool:
+    if grads.device.type not in ("xla", "lazy"):  # an assert would stall these
+        require(min <= max, _DISORDER)
+    # `clamp_` refuses a sparse leaf unless the range includes 0.
+    return any(leaf.layout != torch.strided for _, leaf in grads.items())
 
 
 @factory
@@ -114,7 +106,7 @@ def zero_nonfinite(*, backend: str = "auto") -> Rule:
 
 
 def _finite_entries(tensor: Tensor) -> Tensor:
-    if not isinstance(tensor, Tensor) or tensor.dtype in checks.COMMON_DTYPES:
+    if not isinstance(tensor, Tensor) or (tensor.is_floating_point() and tensor.itemsize > 1):
         return torch.where(tensor.isfinite(), tensor, 0.0)
     wide = tensor.to(torch.complex128 if tensor.is_complex() else torch.float32)
     return torch.where(wide.isfinite(), wide, 0.0).to(tensor.dtype)

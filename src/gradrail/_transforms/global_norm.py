@@ -4,16 +4,18 @@ from __future__ import annotations
 
 from typing import Any
 
-from torch import Tensor
-
-from gradrail._base.numbers import Flag, Number
-from gradrail._base.torch_internals import is_readable, require
-from gradrail._core.hyperparameters import Schedulable
-from gradrail._core.leaves import Leaves
-from gradrail._core.rule import Rule, Values
-from gradrail._core.transformation import GradientTransformation, factory
-from gradrail._tensors.inspection import describe_nonfinite
 from gradrail._transforms.clip_metrics import MEASURING, report
+from gradrail.toolkit import (
+    GradientTransformation,
+    Leaves,
+    Number,
+    Rule,
+    Schedulable,
+    Values,
+    describe_nonfinite,
+    factory,
+    require,
+)
 
 
 @factory
@@ -83,13 +85,11 @@ def clip_grad_norm(
 
 def require_finite(grads: Leaves) -> None:
     """What `error_if_nonfinite` asks for."""
-    finite: Flag = grads.is_finite()
-    if isinstance(finite, Tensor) and is_readable(finite):
-        finite = bool(finite)
     message = "the norm is non-finite, so it cannot be clipped"
     remedy = "Set error_if_nonfinite=False to let such a step through."
     require(
-        finite,
+        grads.is_finite(),
         f"{message}. {remedy}",
         lambda _: RuntimeError(f"{message}: {describe_nonfinite(grads)}. {remedy}"),
+        waits=True,
     )

@@ -6,15 +6,23 @@ from typing import Any
 
 import torch
 
-from gradrail._base import checks
-from gradrail._base.numbers import INF, Flag, negate, where
-from gradrail._base.torch_internals import require
-from gradrail._core.leaves import Leaves
-from gradrail._core.rule import Rule, Values
-from gradrail._core.stage import Stage
-from gradrail._core.transformation import Pair, factory, guarding
-from gradrail._tensors.inspection import describe_nonfinite
+from gradrail import toolkit
 from gradrail._transforms.window import check_length, mean_and_deviation, record
+from gradrail.toolkit import (
+    INF,
+    Flag,
+    Guarded,
+    Leaves,
+    Pair,
+    Rule,
+    Values,
+    describe_nonfinite,
+    factory,
+    guarding,
+    negate,
+    require,
+    where,
+)
 
 _UNSKIPPED = {"skipped": False, "skipped_steps": 0, "consecutive": 0}
 
@@ -35,7 +43,7 @@ def skip_nonfinite(
     max_consecutive: int | None = None,
     process_group: Any = None,
     backend: str = "auto",
-) -> Stage:
+) -> Guarded:
     """Skips a step that holds NaN or inf: the updates are zeros, and no later state changes.
 
     A run with bad steps equals the run without them. Finite entries are never skipped, however
@@ -63,7 +71,7 @@ def skip_nonfinite(
         [tensor([0., 0.])]
     """
     most = (
-        None if max_consecutive is None else checks.integer("max_consecutive", max_consecutive, 0)
+        None if max_consecutive is None else toolkit.integer("max_consecutive", max_consecutive, 0)
     )
 
     def apply(grads: Leaves, state: Values) -> tuple[Leaves, Values]:
@@ -104,7 +112,7 @@ def skip_outliers(
     window: int = 128,
     process_group: Any = None,
     backend: str = "auto",
-) -> Stage:
+) -> Guarded:
     """Skips a step whose global norm is a spike: half the rule of OLMo-core's `SkipStepOptimizer`.
 
     A spike exceeds the mean of the previous `window` norms by more than `sigmas` sample standard
@@ -125,7 +133,7 @@ def skip_outliers(
         >>> updates
         [tensor([0.])]
     """
-    sigmas, window = checks.real("sigmas", sigmas), checks.integer("window", window, 2)
+    sigmas, window = toolkit.real("sigmas", sigmas), toolkit.integer("window", window, 2)
 
     def init(params: Leaves) -> Values:
         norms = torch.zeros(window, device=params.device)

@@ -2,13 +2,9 @@
 
 from __future__ import annotations
 
-from gradrail._base import checks
-from gradrail._base.numbers import Number, maximum, times
-from gradrail._core.hyperparameters import Schedulable
-from gradrail._core.leaves import Leaves
-from gradrail._core.rule import Rule, Values
-from gradrail._core.transformation import factory
+from gradrail import toolkit
 from gradrail._transforms.clip_metrics import MEASURING, SCALING, report, report_scaling
+from gradrail.toolkit import Leaves, Number, Rule, Schedulable, Values, factory, maximum, times
 
 
 def _clip_leaves(grads: Leaves, state: Values, max_norm: Number) -> tuple[Leaves, Values]:
@@ -86,7 +82,7 @@ def clip_by_param_norm(
         [tensor([[0.5000, 0.0000],
                 [1.0000, 0.0000]])]
     """
-    eps = checks.real("eps", eps)
+    eps = toolkit.real("eps", eps)
 
     def apply(grads: Leaves, state: Values, ratio: Number, params: Leaves) -> tuple[Leaves, Values]:
         limits = times(ratio, maximum(params.norm("unit"), eps))

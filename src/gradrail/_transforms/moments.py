@@ -2,13 +2,21 @@
 
 from __future__ import annotations
 
-from gradrail._base import checks
-from gradrail._base.checks import BELOW_ONE, LARGEST
-from gradrail._base.numbers import Number, is_zero, where, widen
-from gradrail._core.hyperparameters import Hyperparameter, Schedulable
-from gradrail._core.leaves import Leaves
-from gradrail._core.rule import Rule, Values
-from gradrail._core.transformation import factory, private_factory
+from gradrail import toolkit
+from gradrail.toolkit import (
+    BELOW_ONE,
+    LARGEST,
+    Leaves,
+    Number,
+    Rule,
+    Schedulable,
+    Values,
+    checked,
+    factory,
+    is_zero,
+    where,
+    widen,
+)
 
 
 def average_square(average: Leaves, grads: Leaves, decay: Number) -> Leaves:
@@ -21,7 +29,7 @@ def counted(state: Values, grads: Leaves) -> Values:
     return {"_counts": state["_counts"] + grads.present()}
 
 
-@private_factory
+@factory
 def count_steps() -> Rule:
     """Keeps each leaf's number of steps, for an optimizer whose formula has no use for it."""
     return Rule(
@@ -54,7 +62,7 @@ def trace(
         >>> tx.update(torch.tensor(1.0), state)[0]
         tensor(1.5000)
     """
-    is_damped = not is_zero(Hyperparameter("dampening", dampening, -LARGEST, LARGEST).given)
+    is_damped = not is_zero(checked("dampening", dampening, -LARGEST, LARGEST))
 
     def init(params: Leaves) -> Values:
         return {"trace": params.zeros()} | ({"_counts": params.full(0)} if is_damped else {})
@@ -67,7 +75,7 @@ def trace(
         changed = {"trace": total} | (counted(state, grads) if is_damped else {})
         return grads + total * decay if nesterov else total, changed
 
-    hyperparameters = {"decay": decay, "nesterov": float(checks.flag("nesterov", nesterov))}
+    hyperparameters = {"decay": decay, "nesterov": float(toolkit.flag("nesterov", nesterov))}
     ranges = {"decay": (0.0, LARGEST)}
     options = {"momentum": "decay"}
     if is_damped:
@@ -114,7 +122,7 @@ def scale_by_adam(
         >>> tx.update(grads, tx.init(grads))[0]
         tensor([ 1.0000, -1.0000,  0.0000])
     """
-    names = ("mu", "nu", "nu_max") if checks.flag("amsgrad", amsgrad) else ("mu", "nu")
+    names = ("mu", "nu", "nu_max") if toolkit.flag("amsgrad", amsgrad) else ("mu", "nu")
 
     def init(params: Leaves) -> Values:
         return {name: params.zeros() for name in names} | {"_counts": params.full(0)}
@@ -170,7 +178,7 @@ def scale_by_rms(
         >>> tx.update(grads, tx.init(grads))[0]
         tensor([2.])
     """
-    names = ("mu", "nu") if checks.flag("centered", centered) else ("nu",)
+    names = ("mu", "nu") if toolkit.flag("centered", centered) else ("nu",)
 
     def apply(grads: Leaves, state: Values, decay: Number, eps: Number) -> tuple[Leaves, Values]:
         square = average_square(state["nu"], grads, decay)
@@ -234,7 +242,7 @@ def ema(decay: Schedulable, debias: bool = True, *, backend: str = "auto") -> Ru
         >>> tx.update(grads, tx.init(grads))[0]
         tensor([1.])
     """
-    debias = checks.flag("debias", debias)
+    debias = toolkit.flag("debias", debias)
 
     def apply(grads: Leaves, state: Values, decay: Number) -> tuple[Leaves, Values]:
         mean = state["mean"].lerp(grads, 1 - decay)

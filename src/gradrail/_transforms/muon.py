@@ -10,15 +10,11 @@ from typing import Any, TypeAlias
 import torch
 from torch import Tensor
 
-from gradrail._base import checks
-from gradrail._base.checks import LARGEST
-from gradrail._base.numbers import Number
-from gradrail._core.hyperparameters import Schedulable
-from gradrail._core.leaves import Leaves
-from gradrail._core.rule import Rule, Values
-from gradrail._core.transformation import factory
+from gradrail import toolkit
+from gradrail.toolkit import LARGEST, Leaves, Number, Rule, Schedulable, Values, factory
 
 # The quintic of Jordan et al. 2024, as in torch.optim.Muon.
+_FLOATS = torch.float32, torch.float64, torch.bfloat16, torch.float16
 QUINTIC = 3.4445, -4.7750, 2.0315
 
 
@@ -63,12 +59,12 @@ def scale_by_muon(
         tensor([[0.7000, 0.0000],
                 [0.0000, 0.7000]])
     """
-    nesterov = checks.flag("nesterov", nesterov)
-    polynomials = _polynomials(ns_coefficients, checks.integer("ns_steps", ns_steps, 0))
+    nesterov = toolkit.flag("nesterov", nesterov)
+    polynomials = _polynomials(ns_coefficients, toolkit.integer("ns_steps", ns_steps, 0))
     # Even with an eps of 0, a matrix of zeros must stay one.
-    least = max(checks.real("eps", eps, 0, LARGEST), torch.finfo(torch.float32).tiny)
-    batch_dims = checks.integer("batch_dims", batch_dims, 0)
-    if ns_dtype is not None and ns_dtype not in checks.COMMON_DTYPES:
+    least = max(toolkit.real("eps", eps, 0, LARGEST), torch.finfo(torch.float32).tiny)
+    batch_dims = toolkit.integer("batch_dims", batch_dims, 0)
+    if ns_dtype is not None and ns_dtype not in _FLOATS:
         raise ValueError(f"ns_dtype must be None or a float dtype of torch's, but is {ns_dtype!r}.")
     if adjust_lr_fn not in (None, "original", "match_rms_adamw"):
         raise ValueError(
@@ -127,7 +123,7 @@ def _polynomials(given: Any, steps: int) -> tuple[Polynomial, ...]:
     if has_rows and len(rows) != steps:
         raise ValueError(f"ns_coefficients has {len(rows)} triples; pass ns_steps={len(rows)} too.")
     name = "each of ns_coefficients"
-    checked = tuple(tuple(checks.real(name, x, -LARGEST, LARGEST) for x in row) for row in rows)
+    checked = tuple(tuple(toolkit.real(name, x, -LARGEST, LARGEST) for x in row) for row in rows)
     return checked if has_rows else checked * steps
 
 

@@ -2,17 +2,8 @@
 
 from __future__ import annotations
 
-from typing import Any
-
-from gradrail._base.numbers import Number
-from gradrail._base.trees import Path
-from gradrail._core.context import Flow
-from gradrail._core.hyperparameters import Schedulable
-from gradrail._core.leaves import Leaves, rebind, value_of
-from gradrail._core.rule import Rule, Values
-from gradrail._core.transformation import factory
-from gradrail._tensors.examples import clip_examples, count_examples, without_batch_axis
 from gradrail._transforms.clip_metrics import SCALING, report_scaling
+from gradrail.toolkit import Leaves, Number, Rule, Schedulable, Values, factory
 
 
 @factory
@@ -47,30 +38,17 @@ def clip_per_example(
     if reduce not in ("mean", "sum", None):
         raise ValueError(f"reduce must be 'mean', 'sum' or None, but is {reduce!r}.")
 
-    def check(grads: Leaves, state: Values, max_norm: Number) -> None:
-        count_examples(value_of(grads))
-
     def apply(grads: Leaves, state: Values, max_norm: Number) -> tuple[Leaves, Values]:
-        updates, scale, clipped, finite = clip_examples(value_of(grads), max_norm, reduce, backend)
-        rebind(grads, updates)
+        scale, clipped, finite = grads.shrink_examples_to_(max_norm, reduce)
         counts = {"clipped_examples": clipped.sum(), "nonfinite_examples": (~finite).sum()}
         return grads, {**report_scaling(state, (0.0, scale, clipped.any(), True)), **counts}
 
-    return (_Reducing if reduce else Rule)(
+    return Rule(
         lambda params: {**SCALING, "clipped_examples": 0, "nonfinite_examples": 0},
         apply,
         hyperparameters={"max_norm": max_norm},
-        check=check,
+        batch_axis="reduced" if reduce else "kept",
         backend=backend,
         needs_a_rate=True,
         python_numbers=True,
     )
-
-
-class _Reducing(Rule):
-    """The later stages are checked against updates without the batch axis."""
-
-    reshapes = True
-
-    def check(self, context: Any, flow: Flow, path: Path) -> Flow:
-        return flow.with_updates(without_batch_axis(super().check(context, flow, path).updates))

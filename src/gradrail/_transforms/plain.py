@@ -2,13 +2,18 @@
 
 from __future__ import annotations
 
-from gradrail._base import checks
-from gradrail._base.checks import LARGEST
-from gradrail._base.numbers import Number, root, widen
-from gradrail._core.hyperparameters import Schedulable
-from gradrail._core.leaves import Leaves
-from gradrail._core.rule import Rule, Values
-from gradrail._core.transformation import factory
+from gradrail import toolkit
+from gradrail.toolkit import (
+    LARGEST,
+    Leaves,
+    Number,
+    Rule,
+    Schedulable,
+    Values,
+    factory,
+    root,
+    widen,
+)
 
 
 @factory
@@ -66,7 +71,7 @@ def add_noise(
         >>> tx.update(grads, tx.init(grads))[0].std().round()
         tensor(2.)
     """
-    seed = checks.integer("seed", seed, 0)
+    seed = toolkit.integer("seed", seed, 0)
 
     def apply(grads: Leaves, state: Values, eta: Number, gamma: Number) -> tuple[Leaves, Values]:
         deviation = root(eta * widen(state["_step"] + 1) ** -gamma)

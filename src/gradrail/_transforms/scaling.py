@@ -6,14 +6,18 @@ from numbers import Real
 
 from torch import Tensor
 
-from gradrail._base.checks import LARGEST
-from gradrail._base.numbers import Number
-from gradrail._base.trees import Tree
-from gradrail._core.hyperparameters import Schedulable, is_tree
-from gradrail._core.labels import Mask
-from gradrail._core.leaves import Leaves
-from gradrail._core.rule import Rule, Values
-from gradrail._core.transformation import factory, private_factory
+from gradrail.toolkit import (
+    LARGEST,
+    Leaves,
+    Mask,
+    Number,
+    Rule,
+    Schedulable,
+    Tree,
+    Values,
+    factory,
+    is_tree,
+)
 
 
 @factory
@@ -37,7 +41,7 @@ def scale(step_size: Schedulable | Tree, *, backend: str = "auto") -> Rule:
     )
 
 
-@private_factory
+@factory
 def negate(*, backend: str = "auto") -> Rule:
     """What `maximize` puts first. Unlike `scale(-1.0)`, it is not taken for a rate."""
     return Rule(

@@ -2,12 +2,18 @@
 
 from __future__ import annotations
 
-from gradrail._base.checks import LARGEST
-from gradrail._base.numbers import Number, maximum, root, where
-from gradrail._core.hyperparameters import Schedulable
-from gradrail._core.leaves import Leaves
-from gradrail._core.rule import Rule, Values
-from gradrail._core.transformation import factory
+from gradrail.toolkit import (
+    LARGEST,
+    Leaves,
+    Number,
+    Rule,
+    Schedulable,
+    Values,
+    factory,
+    maximum,
+    root,
+    where,
+)
 
 
 @factory

@@ -8,9 +8,9 @@ import warnings
 from typing import Any
 
 from gradrail._base import checks
-from gradrail._core.transformation import Pair
-from gradrail._interop.attach import Attachment
-from gradrail._interop.wrappers import DEEPSPEED
+from gradrail._rule.transformation import Pair
+from gradrail._torch.attach import Attachment, move
+from gradrail._torch.wrappers import DEEPSPEED
 from gradrail.integrations._saving import whole_state
 
 __all__ = ["GradrailCallback"]
@@ -118,7 +118,7 @@ class GradrailCallback(*_callback_classes()):  # type: ignore[misc]
             for optimizer in optimizers:
                 handle = own.get(optimizer) or (spare.pop(0) if spare else None)
                 handle = handle or Attachment(self._tx, trainer.model, self._by_name)
-                handle._move_to([optimizer])
+                move(handle, [optimizer])
                 self._handles.append(handle)
             self._optimizers = optimizers
         if restored and len(restored) != len(self._handles):

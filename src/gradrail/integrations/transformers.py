@@ -10,10 +10,10 @@ import torch
 from transformers import Trainer, TrainerCallback, TrainingArguments
 
 from gradrail._base import checks
-from gradrail._core.transformation import Pair
-from gradrail._interop.attach import Attachment
-from gradrail._interop.optimizer import Optimizer
-from gradrail._interop.wrappers import DEEPSPEED
+from gradrail._rule.transformation import Pair
+from gradrail._torch.attach import Attachment, move
+from gradrail._torch.optimizer import Optimizer
+from gradrail._torch.wrappers import DEEPSPEED
 from gradrail.integrations._saving import whole_state
 
 __all__ = ["GradrailTrainer"]
@@ -120,7 +120,7 @@ class _Attacher(TrainerCallback):
         if self.handle is None:
             return
         if self._trainer.optimizer is not self._optimizer:
-            self.handle._move_to([self._trainer.optimizer])
+            move(self.handle, [self._trainer.optimizer])
             self._optimizer = self._trainer.optimizer
         restored, self.restored = self.restored, None
         if restored:

@@ -8,13 +8,13 @@ import torch
 from torch import Tensor
 
 from gradrail._base.devices import CPU
-from gradrail._core import kinds
-from gradrail._interop import loading
-from gradrail._interop.groups import listed
-from gradrail._interop.lineup import Lineup
-from gradrail._interop.optimizer import Optimizer
+from gradrail._combinators.low_precision import Storage
 from gradrail._program.entries import HALVES
-from gradrail._transforms.low_precision import Storage
+from gradrail._state import kinds
+from gradrail._torch import loading
+from gradrail._torch.groups import listed
+from gradrail._torch.lineup import Lineup
+from gradrail._torch.optimizer import Optimizer
 from gradrail.optim._layout import CLOCK
 from gradrail.optim._lineup import Form, Group, TorchLineup
 

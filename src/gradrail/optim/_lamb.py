@@ -7,10 +7,10 @@ from typing import Any
 from torch import Tensor
 from torch.optim.optimizer import ParamsT
 
-from gradrail._core.transformation import GradientTransformation
-from gradrail._optimizers.aliases import adamw
-from gradrail._optimizers.lamb import lamb
-from gradrail._transforms.low_precision import MomentsSetting, WeightsSetting
+from gradrail._combinators.low_precision import MomentsSetting, WeightsSetting
+from gradrail._rule.transformation import GradientTransformation
+from gradrail._transforms.aliases import adamw
+from gradrail._transforms.lamb import lamb
 from gradrail.optim._base import TorchClass
 from gradrail.optim._lineup import Form, Group
 

@@ -7,9 +7,9 @@ from typing import Any
 from torch import Tensor
 from torch.optim.optimizer import ParamsT
 
-from gradrail._core.transformation import GradientTransformation
-from gradrail._optimizers.lars import lars
-from gradrail._transforms.low_precision import MomentsSetting, WeightsSetting
+from gradrail._combinators.low_precision import MomentsSetting, WeightsSetting
+from gradrail._rule.transformation import GradientTransformation
+from gradrail._transforms.lars import lars
 from gradrail.optim._base import TorchClass
 from gradrail.optim._lineup import Form, Group
 

@@ -12,12 +12,12 @@ from torch import Tensor
 from gradrail._base import trees
 from gradrail._base.devices import CPU
 from gradrail._base.trees import Path, State
-from gradrail._core.entries import map_entries
-from gradrail._core.narrow import CODES, MARK, WEIGHT
-from gradrail._core.rule import Rule
-from gradrail._core.stage import Stage
-from gradrail._interop import by_parameter
-from gradrail._interop.layout import SHARED, ByParameter, Layout, Place, is_a_path, starting_with
+from gradrail._rule.narrow import CODES, MARK, WEIGHT
+from gradrail._rule.rule import Rule
+from gradrail._rule.stage import Stage
+from gradrail._state.entries import map_entries
+from gradrail._torch import by_parameter
+from gradrail._torch.layout import SHARED, ByParameter, Layout, Place, is_a_path, starting_with
 
 BEFORE = "before/"
 COUNTS = "_counts"

@@ -10,19 +10,22 @@ from torch import Tensor
 
 from gradrail._base import checks
 from gradrail._base.devices import CPU
-from gradrail._core.entries import entries_of
-from gradrail._core.stage import Stage
-from gradrail._core.transformation import (
+from gradrail._combinators.low_precision import Storage, check_settings, stored_by_leaf
+from gradrail._program.entries import ALL, LeafSet, leaf_set
+from gradrail._rule.stage import Stage
+from gradrail._rule.transformation import (
     GradientTransformation,
     Pair,
     chain,
     stage_of,
     transformation_of,
 )
-from gradrail._interop import unheeded
-from gradrail._interop.followed import Followed
-from gradrail._interop.layout import Layout
-from gradrail._interop.lineup import (
+from gradrail._state.entries import entries_of
+from gradrail._tensors.flat_shards import FlatShards
+from gradrail._torch import unheeded
+from gradrail._torch.followed import Followed
+from gradrail._torch.layout import Layout
+from gradrail._torch.lineup import (
     Lineup,
     Roster,
     is_a_transformation,
@@ -30,13 +33,10 @@ from gradrail._interop.lineup import (
     require_in_place,
     routed,
 )
-from gradrail._interop.options import Options
-from gradrail._interop.rounding import counts_of_rates
-from gradrail._program.entries import ALL, LeafSet, leaf_set
-from gradrail._tensors.flat_shards import FlatShards
+from gradrail._torch.options import Options
+from gradrail._torch.rounding import counts_of_rates
 from gradrail._transforms.global_norm import clip_by_global_norm
 from gradrail._transforms.guards import skip_nonfinite
-from gradrail._transforms.low_precision import Storage, check_settings, stored_by_leaf
 from gradrail._transforms.moments import count_steps
 from gradrail.optim._layout import BEFORE, COUNTS, Lodging, TorchLayout
 

@@ -8,9 +8,9 @@ import torch
 from torch import Tensor
 from torch.optim.optimizer import ParamsT
 
-from gradrail._core.transformation import GradientTransformation
-from gradrail._optimizers.aliases import muon
-from gradrail._transforms.low_precision import MomentsSetting, WeightsSetting
+from gradrail._combinators.low_precision import MomentsSetting, WeightsSetting
+from gradrail._rule.transformation import GradientTransformation
+from gradrail._transforms.aliases import muon
 from gradrail._transforms.muon import QUINTIC
 from gradrail.optim._adam import adam_form
 from gradrail.optim._base import TorchClass

@@ -8,9 +8,9 @@ import torch
 from torch import Tensor
 from torch.optim.optimizer import ParamsT
 
-from gradrail._core.transformation import GradientTransformation
-from gradrail._optimizers.nadam import nadam
-from gradrail._transforms.low_precision import MomentsSetting, WeightsSetting
+from gradrail._combinators.low_precision import MomentsSetting, WeightsSetting
+from gradrail._rule.transformation import GradientTransformation
+from gradrail._transforms.nadam import nadam
 from gradrail.optim._base import TorchClass
 from gradrail.optim._lineup import Form, Group
 

@@ -1,0 +1,1 @@
+"""The stages that route, hold back or store what other stages compute."""

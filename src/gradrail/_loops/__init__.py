@@ -1,0 +1,1 @@
+"""Long inner loops in bounded memory."""

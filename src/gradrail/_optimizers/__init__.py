@@ -1,1 +1,0 @@
-"""Optimizers, which are only chains, and schedules."""

@@ -1,0 +1,177 @@
+"""A program that writes over the tensors that it is given, and has no derivative."""
+
+from __future__ import annotations
+
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from gradrail._base import trees
+from gradrail._base.interrupts import uninterrupted
+from gradrail._base.torch_internals import increment_versions
+from gradrail._base.trees import State
+from gradrail._program.entries import members
+from gradrail._program.program import PARAMS, UPDATES
+from gradrail._rule.context import Row
+from gradrail._rule.outcome import Outcome
+from gradrail._rule.tracer import Mode, Tracer
+from gradrail._targets import bulk
+from gradrail._targets.staging import Staging
+from gradrail._tensors import aliasing, shards
+from gradrail._tensors.call import Call
+from gradrail._tracing.inputs import DeclinedError
+from gradrail._tracing.link import tree_for
+
+# What `run` returns for a step of another form than the program was traced for.
+STALE = False
+
+
+class InPlace:
+    """Whatever it may not overwrite, it writes to new tensors.
+
+    Attributes:
+        kernel: What runs it.
+    """
+
+    def __init__(self, row: Row, call: Call, mode: Mode) -> None:
+        tracer = Tracer(call, mode)
+        link = tracer.link
+        self._ending = tracer.traced(row)
+        self.program = program = link.program
+        self._mode = mode
+        self._reader = link.reader
+        self._slots = link.slots
+        self._flat_slots = link.flat_slots
+        self._renewed = link.renewed
+        target = mode.target
+        # The host cannot ask a device which of the new tensors have been written, so all are.
+        for old, new in link.renewed.items() if not target.on_host else ():
+            link.fill_in(old, new, self._ending.leaves if old == UPDATES else 0)
+        self._exported = len(program.exports)
+        for store in program.stores if link.renewed else ():
+            is_certain = store.condition is None or not target.on_host
+            program.exports.append(program.index_of(True) if is_certain else store.condition or 0)
+        self.kernel = target.kernel(program, mode.routed(program.count), mode.are_constant)
+
+    def run(self, call: Call) -> Any:
+        """An `Outcome`, or else with nothing written `STALE`, `UNTRUSTED` or None."""
+        try:
+            inputs = self._reader.inputs(call)
+            if inputs is None:
+                return STALE
+            slots = [call.updates, call.params]
+            for source in self._slots:
+                slots.append(source and tree_for(call, source))
+        except (DeclinedError, LookupError, TypeError):
+            return None
+        inputs = [*call.numbers, *inputs]
+        if not (self._renewed or self._mode.across_ranks):
+            done = self.kernel.run(slots, call.state, inputs, self._mode.owns_state, call.receipt)
+            if type(done) is tuple:
+                return Outcome(done[0], done[1], self._ending)
+            if done is not NotImplemented and type(done) is not list:
+                return done
+        return self._run_on_lists(slots, call, inputs)
+
+    def _run_on_lists(self, slots: list[Any], call: Call, inputs: list[Any]) -> Any:
+        """For any kind of tree, for new results, for shards, and for leaves that need a copy."""
+        mode = self._mode
+        alike = [None if slot in self._flat_slots else x for slot, x in enumerate(slots)]
+        lists = trees.flatten_alike(alike[0], alike[1:])
+        if lists is None or any(len(slots[slot]) != len(lists[0]) for slot in self._flat_slots):
+            return None
+        if len(lists[0]) != self.program.count:
+            return STALE
+        lists = [slots[slot] if slot in self._flat_slots else x for slot, x in enumerate(lists)]
+        for old, new in self._renewed.items():
+            lists[new] = self._new_tensors(lists[UPDATES], lists[old], new)
+        if mode.across_ranks and _have_history(lists, mode.are_constant):
+            return None
+        local = shards.paired(lists, self.program.by_block) if mode.across_ranks else lists
+        if local is None:
+            return None
+        with uninterrupted():
+            done = self.kernel.run(local, call.state, inputs, mode.owns_state, call.receipt)
+            if type(done) is list:
+                done = self._run_on_copies(local, done, call, inputs)
+            if type(done) is not tuple:
+                return None if done is NotImplemented else done
+            if mode.across_ranks:
+                written = [x for slot in self.kernel.written for x in lists[slot]]
+                increment_versions(list(filter(shards.is_dtensor, written)))
+            outcome = self._with_new_tensors(done[0], done[1], lists, slots)
+            call.receipt.append((outcome.state,))
+        return outcome
+
+    def _run_on_copies(
+        self, lists: list[Any], odd: list[int], call: Call, inputs: list[Any]
+    ) -> Any:
+        # A backend that is asked for by name must have the chance to refuse such leaves.
+        if (self._mode.is_whole and self._mode.target.is_forced) or _share_memory(lists, odd):
+            return None
+        staging = Staging(lists, odd, self.program, self.kernel.written)
+        if not staging.is_possible:
+            return None
+        done = self.kernel.run(
+            staging.lists, call.state, inputs, self._mode.owns_state, call.receipt
+        )
+        if type(done) is tuple:
+            staging.copy_back()
+        return None if type(done) is list else done
+
+    def _new_tensors(self, grads: list[Any], olds: list[Any], slot: int) -> list[Any]:
+        news: list[Any] = [None] * len(grads)
+        leaves = 0
+        for store in self.program.stores:
+            leaves |= store.leaves if store.slot == slot else 0
+        for index in members(leaves):
+            if grads[index] is not None and isinstance(olds[index], Tensor):
+                news[index] = _empty_like(olds[index], self.program.dtypes[slot][index])
+        return news
+
+    def _with_new_tensors(
+        self, state: State, values: Any, lists: list[Any], slots: list[Any]
+    ) -> Outcome:
+        updates = None
+        were_written = values[self._exported :]
+        for old, new in self._renewed.items():
+            stores = zip(self.program.stores, were_written, strict=True)
+            written = [store.leaves for store, flag in stores if store.slot == new and flag]
+            indices = sorted(index for own in written for index in members(own))
+            news = {index: lists[new][index] for index in indices if lists[new][index] is not None}
+            if old == UPDATES:
+                updates = news
+            elif news:
+                tensors = [news.get(index, x) for index, x in enumerate(lists[old])]
+                path: Any = self._slots[old - 2]
+                state = trees.with_entry(state, path, trees.rebuild(slots[old], tensors))
+        outcome = Outcome(state, values[: self._exported], self._ending)
+        outcome.news = updates
+        return outcome
+
+
+def _empty_like(leaf: Tensor, dtype: torch.dtype) -> Tensor:
+    dtype = dtype.to_complex() if leaf.is_complex() else dtype
+    if leaf.layout != torch.strided:
+        return torch.empty(leaf.shape, dtype=dtype, device=leaf.device)
+    return torch.empty_like(leaf, dtype=dtype)
+
+
+def _share_memory(lists: list[Any], odd: list[int]) -> bool:
+    """Whether some leaves overlap any or themselves, which the kernel cannot see in copies."""
+    copied = set(odd)
+    own = [tensors[index] for tensors in lists if tensors for index in odd]
+    rest = [
+        x for slot in (UPDATES, PARAMS) for i, x in enumerate(lists[slot] or ()) if i not in copied
+    ]
+    return bool(aliasing.overlapping_any(own, rest))
+
+
+def _have_history(lists: list[Any], params_are_constant: bool) -> bool:
+    """Whether autograd follows any leaf, which the kernel cannot tell from a DTensor's shard."""
+    for slot, leaves in enumerate(lists):
+        followed = [x for x in leaves or () if getattr(x, "requires_grad", False)]
+        if followed and not (slot == PARAMS and params_are_constant and bulk.are_leaves(followed)):
+            return True
+    return False

@@ -1,0 +1,34 @@
+"""What the optimizers' factories share."""
+
+from __future__ import annotations
+
+from collections.abc import Sequence
+
+from gradrail import toolkit
+from gradrail._transforms.scaling import add_decayed_weights, negate
+from gradrail.toolkit import GradientTransformation, Schedulable, Tree, checked
+
+
+def checked_betas(betas: Sequence[Schedulable], high: float) -> tuple[Schedulable, Schedulable]:
+    if not is_a_row(betas, 2):
+        raise ValueError(f"betas must be a pair, such as (0.9, 0.999), but is {betas!r}.")
+    return checked("betas[0]", betas[0], 0, high), checked("betas[1]", betas[1], 0, high)
+
+
+def is_a_row(given: Sequence[object], length: int) -> bool:
+    return hasattr(given, "__len__") and getattr(given, "ndim", 1) == 1 and len(given) == length
+
+
+def sign(maximize: bool, backend: str) -> list[GradientTransformation]:
+    return [negate(backend=backend)] if toolkit.flag("maximize", maximize) else []
+
+
+def decayed(
+    direction: GradientTransformation,
+    weight_decay: Schedulable | Tree,
+    is_decoupled: bool,
+    backend: str,
+) -> list[GradientTransformation]:
+    """A direction, with the decay after it if that is decoupled, and otherwise before it."""
+    parts = [add_decayed_weights(weight_decay, backend=backend), direction]
+    return parts[::-1] if toolkit.flag("decoupled_weight_decay", is_decoupled) else parts
