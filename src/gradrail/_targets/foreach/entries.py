@@ -7,6 +7,7 @@ torch has no multi-tensor `where`, so a skip multiplies the entries' bits by 0 o
 from __future__ import annotations
 
 from collections import Counter
+from collections.abc import Sequence
 from typing import Any, NamedTuple
 
 import torch
@@ -70,6 +71,12 @@ class Entries:
 
     # Computing
 
+    def _prepare(self, operands: Sequence[Entry | Single]) -> None:
+        """Computes operands before any is taken, since a last use may overwrite another."""
+        for operand in operands:
+            if isinstance(operand, Entry) and operand not in self._known:
+                self._known[operand] = self._computed(operand)
+
     def _computed(self, entry: Entry) -> Batch:
         operation, operands = entry.operation, entry.operands
         if operation == "load":
@@ -92,7 +99,9 @@ class Entries:
             return _applied(operation, self.take(operands[0]))
         if operation == "add" and isinstance(operands[1], Entry):
             term, weight = self._weighted(operands[1])
+            self._prepare([operands[0], term])
             return _applied("add", self.take(operands[0]), self.take(term).tensors, alpha=weight)
+        self._prepare(operands)
         return self._with(operation, self.take(operands[0]), operands[1])
 
     def _with(
@@ -111,6 +120,7 @@ class Entries:
     def _on_one_vector(self, entry: Entry) -> Batch:
         """Any other operation joins its operands, and is then an ordinary one of torch's."""
         working = self._part.working
+        self._prepare(entry.operands)
         operands = [self._as_a_vector(operand) for operand in entry.operands]
         if entry.operation == "narrow":
             result = operands[0].to(entry.detail).to(working)
