@@ -30,6 +30,11 @@ OF_BOTH = {
     "exp": lambda a, b: (a * b).exp(),
     "log": lambda a, b: (a * b).log(),
     "tanh": lambda a, b: (a * b).tanh(),
+    "log1p": lambda a, b: (a * b).log1p(),
+    "expm1": lambda a, b: (a * b).expm1(),
+    "sigmoid": lambda a, b: (a * b).sigmoid(),
+    "relu": lambda a, b: (a - b).relu() * a,
+    "reciprocal": lambda a, b: (a * b).reciprocal(),
     "atan2": torch.atan2,
 }
 OF_VALUES = {

@@ -11,6 +11,10 @@ FORMULAS = {
     "powers": lambda g, p: g**2 + g**3 + p.abs() ** 0.5 + 2**g + p.abs() ** g + torch.square(p),
     "roots": lambda g, p: torch.rsqrt(torch.abs(g)) + abs(p).rsqrt() + torch.sqrt(g.square()),
     "exponentials": lambda g, p: g.exp() + torch.exp(p) + g.abs().log() + torch.tanh(g) + p.tanh(),
+    "near zero": lambda g, p: g.abs().log1p() + torch.expm1(p) + (g * 1e-20).expm1() * 1e20,
+    "activations": lambda g, p: (g * 80).sigmoid() + torch.sigmoid(p) + g.relu() + torch.relu(p),
+    "inverses": lambda g, p: g.reciprocal() + torch.reciprocal(p) + p.abs().pow(g) + g.pow(2),
+    "smallest": lambda g, p: g * p.min() + torch.min(g),
     "comparisons": lambda g, p: (g < p) * 1.0 + (g <= 0.5) * 2.0 + (g > p) * 4.0 + (p <= 1) * 8.0,
     "equality": lambda g, p: g * (p != 2) + (g == 0.5) * 3.0,
     "logic": lambda g, p: ((g > 0) & (p > 0)) * 1.0 + ((g > 0) | (p > 0)) * 2.0 + ~(g > 0) * 4.0,
@@ -41,6 +45,7 @@ def test_entrywise_functions_are_torchs(way, inplace, fuse, name, dtype):
 
 def test_they_have_their_derivatives(fuse):
     names = ["powers", "roots", "exponentials", "extremes", "clamps", "where", "lerp", "angles"]
+    names += ["near zero", "activations", "inverses"]
 
     def function(grad, param):
         rules = [entrywise(FORMULAS[name], fuse=fuse) for name in names]

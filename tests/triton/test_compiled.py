@@ -34,6 +34,7 @@ def narrow(**options):
 def every_function():
     def apply(grads, state):
         bent = torch.atan2(grads.tanh(), grads.exp() ** grads.abs().log())
+        bent = bent.log1p().expm1().sigmoid().relu().reciprocal()
         single = ((grads * bent).sum().cos().log2() % 3).trunc()
         return bent * single * grads.max("leaf").amin(), {}
 

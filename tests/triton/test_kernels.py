@@ -163,6 +163,7 @@ def test_entries_equal_torchs(dtype):
         return [
             *(x.abs().sqrt(), x.exp(), y.log(), x.tanh(), x.sign(), y**x, x / y, 1 - x),
             *(torch.atan2(x, y), torch.maximum(x, y), torch.minimum(x, y), x.clamp(-1, 1)),
+            *(y.log1p(), x.expm1(), x.sigmoid(), x.relu(), y.reciprocal(), x.detach()),
             *((x < y) | (x == 0), (x >= y) & x.isfinite(), torch.where(x != y, x, 2.0)),
         ]
 

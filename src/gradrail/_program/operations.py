@@ -123,6 +123,37 @@ OPERATIONS: dict[str, Operation] = {
     "log": Operation(
         torch.log, "libdevice.log({a})", (lambda on, out, a: on / a,), "The natural logarithm."
     ),
+    "log1p": Operation(
+        torch.log1p,
+        "libdevice.log1p({a})",
+        (lambda on, out, a: on / (a + 1),),
+        "`log(1 + self)`, which is accurate near 0.",
+    ),
+    "expm1": Operation(
+        torch.expm1,
+        "libdevice.expm1({a})",
+        (lambda on, out, a: on * (out + 1),),
+        "`exp(self) - 1`, which is accurate near 0.",
+    ),
+    "sigmoid": Operation(
+        torch.sigmoid,
+        "1.0 / (1.0 + libdevice.exp({a} * -1.0))",
+        (lambda on, out, a: on * out * (1 - out),),
+        "The logistic function.",
+    ),
+    "relu": Operation(
+        torch.relu,
+        "tl.where({a} < 0, 0.0, {a})",
+        (lambda on, out, a: where(out <= 0, 0.0, on),),
+        "The positive entries, and 0 for the others.",
+    ),
+    "reciprocal": Operation(
+        torch.reciprocal,
+        "1.0 / {a}",
+        (lambda on, out, a: -on * out * out,),
+        "One over each entry.",
+        triton_in_float32="tl.div_rn(1.0, {a})",
+    ),
     "log2": Operation(
         torch.log2, "libdevice.log2({a})", (lambda on, out, a: on / a / math.log(2),)
     ),

@@ -117,8 +117,6 @@ def steps_for(call: Call, program: Program) -> list[Step] | None:
     operands = tuple(_index(x, program) for x in args)
     if name == "square":
         name, operands = "mul", operands * 2
-    elif name == "reciprocal":
-        name, operands = "div", (program.index_of(1.0), first)
     elif name in _REFLECTED:
         name, operands = _REFLECTED[name], operands[::-1]
     fits = _ARITIES.get(name) == len(operands) and _broadcast(operands, length, program)

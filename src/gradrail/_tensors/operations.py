@@ -16,10 +16,10 @@ Scope: TypeAlias = Literal["tree", "leaf", "unit"]
 Self = TypeVar("Self", bound="Operations")
 
 _METHODS = [name for name, row in OPERATIONS.items() if row.method]
-_COMPOSED = "square", "rsqrt", "clamp", "where", "lerp"
+_COMPOSED = "square", "rsqrt", "pow", "clamp", "where", "lerp"
 _SUPPORTED = (
     f"arithmetic, comparisons, {', '.join([*_METHODS, *_COMPOSED])}, and the methods sum, mean, "
-    f"max and norm"
+    f"max, min and norm"
 )
 
 
@@ -63,6 +63,10 @@ class Operations(ABC):
         """One over the square root."""
         return 1.0 / self.sqrt()
 
+    def pow(self: Self, exponent: Any) -> Self:
+        """The same as `**`."""
+        return self**exponent
+
     def clamp(self: Self, min: Any = None, max: Any = None) -> Self:
         """New leaves between the bounds. `clamp_` changes these ones, and rounds its bounds."""
         return _clamp(self, self, min, max)
@@ -92,6 +96,10 @@ class Operations(ABC):
     def max(self, per: Scope = "tree", *, axis: int | None = None) -> Any:
         """The largest entry or NaN, with the arguments of `sum`. That of no entries is 0."""
         return self._reduce("max", per, axis)
+
+    def min(self, per: Scope = "tree", *, axis: int | None = None) -> Any:
+        """The smallest entry, as `max` gives the largest."""
+        return 0.0 - (-self).max(per, axis=axis)
 
     def _reduce(self, operation: str, per: Scope, axis: int | None) -> Any:
         if axis is None:
@@ -273,7 +281,7 @@ def _of_one(method: str) -> Callable[..., Any]:
     return lambda leaves, input: getattr(leaves, method)()
 
 
-_OF_ONE = "square", "rsqrt", "__neg__", "__invert__", "sum", "mean", "max"
+_OF_ONE = "square", "rsqrt", "__neg__", "__invert__", "sum", "mean", "max", "min"
 _OF_TWO = (
     "add",
     "sub",

@@ -18,6 +18,11 @@
     X(sqrt, MATH(sqrt)(x))                                                                 \
     X(exp, MATH(exp)(x))                                                                   \
     X(log, MATH(log)(x))                                                                   \
+    X(log1p, MATH(log1p)(x))                                                               \
+    X(expm1, MATH(expm1)(x))                                                               \
+    X(sigmoid, 1 / (1 + MATH(exp)(-x)))                                                    \
+    X(relu, x < 0 ? 0 : x)                                                                 \
+    X(reciprocal, 1 / x)                                                                   \
     X(log2, MATH(log2)(x))                                                                 \
     X(cos, MATH(cos)(x))                                                                   \
     X(tanh, MATH(tanh)(x))                                                                 \
