@@ -1,6 +1,8 @@
 import pytest
 
 from tests.core.test_random_chains import check_in_mixed_dtypes, check_on_a_device
+from tests.core.test_random_rules import check
+from tests.rules import Case
 from tests.triton.device import in_triton, sent
 
 # Many of the chains make no sense, and some have nothing that a program can hold.
@@ -15,3 +17,8 @@ def test_the_kernels_equal_the_rules(seed):
 @pytest.mark.parametrize("seed", range(80, 95))
 def test_a_first_step_equals_the_rules_in_any_mix_of_dtypes(seed):
     check_in_mixed_dtypes(seed, in_triton(is_certain=False), sent)
+
+
+@pytest.mark.parametrize("seed", range(12))
+def test_a_users_rules_equal_the_reference(seed):
+    check(Case(seed), "auto", in_triton(is_certain=False), send=sent)

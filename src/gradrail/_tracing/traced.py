@@ -123,7 +123,8 @@ class Traced(TreeValue):
     ) -> Traced:
         graph = self.link.program.graph
         self.link.has_arithmetic = True
-        given = list(operands)
+        is_unmarked = "unit" in scopes and "marked" not in scopes
+        given = [self._marked(x) for x in operands] if is_unmarked else list(operands)
         if operation in ("add", "mul") and not isinstance(given[0], Traced):
             given.reverse()
         leaves = self.leaves
@@ -139,6 +140,15 @@ class Traced(TreeValue):
             zeros = given[1].zeros
             entry = graph.either([(leaves & ~zeros, entry), (leaves & zeros, graph.zero)])
         return Traced(self.link, leaves, entry)
+
+    def _marked(self, given: Any) -> Any:
+        """A vector for the units as such, where its length alone must tell."""
+        units = self.link.program.length_of("unit", self.leaves)
+        if not isinstance(given, Tensor) or given.shape != units:
+            return given
+        if units == (self.count,):
+            raise DeclinedError  # so that `Tensors` say which it is, or that they cannot
+        return ByUnit(given)
 
     def _operand(self, given: Any) -> Entry | Single:
         program = self.link.program
