@@ -7,6 +7,7 @@ from typing import Any
 
 import torch
 from torch import Tensor
+from torch.compiler import is_compiling
 
 from gradrail._base.checks import COMMON_DTYPES
 from gradrail._base.numbers import as_tensor
@@ -22,6 +23,9 @@ def measured(tensors: list[Tensor], p: float, per: Per, backend: str) -> Norm:
     found = _by_a_program(tensors, p, per, backend)
     if found is not None:
         return found
+    # A compiler needs no blocks to do without float64 copies, and would keep each row's norm.
+    if is_compiling() and (per, p) == ("tree", 2) and all(sums_are_in_range(x, p) for x in tensors):
+        return in_range(sum(x.detach().double().square().sum() for x in tensors) ** 0.5, p)
     norms = row_norms(tensors, p, "leaf" if per == "tree" else per)
     return norms.pooled() if per == "tree" else norms
 

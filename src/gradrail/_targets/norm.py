@@ -98,10 +98,11 @@ class Norm:
         # The inputs are made safe, not the quotient: where() would pass a NaN slope back.
         magnitude = torch.where(clipped, self.magnitude, 1.0)
         ratio = torch.where(clipped, limit, multiple) / multiple
-        whole = torch.where(clipped, ratio / magnitude, 1.0)
-        tiny = (whole < _SMALLEST_WHOLE_FACTOR) & (ratio > 0)
-        half = torch.where(tiny, ratio, 1.0) ** 0.5 / magnitude**0.5
-        return Factor(torch.where(tiny, half, whole), torch.where(tiny, half, 1.0), clipped)
+        ratio_now = ratio.detach()
+        tiny = (ratio_now / magnitude < _SMALLEST_WHOLE_FACTOR) & (ratio_now > 0)
+        # The second half is a constant, so that the derivative needs no sum for it.
+        second = torch.where(tiny, ratio_now**0.5 / magnitude**0.5, 1.0)
+        return Factor(ratio / (magnitude * second), second, clipped)
 
     def after(self, factor: Factor) -> Norm:
         """The norm that the entries have once they are multiplied by `factor`."""

@@ -21,6 +21,7 @@ from gradrail._targets.norm import (
     joined,
     summary,
 )
+from gradrail._targets.row_norms import sums_are_in_range
 from gradrail._tensors import ranks
 from gradrail._tensors.grouping import Grouping
 from gradrail._tensors.shards import Sharding, summing_groups
@@ -156,6 +157,10 @@ def with_derivatives(grouping: Grouping, plain: Norm, per: Per, process_group: A
 
 def _terms(tensors: list[Tensor], norm: Norm, per: Per) -> tuple[Tensor, Any]:
     """One group's share of `norm.total` and, for p = inf, how many entries make it up."""
+    if (per, norm.p) == ("tree", 2) and all(sums_are_in_range(x, 2) for x in tensors):
+        usable = (norm.magnitude > 0) & norm.finite
+        squares = sum(torch.where(usable, x, 0.0).double().square().sum() for x in tensors)
+        return squares / torch.where(usable, norm.magnitude, 1.0).square(), None
     if per in ("tree", "example"):
         own = [norm] * len(tensors)
     else:

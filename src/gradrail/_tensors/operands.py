@@ -6,6 +6,7 @@ from collections.abc import Callable, Collection
 from numbers import Real
 from typing import Any
 
+import torch
 from torch import Tensor
 
 from gradrail._base import trees
@@ -28,6 +29,8 @@ def of_vector(
         seen: Which of `"leaf"` and `"unit"` the rule has been given vectors for. That decides
             where the length fits both. With `"marked"`, one for the units never comes here.
     """
+    if all(leaf.dtype == torch.float32 for leaf in leaves.values()):
+        vector = vector.float()  # once, and not for each leaf
     units = grouped().stretches("unit") if "unit" in seen and "marked" not in seen else None
     fits_units = units is not None and vector.shape == (sum(units.values()),)
     fits_leaves = vector.shape == (count,)
