@@ -52,6 +52,10 @@ def our_clip(params: Any, steps: Any, learnt: Any) -> list[Tensor]:
     return [x for grads in steps for x in tx.update(grads, tx.init(grads), inplace=False)[0]]
 
 
+def compiled(loop: Loop) -> Loop:
+    return torch.compile(lambda *inputs: loop(*inputs), fullgraph=True)
+
+
 # The same loops, as one would write them
 
 

@@ -3,12 +3,14 @@
 import functools
 import importlib.util
 import itertools
+import timeit
 import warnings
 from collections.abc import Callable, Iterable, Iterator
 from typing import Any
 
 import torch
 import torchopt
+from torch._inductor.utils import fresh_inductor_cache
 from torch.nn.utils import clip_grad_norm_, clip_grad_value_
 
 import gradrail
@@ -342,6 +344,60 @@ def inner_loop(workloads: list[str]) -> Iterator[Row]:
             yield row
 
 
+def compiled_loop(workloads: list[str]) -> Iterator[Row]:
+    """The first of those loops under `torch.compile`, as multiples of the plain one's times."""
+    ours, plain, _ = inner_loops.LOOPS["step"]
+    for workload in [name for name in workloads if name == "maml-mlp"]:
+        inputs = inner_loops.Inputs(WORKLOADS[workload], batched=False)
+        entries, compiling = {}, {}
+        with fresh_inductor_cache():
+            torch.compile(lambda x: (x * 2).sum())(torch.ones(99))  # which starts the compiler
+            for name, loop in [("plain", plain), ("ours", ours)]:
+                entries[name] = inputs.contender(inner_loops.compiled(loop))
+                compiling[name] = timeit.timeit(entries[name].call, number=1)
+            times = race(entries)
+        yield {
+            "workload": workload,
+            "compiling": f"{compiling['ours']:.0f} s",
+            "compiling / plain": at_most(compiling["ours"] / compiling["plain"], 3),
+            "running": duration(times["ours"]),
+            "running / plain": at_most(times["ours"] / times["plain"], 1.2),
+        }
+
+
+def starting(workloads: list[str]) -> Iterator[Row]:
+    """Making an AdamW for each leaf and taking its first step, as for a step inside `backward`."""
+    for workload in [name for name in workloads if name == "lora"]:
+        params = Gradients(WORKLOADS[workload], torch.float32).params
+
+        def start(kind: Any, params: Any = params) -> None:
+            for param in params:
+                kind([param]).step()
+
+        kinds = {"ours": gradrail.optim.AdamW, "torch": torch.optim.AdamW}
+        times = race({key: Contender(functools.partial(start, x)) for key, x in kinds.items()})
+        yield {
+            "optimizers": str(len(params)),
+            "ours": duration(times["ours"]),
+            "ours / torch": at_most(times["ours"] / times["torch"], 1.5),
+        }
+
+
+def many_parts(workloads: list[str]) -> Iterator[Row]:
+    """A step of a `partition` of AdamWs over 80 square leaves, beside one of two parts."""
+    for side in (64, 256) if "lora" in workloads else ():
+        grads = Gradients([(side, side)] * 80, torch.float32)
+
+        def stepping(parts: int, grads: Gradients = grads) -> Contender:
+            optimizers = {part: gradrail.adamw(1e-3) for part in range(parts)}
+            tx = gradrail.partition(optimizers, [index % parts for index in range(80)])
+            return grads.contender(gradrail.Optimizer(grads.params, tx).step)
+
+        times = race({str(parts): stepping(parts) for parts in (2, 16, 40)})
+        ratios = {f"{x} parts": at_most(times[x] / times["2"], 1.5) for x in ("16", "40")}
+        yield {"side": str(side), "2 parts": duration(times["2"]), **ratios}
+
+
 def inner_peers(workloads: list[str]) -> Iterator[Row]:
     """The first of those loops beside torchopt's, and the bytes that are saved for going back."""
     ours, plain, _ = inner_loops.LOOPS["step"]
@@ -587,6 +643,9 @@ TABLES = [
     fallback,
     derivatives,
     inner_loop,
+    compiled_loop,
+    starting,
+    many_parts,
     inner_peers,
     long_loop,
     global_rules,

@@ -2,12 +2,14 @@
 
 from __future__ import annotations
 
+import functools
 import re
 from collections import defaultdict
 from collections.abc import Callable, Mapping, Sequence
 from typing import Any, TypeAlias
 
 import optree
+from torch import Tensor
 
 from gradrail._base.trees import State
 from gradrail._rule import pairing
@@ -32,26 +34,39 @@ def map_entries(
 
     `visit` sees each container before its children. A state's records are no entries, and are kept.
     """
-    if node is None or optree.tree_is_leaf(node):
+    if node is None or isinstance(node, Tensor) or optree.tree_is_leaf(node):
         return function(path, node)
     if visit:
         visit(path, node)
-    children, metadata, keys, unflatten = optree.tree_flatten_one_level(node)[:4]
+    names, children, rebuild = _opened(node)
     if not children:
         function(path, EMPTY)
         return node
-    if optree.is_namedtuple(node):
-        names = [f"{type(node).__name__}.{field}" for field in node._fields]
-    else:
-        names = [escaped(key) for key in keys]
-    records = (pairing.KEYS, DECLARED) if owner_of(node) else ()
-    return unflatten(
-        metadata,
+    records = {pairing.KEYS, DECLARED}.intersection(names)
+    records = records if records and owner_of(node) else set()
+    return rebuild(
         [
             child if name in records else map_entries(function, child, below(path, name), visit)
             for child, name in zip(children, names, strict=True)
-        ],
+        ]
     )
+
+
+def _opened(node: Any) -> tuple[list[str], Sequence[Any], Callable[[list[Any]], Any]]:
+    """The names of a container's children, those, and what makes another container like it."""
+    if type(node) in (list, tuple):
+        return list(map(str, range(len(node)))), node, type(node)
+    if type(node) is dict and all(type(key) is str for key in node):  # optree is slow at this
+        own = sorted(node)
+
+        def rebuild(children: list[Any]) -> Any:
+            return node | dict(zip(own, children, strict=True))
+
+        return list(map(escaped, own)), [node[key] for key in own], rebuild
+    children, metadata, keys, unflatten = optree.tree_flatten_one_level(node)[:4]
+    if optree.is_namedtuple(node):
+        keys = tuple(f"{type(node).__name__}.{field}" for field in node._fields)
+    return list(map(escaped, keys)), children, functools.partial(unflatten, metadata)
 
 
 def escaped(key: object) -> str:

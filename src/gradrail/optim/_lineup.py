@@ -116,8 +116,7 @@ class TorchLineup(Lineup):
                 return options
         numbers = {name: _plain(group[name]) for name in form.numbers if name in group}
         tx = form.factory(**numbers, **form.switches)
-        paths = entries_of(tx.init([torch.zeros(1, 1, device=CPU)]))
-        if form.keys and not any(path.endswith(COUNTS) for path in paths):
+        if form.keys and COUNTS not in form.keys and not _counts_steps(tx):
             tx = chain(tx, count_steps())
         options = Options(stage_of(tx, "tx"), form.numbers)
         self._forms[options] = form
@@ -181,6 +180,11 @@ class TorchLineup(Lineup):
         keys = [""] * self._count_of_own + [f"{BEFORE}inner/{i}/" for i in range(count_of_before)]
         paths = prefixes(stage)
         return dict.fromkeys(["", *paths]) | dict(zip(paths, keys, strict=False))
+
+
+def _counts_steps(tx: GradientTransformation) -> bool:
+    paths = entries_of(tx.init([torch.zeros(1, 1, device=CPU)]))
+    return any(path.endswith(COUNTS) for path in paths)
 
 
 def _checked_limit(limit: Any) -> Any:
