@@ -26,9 +26,10 @@ SHAPES = {"weight": (2, 3), "bias": (2,), "head": (1, 2)}
 
 
 @gradrail.factory
-def own_rule(lr):
+def own_rule(lr, is_declared=True):
     def init(params):
-        return {"mean": params.zeros(), "_sizes": params.full(0.0), "norm": 0.0}
+        sizes = params.full(0.0) if is_declared else torch.zeros(len(params))
+        return {"mean": params.zeros(), "_sizes": sizes, "norm": 0.0}
 
     def apply(grads, state, lr):
         mean = state["mean"].lerp(grads, 0.5)
@@ -160,6 +161,11 @@ def test_it_resumes_as_it_ran(case):
     run = started(case, middle)
     run.load(saved)
     torch.testing.assert_close(values_after(run, range(MIDDLE, END)), end, rtol=1e-4, atol=1e-5)
+
+
+def test_a_vector_that_was_only_guessed_to_be_for_the_leaves_loads_whole(monkeypatch):
+    monkeypatch.setitem(CHAINS, "own rule", lambda: gradrail.skip_nonfinite(own_rule(0.1, False)))
+    test_it_resumes_as_it_ran("AsOptimizer own rule")
 
 
 @pytest.mark.filterwarnings("ignore:torch.distributed is (disabled|unavailable)|TypedStorage")

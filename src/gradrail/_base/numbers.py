@@ -1,8 +1,7 @@
 """Arithmetic that reads the same for Python numbers and for tensors.
 
-On eager CPU a norm is a Python float, a hundred times cheaper to compute with than a 0-d tensor.
-Elsewhere it is a tensor that the host never looks at. Written with these functions and the usual
-operators, one formula serves both. Both sides of a `where` are evaluated, so each must be safe.
+A hyperparameter may be a Python float, or a tensor that the host never looks at. Written with these
+functions and the usual operators, one formula serves both.
 """
 
 from __future__ import annotations
@@ -64,6 +63,7 @@ def detached(value: Value) -> Value | Tensor:
 
 
 def where(condition: Flag, yes: Number, no: Number) -> Number:
+    """`torch.where`, in float64 for two floats. Both sides are evaluated, so each must be safe."""
     if condition is True:
         return yes
     if condition is False:
@@ -79,6 +79,7 @@ def is_zero(value: object) -> bool:
 
 
 def negate(condition: Flag) -> Flag:
+    """The opposite flag."""
     return not condition if isinstance(condition, bool) else ~condition
 
 
@@ -97,10 +98,12 @@ def either(first: Flag, second: Flag) -> Flag:
 
 
 def minimum(a: Number, b: Number) -> Number:
+    """The smaller, or `a` if either is NaN."""
     return where(b < a, b, a)
 
 
 def maximum(a: Number, b: Number) -> Number:
+    """The larger, or `a` if either is NaN."""
     return where(b > a, b, a)
 
 
