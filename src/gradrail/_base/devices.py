@@ -15,7 +15,7 @@ HOST_TYPE = "cpu"
 
 def is_host(device: torch.device) -> bool:
     """Whether Python can read a value on a device without waiting."""
-    return device.type == HOST_TYPE
+    return ("cpu" if device == CPU else device.type) == HOST_TYPE  # `type` makes a new string
 
 
 def may_wait_for(tensor: torch.Tensor) -> bool:

@@ -91,7 +91,7 @@ def is_transformed() -> bool:
 
 def is_eager() -> bool:
     """Whether operations simply run, with nothing tracing or transforming them."""
-    return not (is_traced() or is_transformed())
+    return not (is_traced() or _are_functorch_transforms_active() or forward_ad._current_level >= 0)
 
 
 def is_traced() -> bool:

@@ -73,8 +73,11 @@ class Call(NamedTuple):
                 return read(part.index)
             return device if device and isinstance(part, torch.device) else part
 
-        args, kwargs = mapped(resolved, (self.args, self.kwargs))
-        return [x for x in parts_of(self.function(*args, **kwargs)) if isinstance(x, Tensor)]
+        args = [read(x.index) if type(x) is Ref else mapped(resolved, x) for x in self.args]
+        found = self.function(*args, **(self.kwargs and mapped(resolved, self.kwargs)))
+        if type(found) is Tensor:
+            return [found]
+        return [x for x in parts_of(found) if isinstance(x, Tensor)]
 
 
 class Value(StandIn):

@@ -47,6 +47,7 @@ class Records:
 
     def __init__(self, stage: Stage) -> None:
         self.places = _places(stage, (), None)
+        self._paths = list(dict.fromkeys(path for path, _ in self.places))
 
     def added(self, state: State, positional: list[Stage], tree: Tree) -> State:
         """A first state with a record for each of the stages that need one."""
@@ -55,7 +56,7 @@ class Records:
 
     def find(self, state: State) -> str:
         """The record, which is the same throughout a state, or "" if it has none."""
-        for path, _ in self.places:
+        for path in self._paths:
             node = state
             try:
                 for key in path:

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import contextlib
+import functools
 import pkgutil
 import sys
 from collections.abc import Callable
@@ -88,7 +89,7 @@ class Runner:
         return self._as_returned(self._records.added(*self.bare_init(params), params))
 
     def _as_returned(self, state: State) -> State:
-        is_under_vmap = not is_compiling() and has_levels() and vmap_levels()
+        is_under_vmap = has_levels() and not is_compiling() and vmap_levels()
         return with_placeholders(self.stage, state) if is_under_vmap else state
 
     def bare_init(
@@ -192,7 +193,7 @@ class Runner:
         are_shards = shards.any_in(call.params if has_params else call.updates)
         if call.inplace and not (first.requires_grad or has_levels()):
             target = target_for(first.device, self.backend)
-            return target and Mode(
+            return target and _in_place(
                 output, target, has_params, are_shards, call.owns_state, call.rounding
             )
         target = differentiating_target(self.backend)
@@ -265,6 +266,9 @@ class Runner:
         if recipe is None:
             raise TypeError(f"only what a factory made can be copied, not {self!r}.")
         return remade, (_public_name(recipe.factory) or recipe.factory, recipe.args, recipe.kwargs)
+
+
+_in_place = functools.lru_cache(maxsize=256)(Mode)
 
 
 def _all_have_history(tree: Tree) -> bool:

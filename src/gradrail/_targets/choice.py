@@ -82,10 +82,11 @@ def target_for(device: torch.device, backend: str) -> Target | None:
     """What runs programs on a device just now, under a `backend=` argument, if anything does."""
     if backend == PER_LEAF or not is_eager():
         return None
+    if backend == "auto" and native.MISSING is None and devices.is_host(device):
+        return NATIVE
     for name in TARGETS if backend == "auto" else [backend]:
         if _device_refusal(name, device) is None:
-            is_usual = name == "native" and backend == "auto"
-            return NATIVE if is_usual else Target(name, device, backend != "auto")
+            return Target(name, device, backend != "auto")
     return None
 
 

@@ -20,7 +20,7 @@ from gradrail._targets.device_kernel import DeviceKernel, Taken
 from gradrail._targets.foreach.entries import Entries, write_in_place
 from gradrail._targets.foreach.lists import leaf_norms
 from gradrail._targets.foreach.parts import Part, gather
-from gradrail._targets.foreach.values import Copies, Values
+from gradrail._targets.foreach.values import Copies, Values, copied_by
 from gradrail._targets.norm import Norm, PlainNorm, joined
 
 _MOST_FORMS = 8
@@ -35,6 +35,8 @@ class ForeachKernel(DeviceKernel):
         self._on_host = Known(self.known.rest, [*self.known.indices, *numbers])
         passes = [step for step in self.steps if isinstance(step, Pass)]
         self._works = {id(x): [Work(program, x, own) for own in self.classes] for x in passes}
+        calls = [step for step in self.steps if not isinstance(step, Pass)]
+        self._sources = {id(call): copied_by(call, self) for call in calls}
         self._known_at = functools.lru_cache(_MOST_FORMS)(self.known_values)
         self._copies = Copies(program.device)
 
@@ -53,7 +55,7 @@ class ForeachKernel(DeviceKernel):
         for step in self._on_host.rest:
             if isinstance(step, Pass):
                 self._sweep(step, parts, values)
-            elif not values.make(step):
+            elif not values.make(step, self._sources[id(step)]):
                 return None
         return Taken(values.next_fields(overwrites), values.exports())
 

@@ -2,6 +2,8 @@
 
 from __future__ import annotations
 
+import functools
+
 import torch
 from torch import Tensor
 
@@ -14,6 +16,8 @@ from gradrail._targets.row_norms import row_norms, sums_are_in_range
 INTEGERS = {1: torch.uint8, 2: torch.int16, 4: torch.int32, 8: torch.int64}
 # The CPU sums in float64 through a copy. This many entries of one stay in its cache.
 _CACHED = 1 << 18
+# Up to this many, its multi-tensor norm is quicker than that.
+_QUICK = 1 << 15
 
 
 def with_number(operation: str, tensors: list[Tensor], number: Number) -> list[Tensor]:
@@ -64,16 +68,20 @@ def leaf_norms(tensors: list[Tensor], p: float) -> Norm:
         return PlainNorm(torch.stack(foreach("norm")(tensors, p)).double(), p)
     if not sums_are_in_range(tensors[0], p):
         return row_norms(tensors, p, "leaf")
-    if not is_host(tensors[0].device) or max(map(Tensor.numel, tensors)) <= _CACHED:
-        return PlainNorm(torch.stack(foreach("norm")(tensors, p, dtype=torch.float64)), p)
+    most = _QUICK if is_host(tensors[0].device) else INF
+    small = [tensor for tensor in tensors if tensor.numel() <= most]
+    norms = iter(foreach("norm")(small, p, dtype=torch.float64) if small else ())
+    if len(small) == len(tensors):
+        return PlainNorm(torch.stack(list(norms)), p)
     scratch = tensors[0].new_empty(_CACHED, dtype=torch.float64)
-    sums = torch.stack([_sum_of_powers(tensor, p, scratch) for tensor in tensors])
-    return PlainNorm(sums ** (1 / p), p)
+    each = [next(norms) if x.numel() <= most else _through(scratch, x, p) for x in tensors]
+    return PlainNorm(torch.stack(each), p)
 
 
-def _sum_of_powers(dense: Tensor, p: float, scratch: Tensor) -> Tensor:
-    total: Number = 0.0
+def _through(scratch: Tensor, dense: Tensor, p: float) -> Tensor:
+    """The norm of a large tensor, piece by piece."""
+    sums = []
     for piece in dense.as_strided((dense.numel(),), (1,)).split(_CACHED):
         wide = scratch[: len(piece)].copy_(piece)
-        total = total + (wide.dot(wide) if p == 2 else wide.abs_().sum())
-    return torch.as_tensor(total)
+        sums.append(wide.dot(wide) if p == 2 else wide.abs_().sum())
+    return functools.reduce(torch.add, sums) ** (1 / p)

@@ -13,7 +13,6 @@ from gradrail._base.numbers import Flag, constants
 from gradrail._base.torch_internals import assert_later, base_of, foreach
 from gradrail._program.entries import Single
 from gradrail._program.known import Known
-from gradrail._program.steps import Step
 from gradrail._program.tape import Call
 from gradrail._targets.device_kernel import DeviceKernel
 
@@ -100,11 +99,14 @@ class Values:
     def set(self, indices: list[int], tensors: list[Tensor]) -> None:
         self._on_device.update(zip(indices, tensors, strict=True))
 
-    def make(self, call: Call) -> bool:
-        """Makes a call. It gives False for a requirement that is seen to fail, as on the CPU."""
+    def make(self, call: Call, source: int | None) -> bool:
+        """Makes a call. It gives False for a requirement that is seen to fail, as on the CPU.
+
+        Args:
+            source: As `copied_by` gives it.
+        """
         if call.function is assert_later:
             return self._require(call)
-        source = self._copied_by(call)
         if source is None:
             self.set(call.results, call.on(self.tensor, self._program.device))
         else:
@@ -123,17 +125,6 @@ class Values:
             return False
         return True
 
-    def _copied_by(self, call: Call) -> int | None:
-        """The value that a call gives a mere copy of, if it does."""
-        steps = self._kernel.translation.of(call) or [Step("", 0, ())]
-        if steps[0].operation != "copy":
-            return None
-        source, result = (
-            self._program.tape.examples[i] for i in (*call.inputs()[:1], *call.results)
-        )
-        is_alike = (source.dtype, source.shape) == (result.dtype, result.shape)
-        return call.inputs()[0] if is_alike else None
-
     def next_fields(self, overwrites: bool) -> list[Tensor]:
         olds = [self._on_device[field.old] for field in self._kernel.changed]
         news = []
@@ -151,3 +142,13 @@ class Values:
             self._on_host[index].tolist() if index in self._on_host else self._on_device[index]
             for index in self._program.exports
         )
+
+
+def copied_by(call: Call, kernel: DeviceKernel) -> int | None:
+    """The value that a call gives a mere copy of, if it does."""
+    steps = kernel.translation.of(call)
+    if not (steps and steps[0].operation == "copy" and call.inputs()):
+        return None
+    source, result = (kernel.program.tape.examples[i] for i in (call.inputs()[0], *call.results))
+    is_alike = (source.dtype, source.shape) == (result.dtype, result.shape)
+    return call.inputs()[0] if is_alike else None
