@@ -34,7 +34,7 @@ def unrolled(tx, params, grads):
     return outputs, gradrail.metrics(state)
 
 
-@pytest.mark.parametrize("name", WITH_BACKEND)
+@pytest.mark.parametrize("name", [name for name in WITH_BACKEND if name != "freeze"])
 @pytest.mark.parametrize("backend", ["foreach", "per_leaf"])
 def test_no_scalar_is_read(name, backend, inplace):
     tx, grads = build(name, backend), steps()

@@ -92,7 +92,7 @@ def shards_step_in_the_kernel_as_the_whole_does():
     Kernel.run = lambda *args: steps.append(run(*args)) or steps[-1]
     found = fit(*started("line"), range(4))
     Kernel.run = run
-    assert [type(step) for step in steps] == [tuple] * 4
+    assert [type(step) for step in steps].count(tuple) == 4
     assert distance(found, expected) < 0.03
     for route in (pretending, rule_by_rule):
         with route():

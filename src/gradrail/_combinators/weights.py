@@ -111,6 +111,7 @@ class Weights(Stage):
             return flow
         context.index_entries()
         updates = flow.updates
+        context.seen |= updates.leaves
         weights = context.params(updates)
         parts = self._with_remainders(context, flow, path, weights) if self._compensated else []
         if self._stochastic:

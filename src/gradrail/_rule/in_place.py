@@ -46,8 +46,9 @@ class InPlace:
         self._renewed = link.renewed
         target = mode.target
         # The host cannot ask a device which of the new tensors have been written, so all are.
+        written = self._ending.leaves & ~self._ending.passing
         for old, new in link.renewed.items() if not target.on_host else ():
-            link.fill_in(old, new, self._ending.leaves if old == UPDATES else 0)
+            link.fill_in(old, new, written if old == UPDATES else 0)
         self._exported = len(program.exports)
         for store in program.stores if link.renewed else ():
             is_certain = store.condition is None or not target.on_host

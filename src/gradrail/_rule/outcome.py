@@ -58,6 +58,7 @@ class Ending:
         form: As `with_holes` gives it.
         exports: Where the stages' own exports start among the values.
         seen: The leaves that any rule has been given.
+        passing: Those that none has, and that get no new tensors although the others do.
         is_every_leaf: Whether none is frozen.
         is_unchanged: Whether the updates are the very value that the stages were given.
         is_unrounded: Whether they have ceased to be rounded to the gradients' dtypes.
@@ -67,6 +68,7 @@ class Ending:
     form: Any
     exports: int
     seen: LeafSet = 0
+    passing: LeafSet = 0
     is_every_leaf: bool = False
     is_unchanged: bool = False
     is_unrounded: bool = False

@@ -54,21 +54,18 @@ class Pure:
         self._moments = [slot for slot in link.renewed if slot != self._result]
         self._sources = {slot: path for slot, path in enumerate(link.slots, start=2) if path}
         self._slots = [UPDATES, *([PARAMS] * link.reads_params), *self._sources]
-        # An update that no rule has seen comes back as the same tensor.
-        passing = ending.leaves & ~ending.seen if mode.is_whole and mode.output == "updates" else 0
-        self._passing = members(passing)
-        stores = (store._replace(leaves=store.leaves & ~passing) for store in program.stores)
-        program.stores = [store for store in stores if store.leaves]
+        self._passing = members(ending.passing)
+        written = ending.leaves & ~ending.passing
         for old, new in link.renewed.items():
-            link.fill_in(old, new, ending.leaves & ~passing if old == self._result else 0)
+            link.fill_in(old, new, written if old == self._result else 0)
 
         # After a whole call nobody asks for more than the tree and the state.
         is_cut_off = functools.reduce(either, [False, *tracer.cuts])
         flags = [program.index_of(as_flag(is_cut_off, CPU))]
         flags += [] if mode.is_whole else program.exports
         changed = [field for field in program.fields.values() if field.new is not None]
-        written = [*(field.path for field in changed), *(self._sources[x] for x in self._moments)]
-        self._state = StateMap(program.containers, list(program.fields), written)  # type: ignore[arg-type]
+        paths = [*(field.path for field in changed), *(self._sources[x] for x in self._moments)]
+        self._state = StateMap(program.containers, list(program.fields), paths)  # type: ignore[arg-type]
         self._changed = slice(len(flags), len(flags) + len(changed))
         values = [*flags, *(_next_value(program, field) for field in changed)]
         inputs = _inputs(link, tracer.numbers, self._slots)
@@ -145,7 +142,7 @@ class Pure:
             news = outputs[spans[self._renewed[slot]]]
             if slot != UPDATES:
                 news = [old if new is None else new for old, new in zip(olds, news, strict=True)]
-            for index in self._passing:
+            for index in self._passing if slot == UPDATES else ():
                 news[index] = olds[index]
             return structure.unflatten(news)
 

@@ -141,8 +141,9 @@ class Segments(Eager):
         self.differentiates |= mode.is_pure
         updates: Tensors = flow.updates
         if outcome.news is not None:
-            gradients = outcome.news if ending.is_unrounded else updates.as_passed()
-            updates = Tensors(updates.origin, outcome.news, ending.leaves, gradients)
+            news = dict(sorted((updates.part(ending.passing).tensors | outcome.news).items()))
+            gradients = news if ending.is_unrounded else updates.as_passed()
+            updates = Tensors(updates.origin, news, ending.leaves, gradients)
         elif not ending.is_unchanged:
             updates = updates.part(ending.leaves)
         presence, weight = filled_in(ending.form, outcome.values)

@@ -93,6 +93,7 @@ class Tracer(Context):
         self.program = self.link.program
         self.cuts: list[Flag] = []
         self._slots: dict[Path, int] = {}
+        self._passing: LeafSet = 0
         self._numbers = [
             {name: self.program.new_input(as_tensor(x, CPU)) for name, x in stage.numbers().items()}
             for stage in (call.stages if call.numbers else ())
@@ -119,6 +120,7 @@ class Tracer(Context):
             form,
             exports=len(values),
             seen=self.seen,
+            passing=self._passing,
             is_every_leaf=flow.updates.leaves == every_leaf(program.count),
             is_unchanged=flow.updates is given.updates,
             is_unrounded=self.link.is_unrounded,
@@ -351,6 +353,9 @@ class Tracer(Context):
             output = "new"
         if output == "new" and value.entry is given:
             return
+        if output == "new" or (self.mode.incoming is None and not self.mode.overwrites_updates):
+            self._passing = value.leaves & ~self.seen
+            value = value.part(self.seen)
         slot = UPDATES
         if output == "new":
             slot = link.renew(UPDATES, link.widened(UPDATES))

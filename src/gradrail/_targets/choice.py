@@ -63,7 +63,10 @@ class Target(NamedTuple):
     def kernel(self, program: Program, leaves: LeafSet, params_are_constant: bool) -> Any:
         if self.name == "triton":
             return TritonKernel(program, leaves, params_are_constant, self.is_forced)
-        return (Kernel if self.on_host else ForeachKernel)(program, leaves, params_are_constant)
+        if self.on_host:
+            return Kernel(program, leaves, params_are_constant)
+        may_read = devices.is_host(self.device) and not self.is_forced
+        return ForeachKernel(program, leaves, params_are_constant, may_read)
 
 
 NATIVE = Target("native", devices.CPU)

@@ -95,7 +95,7 @@ class Evaluation:
             tensor = self._slots[entry.detail][index]
             if tensor is not None and entry.detail in self._program.by_block:
                 tensor = narrowing.spread(tensor, shape.numel()).view(shape)
-            return None if tensor is None else as_rows(tensor, "unit")
+            return as_rows(tensor, "unit") if getattr(tensor, "shape", None) == shape else None
         if any(operand is None for operand in operands):
             return None
         if operation == "narrow":

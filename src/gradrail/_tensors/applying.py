@@ -61,15 +61,15 @@ class Parameters:
     def replaced(self, news: Present, overwrites: bool) -> Tree:
         """The parameters with some new values, in their own tensors if it `overwrites`."""
         results = [news.get(index, param) for index, param in enumerate(self._flat)]
-        for index in self._overwritten(news) if overwrites and news else ():
-            results[index] = self._flat[index]
+        with torch.no_grad():
+            for index in self._overwritten(news) if overwrites and news else ():
+                results[index] = self._flat[index]
         for index, first in self._repeats.items():
             if results[first] is not self._flat[first]:
                 results[index] = results[first]
         unchanged = all(new is old for new, old in zip(results, self._flat, strict=True))
         return self._params if unchanged and self._inplace else trees.rebuild(self._params, results)
 
-    @torch.no_grad()
     def _overwritten(self, news: Present) -> list[int]:
         olds = self._flat
         distinct = [None if index in self._repeats else x for index, x in enumerate(olds)]

@@ -96,6 +96,7 @@ class Unscale(_ScalersStage):
 
     def apply(self, context: Context, flow: Flow, path: Path) -> Flow:
         updates = flow.updates.unrounded() if self._stays_wide else flow.updates
+        context.seen |= updates.leaves
         factor = Factor(self.given(context), 1.0, True)
         return flow.with_updates(updates.scaled(factor, "tree", self.settings))
 
@@ -106,6 +107,7 @@ class Withhold(_ScalersStage):
     name = "withhold"
 
     def apply(self, context: Context, flow: Flow, path: Path) -> Flow:
+        context.seen |= flow.updates.leaves
         return flow.with_updates(flow.updates, flow.presence.unless_not(self.given(context)))
 
 

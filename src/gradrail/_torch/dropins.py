@@ -117,6 +117,7 @@ class _Clip(Stage):
 
     def apply(self, context: Context, flow: Flow, path: Path) -> Flow:
         (limit,) = context.read(self, _read_limit)
+        context.seen |= flow.updates.leaves
         grads = Leaves(flow.updates, Turn(self.settings))
         if self._clamps:
             grads.clamp_(-limit, limit)

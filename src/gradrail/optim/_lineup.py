@@ -116,7 +116,7 @@ class TorchLineup(Lineup):
                 return options
         numbers = {name: _plain(group[name]) for name in form.numbers if name in group}
         tx = form.factory(**numbers, **form.switches)
-        if form.keys and COUNTS not in form.keys and not _counts_steps(tx):
+        if form.keys and not _counts_steps(tx):
             tx = chain(tx, count_steps())
         options = Options(stage_of(tx, "tx"), form.numbers)
         self._forms[options] = form

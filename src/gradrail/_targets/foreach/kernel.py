@@ -27,10 +27,21 @@ _MOST_FORMS = 8
 
 
 class ForeachKernel(DeviceKernel):
-    """Each call on single values is one of torch's, and each entry a list of tensors."""
+    """Each call on single values is one of torch's, and each entry a list of tensors.
 
-    def __init__(self, program: Program, leaves: LeafSet, params_are_constant: bool) -> None:
+    Args:
+        may_read: Whether it may look at single values, to leave out needless work.
+    """
+
+    def __init__(
+        self,
+        program: Program,
+        leaves: LeafSet,
+        params_are_constant: bool,
+        may_read: bool,
+    ) -> None:
         super().__init__(program, leaves, params_are_constant)
+        self._may_look = may_read
         numbers = [index for index in program.inputs if index not in program.on_device]
         self._on_host = Known(self.known.rest, [*self.known.indices, *numbers])
         passes = [step for step in self.steps if isinstance(step, Pass)]
@@ -49,7 +60,7 @@ class ForeachKernel(DeviceKernel):
             return found
         sizes, parts = found
         known, holds = self._known_at(sizes)
-        values = Values(self, known, self._on_host, self._copies, fields, inputs)
+        values = Values(self, known, self._on_host, self._copies, fields, inputs, self._may_look)
         if not (holds and values.are_possible):
             return None
         for step in self._on_host.rest:

@@ -55,11 +55,12 @@ class Values:
         copies: Copies,
         fields: list[Tensor],
         inputs: list[Any],
+        may_read: bool,
     ) -> None:
         program = self._program = kernel.program
         self._kernel = kernel
         self._copies = copies
-        self._is_host = devices.is_host(program.device)
+        self._may_read = may_read
         self._on_host = dict(known)
         self._on_device = dict(zip((x.old for x in program.fields.values()), fields, strict=True))
         for index, given in zip(program.inputs, inputs, strict=True):
@@ -81,14 +82,14 @@ class Values:
 
     def number(self, index: int) -> Any:
         """A single value as a Python number, or None if the host would have to wait for it."""
-        value = self._on_host.get(index, self._on_device.get(index) if self._is_host else None)
+        value = self._on_host.get(index, self._on_device.get(index) if self._may_read else None)
         return None if value is None else value.reshape(()).tolist()
 
     def is_one(self, single: Single) -> bool:
         """Whether a factor is known to change nothing."""
         if single.per == "tree":
             return self.number(single.value) == 1
-        return self._is_host and bool((self.tensor(single.value) == 1).all())
+        return self._may_read and bool((self.tensor(single.value) == 1).all())
 
     def flag(self, condition: int | None) -> Flag:
         if condition is None:
