@@ -247,8 +247,9 @@ def test_a_factory_must_return_a_rule():
 def test_the_public_parts_of_leaves_are_few():
     public = {name for name, _ in inspect.getmembers(gradrail.Leaves) if name[0] != "_"}
     looking = {"device", "is_finite", "items", "name", "norm", "present", "sizes"}
-    changing = {"clamp_", "keep_if_", "map_", "shrink_to_"}
+    changing = {"clamp_", "keep_if_", "map_", "shrink_examples_to_", "shrink_to_"}
     entrywise = {"abs", "exp", "isfinite", "log", "rsqrt", "sign", "sqrt", "square", "tanh"}
     entrywise |= {"atan2", "clamp", "lerp", "maximum", "minimum", "where"}
-    others = {"full", "map_whole", "max", "mean", "normal", "sum", "uniform", "zeros"}
+    entrywise |= {"detach", "expm1", "log1p", "pow", "reciprocal", "relu", "sigmoid"}
+    others = {"full", "map_whole", "max", "mean", "min", "normal", "sum", "uniform", "zeros"}
     assert public == looking | changing | entrywise | others

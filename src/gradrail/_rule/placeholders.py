@@ -13,6 +13,7 @@ from torch import Tensor
 from gradrail._base import trees
 from gradrail._base.devices import CPU
 from gradrail._base.trees import State
+from gradrail._rule.narrow import MARK
 from gradrail._rule.stage import Stage
 
 # The keys of a stage's trees that have an entry for each leaf.
@@ -22,6 +23,8 @@ _BY_LEAF = "moments", "means", "dtypes"
 def with_placeholders(top: Stage, state: State) -> State:
     for path in dict.fromkeys(path for path, stage in top.located() if stage.name):
         own = trees.at(state, path)
+        if any(map(MARK.search, own.get("moments", ()))):  # no step on narrow ones can be vmapped
+            continue
         for key in [key for key in _BY_LEAF if key in own]:
             flat = trees.flatten(own[key])
             if any(entry is None for entry in flat):

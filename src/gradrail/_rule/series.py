@@ -11,7 +11,7 @@ from gradrail._rule.context import Context, Flow, Row
 from gradrail._rule.leaves import Leaves, Turn, value_of
 from gradrail._rule.notes import Notes
 from gradrail._rule.rule import Rule
-from gradrail._rule.stage import Recipe, Stage
+from gradrail._rule.stage import Recipe, Stage, Stateless
 from gradrail._tensors.tensors import Tensors
 
 # Each guard holds the rest of its chain, and Python can follow only so many levels of states.
@@ -99,15 +99,12 @@ class Finished(Series):
         return [((), stage) for stage in self.inners]
 
 
-class _Then(Stage):
+class _Then(Stateless):
     barrier = "it runs on real tensors"
 
     def __init__(self, rule: Rule) -> None:
         self._rule = rule
         self.settings = rule.settings
-
-    def init(self, params: Tensors, notes: Notes) -> State:
-        return {}
 
     def check(self, context: Any, flow: Flow, path: Path) -> Flow:
         if not self._rule.is_static:

@@ -200,3 +200,16 @@ class Stage(ABC):
         factory, args, kwargs = self.recipe
         shown = [*map(repr, args), *(f"{key}={value!r}" for key, value in kwargs.items())]
         return f"{factory.__name__}({', '.join(shown)})"
+
+
+class Stateless(Stage):
+    """One that the engine adds to a row. It has no state, and nothing to check."""
+
+    def init(self, params: Tensors, notes: Notes) -> State:
+        return {}
+
+    def check_state(self, state: State) -> None:
+        pass
+
+    def check(self, context: Any, flow: Flow, path: Path) -> Flow:
+        return flow

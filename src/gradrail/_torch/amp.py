@@ -18,10 +18,9 @@ from torch.optim import SGD, Adagrad, Adam, Optimizer
 from gradrail._base.devices import is_accelerator
 from gradrail._base.numbers import Flag, Number, as_tensor, move
 from gradrail._base.torch_internals import is_eager
-from gradrail._base.trees import Path, State
+from gradrail._base.trees import Path
 from gradrail._rule.context import Context, Flow
-from gradrail._rule.notes import Notes
-from gradrail._rule.stage import Stage
+from gradrail._rule.stage import Stage, Stateless
 from gradrail._targets.norm import Factor
 from gradrail._tensors.call import Call
 from gradrail._tensors.origin import Settings
@@ -57,19 +56,10 @@ class Scaling(NamedTuple):
         return found.reshape(()) != 0 if isinstance(found, Tensor) else bool(found)
 
 
-class _ScalersStage(Stage):
+class _ScalersStage(Stateless):
     """A part of a step that a scaler asks for. It has no state, and reads the call's `given`."""
 
     settings = Settings(any_shard=True)
-
-    def init(self, params: Tensors, notes: Notes) -> State:
-        return {}
-
-    def check_state(self, state: State) -> None:
-        pass
-
-    def check(self, context: Any, flow: Flow, path: Path) -> Flow:
-        return flow
 
     def given(self, context: Context) -> Any:
         return context.read(self, _read_given)[0]

@@ -12,19 +12,17 @@ from torch import Tensor
 from gradrail._base import checks
 from gradrail._base.numbers import Number
 from gradrail._base.torch_internals import has_foreach
-from gradrail._base.trees import Path, State
+from gradrail._base.trees import Path
 from gradrail._rule.context import Context, Flow
 from gradrail._rule.hyperparameters import Hyperparameter
 from gradrail._rule.leaves import Leaves, Turn, value_of
-from gradrail._rule.notes import Notes
 from gradrail._rule.outcome import Outcome
 from gradrail._rule.runner import Runner
-from gradrail._rule.stage import Stage
+from gradrail._rule.stage import Stage, Stateless
 from gradrail._targets import native
 from gradrail._tensors import flat_shards, shards
 from gradrail._tensors.call import Call
 from gradrail._tensors.origin import Settings
-from gradrail._tensors.tensors import Tensors
 from gradrail._transforms.global_norm import require_finite
 
 _BACKENDS = {None: "auto", True: "foreach", False: "per_leaf"}
@@ -94,7 +92,7 @@ def gradients_of(params: list[Tensor]) -> list[Any]:
     return [g.detach() if g is not None and g.requires_grad else g for g in grads]
 
 
-class _Clip(Stage):
+class _Clip(Stateless):
     """Either function, with no state. It clamps, unless there is a `p`."""
 
     def __init__(self, name: str, backend: str, p: float | None, must_be_finite: bool) -> None:
@@ -105,15 +103,6 @@ class _Clip(Stage):
 
     def signature(self) -> tuple[Hashable, ...]:
         return *super().signature(), self.waits
-
-    def init(self, params: Tensors, notes: Notes) -> State:
-        return {}
-
-    def check_state(self, state: State) -> None:
-        pass
-
-    def check(self, context: Any, flow: Flow, path: Path) -> Flow:
-        return flow
 
     def apply(self, context: Context, flow: Flow, path: Path) -> Flow:
         (limit,) = context.read(self, _read_limit)
