@@ -68,9 +68,13 @@ def may_outgrow(call: Call, program: Program) -> bool:
     examples = program.tape.examples
     if not any(examples[index].dtype == torch.int64 for index in call.results):
         return False
+    name = call.function.__name__.strip("_")
     has_a_flag = any(examples[index].dtype == torch.bool for index in call.inputs())
-    is_growing = call.function.__name__.strip("_") in _GROWING and not has_a_flag
-    return is_growing or _has_a_large_integer(call)
+    # A product with a power of two changes only a float's exponent.
+    is_a_shift = name in ("mul", "rmul") and any(
+        type(x) is int and abs(x).bit_count() <= 1 for x in call.args
+    )
+    return (name in _GROWING and not (has_a_flag or is_a_shift)) or _has_a_large_integer(call)
 
 
 def _has_a_large_integer(call: Call) -> bool:
