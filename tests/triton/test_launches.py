@@ -169,7 +169,7 @@ def test_broken_kernels_that_were_asked_for_are_an_error_and_write_nothing(broke
 
 def test_the_report_names_it_and_its_passes():
     with in_triton(is_certain=False):
-        choice, fusion = gradrail.backend_report(
+        choice, fusion, _ = gradrail.backend_report(
             [torch.ones(2)], chain(clip(1.0), adamw())
         ).values()
     assert choice.startswith("triton")
