@@ -33,9 +33,8 @@ def test_the_arguments_are_torchs_and_each_is_typed_and_documented(name):
     kinds = [getattr(module, name) for module in (gradrail.optim, torch.optim)]
     ours, theirs = (inspect.signature(kind).parameters.values() for kind in kinds)
     forms = [[(x.name, x.kind, x.default) for x in own] for own in (ours, theirs)]
-    assert forms[0] == forms[1] + [
-        (x, inspect.Parameter.KEYWORD_ONLY, y) for x, _, y in forms[0][-len(OURS) :]
-    ]
+    assert forms[0][: len(theirs)] == forms[1]
+    assert all(kind == inspect.Parameter.KEYWORD_ONLY for _, kind, _ in forms[0][len(theirs) :])
     assert [x.name for x in ours][-len(OURS) :] == OURS
     assert all(x.annotation is not x.empty and f"{x.name}: " in kinds[0].__doc__ for x in ours)
     groups = [kind(parameters()).state_dict()["param_groups"] for kind in kinds]
@@ -306,7 +305,7 @@ def test_a_bad_argument_raises_what_torch_raises(name, options):
         ("Adam", {"skip_nonfinite": 1.0}, TypeError, "skip_nonfinite must be a bool"),
         ("Adam", {"before": gradrail.monitor}, TypeError, "before is the function monitor"),
         ("Adam", {"process_group": 0}, TypeError, "process_group must be"),
-        ("Muon", {"params": [torch.ones(2)]}, ValueError, "only supports 2D.*'use_muon': False"),
+        ("Muon", {"params": [torch.ones(2)]}, ValueError, "is for matrices.*'use_muon': False"),
     ],
 )
 def test_what_it_cannot_do_is_refused(name, options, error, message):

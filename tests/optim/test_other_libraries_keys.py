@@ -41,8 +41,6 @@ def as_a_chain(name, groups):
         ("Prodigy", "use_bias_correction", True, False, "remove it"),
         ("Adafactor", "scale_parameter", True, False, "remove it"),
         ("Adafactor", "beta1", None, 0.9, "remove it"),
-        ("Muon", "batch_dims", 0, 1, "pass it to gradrail.muon"),
-        ("Muon", "ns_dtype", None, torch.bfloat16, "pass it to gradrail.muon"),
         ("Muon", "use_fallback", False, True, "use_muon=False"),
         ("ScheduleFreeAdamW", "r", 0.0, 0.5, "remove it"),
         ("AdamW", "correct_bias", True, False, "remove it"),
@@ -69,6 +67,9 @@ def test_it_is_refused_unless_it_asks_for_what_happens(make, name, key, harmless
     [
         (gradrail.lamb(), "trust_ratio", False),
         (gradrail.muon(), "use_muon", False),
+        (gradrail.muon(), "batch_dims", 1),
+        (gradrail.muon(), "ns_dtype", torch.bfloat16),
+        (gradrail.muon(), "row_blocks", 2),
         (gradrail.prodigy(), "d_coef", 2.0),
         (gradrail.schedule_free_adamw(), "warmup_steps", 9),
         (gradrail.low_precision(gradrail.sgd(1.0), moments="8bit"), "moments", None),

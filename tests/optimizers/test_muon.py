@@ -50,6 +50,29 @@ def test_a_leaf_may_be_a_stack_of_experts():
     assert_close(directions(grad, batch_dims=1), by_singular_values(grad), rtol=0, atol=1e-11)
 
 
+@pytest.mark.parametrize(("shape", "batch_dims"), [((12, 2), 0), ((6, 8), 0), ((2, 9, 2), 1)])
+def test_each_block_of_rows_is_a_matrix_with_its_own_scale(shape, batch_dims):
+    blocks = [x * 100.0**i for i, x in enumerate(torch.randn(shape).double().chunk(3, -2))]
+    found = directions(torch.cat(blocks, -2), row_blocks=3, batch_dims=batch_dims)
+    assert_close(found, torch.cat([*map(by_singular_values, blocks)], -2), rtol=0, atol=1e-11)
+
+
+@pytest.mark.parametrize(("steps", "error"), [(5, 0.16), (7, 1e-3), (9, 1e-12)])
+def test_polar_express_reaches_the_polar_factor_from_singular_values_of_a_thousandth(steps, error):
+    left, _, right = torch.linalg.svd(torch.randn(40, 90).double(), full_matrices=False)
+    grad = left * torch.logspace(0, -2.6, 40).double() @ right
+    found = directions(grad, ns_steps=steps, ns_coefficients="polar_express")
+    assert torch.linalg.matrix_norm(found - left @ right, 2) < error
+
+
+def test_polar_express_has_the_papers_margins():
+    x = 1 / 1.01 / 1.01
+    x = (8.28721201814563 * x - 23.595886519098837 * x**3 + 17.300387312530933 * x**5) / 1.01
+    x = 4.107059111542203 * x - 2.9478499167379106 * x**3 + 0.5448431082926601 * x**5
+    found = directions(torch.ones(1, 1).double(), ns_steps=2, ns_coefficients="polar_express")
+    assert found.item() == pytest.approx(x, rel=1e-12)
+
+
 def test_in_bf16_it_is_as_close_as_torchs():
     grad, weight = torch.randn(16, 48), torch.zeros(16, 48, requires_grad=True)
     weight.grad = -grad
@@ -71,6 +94,9 @@ def test_a_mask_says_what_decays():
     [
         ({"ns_coefficients": (1.0, 2.0)}, "must be three numbers"),
         ({"ns_coefficients": [QUINTIC] * 3}, "pass ns_steps=3"),
+        ({"ns_coefficients": "polar"}, "numbers or 'polar_express', not 'polar'"),
+        ({"row_blocks": 0}, "row_blocks must be"),
+        ({"row_blocks": 3}, r"does not divide the 2 rows of params\[0\]"),
         ({"ns_dtype": torch.int8}, "ns_dtype must be"),
         ({"batch_dims": 1}, r"params\[0\] has shape \(2, 2\)"),
     ],

@@ -140,7 +140,7 @@ KEYS: dict[str, dict[str, Unheeded]] = {
         "adamw_lr": _called("a group with use_muon=False and its own lr", None),
         "adamw_wd": _called("a group with use_muon=False and its own weight_decay"),
         "algo": _only("muon"),
-        "conv_mode": _called("batch_dims of gradrail.muon", "flatten"),
+        "conv_mode": _called("batch_dims", "flatten"),
         "fallback_lr_scale": _called("a group with use_muon=False and its own lr", 1),
         "normalize_spatial": _ON,
         "ns_coeffs": _called("ns_coefficients", "original"),

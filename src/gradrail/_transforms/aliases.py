@@ -7,7 +7,8 @@ from collections.abc import Sequence
 import torch
 
 from gradrail._transforms.moments import scale_by_adam, scale_by_lion, scale_by_rms, trace
-from gradrail._transforms.muon import QUINTIC, Polynomial, scale_by_muon
+from gradrail._transforms.muon import scale_by_muon
+from gradrail._transforms.newton_schulz import QUINTIC, Coefficients
 from gradrail._transforms.parts import checked_betas, decayed, sign
 from gradrail._transforms.scaling import add_decayed_weights, scale_by_learning_rate
 from gradrail.toolkit import (
@@ -218,10 +219,11 @@ def muon(
     nesterov: bool = True,
     ns_steps: int = 5,
     adjust_lr_fn: str | None = None,
-    ns_coefficients: Polynomial | Sequence[Polynomial] = QUINTIC,
+    ns_coefficients: Coefficients = QUINTIC,
     eps: float = 1e-7,
     ns_dtype: torch.dtype | None = None,
     batch_dims: int = 0,
+    row_blocks: int = 1,
     mask: Mask | None = None,
     backend: str = "auto",
 ) -> GradientTransformation:
@@ -236,10 +238,12 @@ def muon(
         nesterov: Whether to mix this step's gradient in once more.
         ns_steps: How many Newton-Schulz steps to take.
         adjust_lr_fn: How the rate goes with a matrix's shape, as in `scale_by_muon`.
-        ns_coefficients: The polynomial of those steps, or one for each.
+        ns_coefficients: The polynomial of those steps, one for each, or `"polar_express"`.
         eps: The least norm that the momentum is divided by before them.
         ns_dtype: What they compute in. By default that is float32 at least.
         batch_dims: How many leading axes of a leaf only count its matrices, as for experts.
+        row_blocks: Take each matrix as this many matrices of consecutive rows, each with its own
+            scale, as for fused query, key and value weights or for heads.
         mask: What decays, as in `masked`. By default everything does.
         backend: `"auto"`, `"native"`, `"triton"`, `"foreach"` or `"per_leaf"`.
 
@@ -261,6 +265,7 @@ def muon(
             eps=eps,
             ns_dtype=ns_dtype,
             batch_dims=batch_dims,
+            row_blocks=row_blocks,
             backend=backend,
         ),
         add_decayed_weights(weight_decay, mask, backend=backend),

@@ -27,12 +27,15 @@ class TorchClass(Optimizer):
     Attributes:
         _peer: That class, or None for an optimizer that torch lacks.
         _options: The keys of a group that `_form` reads, beside `lr`.
+        _extras: The options that `_peer` lacks, with their defaults. A group gets one only if it is
+            used, so that no checkpoint must have it.
         _marks: The keys that its groups have had in every version of torch.
         _aliens: The keys by which the groups of a class that has those too are told from its own.
     """
 
     _peer: ClassVar[type[torch.optim.Optimizer] | None] = None
     _options: ClassVar[tuple[str, ...]]
+    _extras: ClassVar[dict[str, Any]] = {}
     _marks: ClassVar[tuple[str, ...]]
     _aliens: ClassVar[tuple[str, ...]] = ()
 
@@ -41,10 +44,12 @@ class TorchClass(Optimizer):
         options = {key: x for key, x in arguments.items() if key not in ("self", "__class__")}
         params = options.pop("params")
         lineup = self._lineup_from(options)
+        extras = {key: options.pop(key) for key in self._extras}
+        used = {key: x for key, x in extras.items() if x is not self._extras[key]}
         # torch's own constructor knows what it refuses, and the keys that its checkpoints have.
         peer: Any = self._peer
         defaults = peer([torch.zeros(1, 1, device=CPU)], **options).defaults if peer else options
-        self._begin(params, lineup, defaults)
+        self._begin(params, lineup, defaults | used)
 
     @staticmethod
     def _form(group: Group) -> Form:

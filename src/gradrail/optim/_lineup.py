@@ -5,11 +5,9 @@ from __future__ import annotations
 from collections.abc import Callable, Collection, Mapping, Sequence
 from typing import Any, NamedTuple, TypeAlias
 
-import torch
 from torch import Tensor
 
 from gradrail._base import checks
-from gradrail._base.devices import CPU
 from gradrail._combinators.low_precision import Storage, check_settings, stored_by_leaf
 from gradrail._program.entries import ALL, LeafSet, leaf_set
 from gradrail._rule.stage import Stage
@@ -183,7 +181,7 @@ class TorchLineup(Lineup):
 
 
 def _counts_steps(tx: GradientTransformation) -> bool:
-    paths = entries_of(tx.init([torch.zeros(1, 1, device=CPU)]))
+    paths = entries_of(tx.init([]))
     return any(path.endswith(COUNTS) for path in paths)
 
 

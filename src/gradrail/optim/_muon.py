@@ -11,7 +11,7 @@ from torch.optim.optimizer import ParamsT
 from gradrail._combinators.low_precision import MomentsSetting, WeightsSetting
 from gradrail._rule.transformation import GradientTransformation
 from gradrail._transforms.aliases import muon
-from gradrail._transforms.muon import QUINTIC
+from gradrail._transforms.newton_schulz import QUINTIC, Coefficients
 from gradrail.optim._adam import adam_form
 from gradrail.optim._base import TorchClass
 from gradrail.optim._lineup import Form, Group
@@ -19,24 +19,33 @@ from gradrail.optim._lineup import Form, Group
 # AdamW's own defaults. The rate and the decay of such a group are the constructor's.
 _ADAMW = {"betas": (0.9, 0.999), "eps": 1e-8, "amsgrad": False, "maximize": False}
 _SWITCHES = "nesterov", "ns_coefficients", "ns_steps", "adjust_lr_fn"
+_EXTRAS = {"ns_dtype": None, "batch_dims": 0, "row_blocks": 1}
 
 
 class Muon(TorchClass):
     """`torch.optim.Muon`, through `gradrail.muon`.
 
+    Unlike torch's, it takes a convolution's kernel, as the matrix of its filters.
+
     A group with `"use_muon": False` goes to AdamW, behind the same clip and skip. It may set
     `betas`, `eps`, `amsgrad` and `maximize`, whose defaults are AdamW's.
 
     Args:
-        params: Parameters, named parameters or groups. A group may set any of torch's options.
+        params: Parameters, named parameters or groups. A group may set any of the options before
+            `max_grad_norm`.
         lr: The learning rate.
         weight_decay: Each step shrinks the parameters by `lr` times this.
         momentum: The decay of the moving average.
         nesterov: Whether to mix this step's gradient in once more.
-        ns_coefficients: The polynomial of the Newton-Schulz steps, or one for each.
+        ns_coefficients: The polynomial of the Newton-Schulz steps, one for each, or
+            `"polar_express"`.
         eps: The least norm that the momentum is divided by before those steps.
         ns_steps: How many of them to take.
         adjust_lr_fn: `None`, `"original"` or `"match_rms_adamw"`, as in `scale_by_muon`.
+        ns_dtype: What the steps compute in. By default that is float32 at least.
+        batch_dims: How many leading axes of a leaf only count its matrices, as for experts.
+        row_blocks: Take each matrix as this many matrices of consecutive rows, each with its own
+            scale, as for fused query, key and value weights or for heads.
         max_grad_norm: Clip the gradients of all the groups together to this norm.
         skip_nonfinite: Skip a step with a NaN or an inf in any gradient.
         before: Any transformation of the gradients, to run after those two.
@@ -53,7 +62,8 @@ class Muon(TorchClass):
     """
 
     _peer = torch.optim.Muon
-    _options = ("use_muon", "weight_decay", "momentum", *_SWITCHES, *_ADAMW)
+    _options = ("use_muon", "weight_decay", "momentum", *_SWITCHES, *_EXTRAS, *_ADAMW)
+    _extras = _EXTRAS
     _marks = ("ns_steps",)
 
     def __init__(
@@ -63,11 +73,14 @@ class Muon(TorchClass):
         weight_decay: float = 0.1,
         momentum: float = 0.95,
         nesterov: bool = True,
-        ns_coefficients: tuple[float, float, float] = QUINTIC,
+        ns_coefficients: Coefficients = QUINTIC,
         eps: float = 1e-7,
         ns_steps: int = 5,
         adjust_lr_fn: str | None = None,
         *,
+        ns_dtype: torch.dtype | None = None,
+        batch_dims: int = 0,
+        row_blocks: int = 1,
         max_grad_norm: float | None = None,
         skip_nonfinite: bool = False,
         before: GradientTransformation | None = None,
@@ -87,9 +100,9 @@ class Muon(TorchClass):
     def _form(group: Group) -> Form:
         if not group.get("use_muon", True):
             return adam_form({**_ADAMW, **group, "decoupled_weight_decay": True})
-        for param in [param for param in group["params"] if param.dim() != 2]:
+        for param in [param for param in group["params"] if param.dim() < 2]:
             raise ValueError(
-                f"Muon only supports 2D parameters, but one has shape {tuple(param.shape)}. Put it "
+                f"Muon is for matrices, but a parameter has shape {tuple(param.shape)}. Put it "
                 f"in a group with 'use_muon': False, which goes to AdamW."
             )
         if any(param.is_complex() and param.grad is not None for param in group["params"]):
@@ -104,11 +117,14 @@ class Muon(TorchClass):
             "eps": float(group["eps"]),
             "ns_steps": group["ns_steps"],
             "adjust_lr_fn": group["adjust_lr_fn"],
+            **{key: group.get(key, default) for key, default in _EXTRAS.items()},
         }
         return Form(muon, ("lr", "weight_decay", "momentum"), switches, {"mu": "momentum_buffer"})
 
 
 def _as_floats(given: Any) -> Any:
     """Numbers or rows of them as tuples, which can be compared and do not change."""
+    if isinstance(given, str):
+        return given
     is_a_row = getattr(given, "ndim", isinstance(given, (tuple, list)))
     return tuple(map(_as_floats, given)) if is_a_row else float(given)

@@ -56,6 +56,7 @@ class Prodigy(TorchClass):
     """
 
     _options = ("betas", "eps", "weight_decay", *_SWITCHES, *_ALIASES)
+    _extras = dict.fromkeys(_ALIASES)
     _marks = ("estim_lr0",)
 
     def __init__(
@@ -79,8 +80,7 @@ class Prodigy(TorchClass):
         weights: WeightsSetting = None,
         moments: MomentsSetting = None,
     ) -> None:
-        # Groups get these keys only if they are used, so that no checkpoint must have them.
-        super().__init__({k: x for k, x in locals().items() if x is not None or k not in _ALIASES})
+        super().__init__(locals())
 
     def _loaded_group(self, saved: Group, present: Group) -> Group:
         """The checkpoint's options count, under whichever name it has them."""
