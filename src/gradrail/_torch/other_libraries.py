@@ -120,17 +120,11 @@ KEYS: dict[str, dict[str, Unheeded]] = {
     "adafactor": _ANY
     | {
         "ams_bound": _OFF,
-        "beta1": _only(None),
         "betas": _only(None),
-        "clip_threshold": _called("d"),
-        "decay_rate": _called("beta2_decay"),
         "eps1": _called("eps[0]"),
         "eps2": _called("eps"),
         "eps_scale": _called("eps[1]"),
         "min_dim_size_to_factor": _only(0, 1),
-        "relative_step": _called("lr, which is a share of each leaf's root mean square"),
-        "scale_parameter": _ON,
-        "warmup_init": _called("a scheduler", False),
         "weight_decouple": _ON,
     },
     "muon": _ANY

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 from collections.abc import Sequence
 from functools import partial
-from typing import Any
+from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor
@@ -31,31 +31,77 @@ from gradrail.toolkit import (
     widen,
 )
 
+RATE = 1e-2
+_WARMUP_STEPS = 10_000
+_TINY = torch.finfo(torch.float32).tiny
+# The hyperparameters that Transformers has other names for.
+RENAMED = {"clip_threshold": "d", "decay_rate": "beta2_decay"}
+_RANGES = {
+    "beta1": (0, 1),
+    "beta2_decay": (-LARGEST, 0),
+    "clip_threshold": (_TINY, INF),
+    "d": (1, INF),
+    "decay_rate": (-LARGEST, 0),
+}
+
+
+class Variant(NamedTuple):
+    """How a step is taken. The defaults are torch's.
+
+    Attributes:
+        is_transformers: Whether `eps[0]` is added to each square, and the weight decay goes with
+            each leaf's own rate. In torch the first is a floor, and the second goes with `lr`.
+    """
+
+    scale_parameter: bool = True
+    relative_step: bool = True
+    warmup_init: bool = False
+    is_transformers: bool = False
+
+
+_TORCHS = Variant()
+
 
 @factory
 def adafactor(
-    lr: Schedulable = 1e-2,
+    lr: Schedulable | None = RATE,
     beta2_decay: Schedulable = -0.8,
     eps: Sequence[float | None] = (None, 1e-3),
     d: Schedulable = 1.0,
     weight_decay: Schedulable = 0.0,
     *,
     maximize: bool = False,
+    scale_parameter: bool | None = None,
+    relative_step: bool | None = None,
+    warmup_init: bool | None = None,
+    beta1: Schedulable | None = None,
+    clip_threshold: Schedulable | None = None,
+    decay_rate: Schedulable | None = None,
     backend: str = "auto",
 ) -> GradientTransformation:
     """Adafactor (Shazeer and Stern 2018), which keeps mean squares for rows and columns only.
 
     Those are a leaf's last two axes. A leaf with fewer has a mean square for each entry.
 
+    It gives torch's numbers, unless one of the six options after `maximize` is given. It then gives
+    those of Transformers, where the first two are on by default. There `eps[0]`, which defaults to
+    1e-30, is added to each square, and the weight decay goes with each leaf's own rate.
+
     Args:
         lr: The largest step, as a share of a leaf's root mean square: a number, a 0-d tensor or a
-            schedule. A leaf's step number `n` is also at most `n ** -0.5`.
+            schedule. A leaf's step number `n` is also at most `n ** -0.5`. `None` means 0.01.
         beta2_decay: Its gradient joins the mean squares with a weight of `n ** beta2_decay`.
         eps: The least root that a gradient is divided by, and the least that a leaf's own root mean
             square counts as. `None` for the first is the precision of the arithmetic.
         d: The largest root mean square of a leaf's direction.
         weight_decay: Each step shrinks the parameters by `lr` times this.
         maximize: Ascend, by negating the gradients first.
+        scale_parameter: Whether a step goes with a leaf's root mean square.
+        relative_step: Whether step number `n` has a rate of at most `n ** -0.5`.
+        warmup_init: Whether that step takes `n / 10000` times `lr`, under the same limit.
+        beta1: The decay of an average of the steps, which takes a value for each entry.
+        clip_threshold: Takes the place of `d`, and may be under 1.
+        decay_rate: Takes the place of `beta2_decay`.
         backend: `"auto"`, `"native"`, `"triton"`, `"foreach"` or `"per_leaf"`.
 
     Examples:
@@ -66,9 +112,26 @@ def adafactor(
     if not is_a_row(eps, 2):
         raise ValueError(f"eps must be a pair, such as (None, 1e-3), but is {eps!r}.")
     floor = None if eps[0] is None else toolkit.real("eps[0]", eps[0], 0, LARGEST)
-    numbers = {"lr": lr, "beta2_decay": beta2_decay, "d": d, "weight_decay": weight_decay}
+    rate = RATE if lr is None else lr
+    numbers = {"lr": rate, "beta2_decay": beta2_decay, "d": d, "weight_decay": weight_decay}
     numbers["least"] = toolkit.real("eps[1]", eps[1], 0, LARGEST)
-    rule = step_by_adafactor(numbers, floor, backend=backend)
+    flags = {
+        "scale_parameter": scale_parameter,
+        "relative_step": relative_step,
+        "warmup_init": warmup_init,
+    }
+    more = {"beta1": beta1, "clip_threshold": clip_threshold, "decay_rate": decay_rate}
+    given = {name: toolkit.flag(name, x) for name, x in flags.items() if x is not None}
+    for name, value in [(name, x) for name, x in more.items() if x is not None]:
+        numbers[name] = value
+        numbers.pop(RENAMED.get(name, ""), None)
+    variant = _TORCHS
+    if given or more.keys() & numbers.keys():
+        variant = Variant(**given, is_transformers=True)
+        floor = 1e-30 if floor is None else floor
+    if not variant.relative_step and (lr is None or variant.warmup_init):
+        raise ValueError("relative_step=False needs an lr, and has no warmup_init; use a schedule.")
+    rule = step_by_adafactor(numbers, floor, variant, backend=backend)
     # Apart from the matrices, the vectors can be fused.
     parts: dict[Any, Any] = dict.fromkeys(["matrices", "vectors"], chain(rule))
     return chain(*sign(maximize, backend), partition(parts, _kind_of, allow_empty=True))
@@ -80,75 +143,97 @@ def _kind_of(path: Path, leaf: Tensor) -> str:
 
 @factory
 def step_by_adafactor(
-    numbers: dict[str, Schedulable], floor: float | None, *, backend: str
+    numbers: dict[str, Schedulable],
+    floor: float | None,
+    variant: Variant = _TORCHS,
+    *,
+    backend: str,
 ) -> Rule:
+    has_momentum = "beta1" in numbers
+
     def init(params: Leaves) -> Values:
         leaves = _real_leaves(params)
         is_double = any(leaf.dtype == torch.float64 for leaf in leaves)
         precision = torch.finfo(torch.float64 if is_double else torch.float32).eps
-        singles = {"_counts": params.full(0), "_precision": precision}
+        common = {"_counts": params.full(0), "_precision": precision}
+        if has_momentum:
+            common["mu"] = params.zeros()
         if all(leaf.dim() < 2 for leaf in leaves):
-            return {"variance": params.zeros(), **singles}
+            return {"variance": params.zeros(), **common}
         return {
             "rows": params.sum(axis=-1).zeros(),
             "columns": params.sum(axis=-2).zeros(),
-            **singles,
+            **common,
         }
 
     def apply(
-        grads: Leaves,
-        state: Values,
-        lr: Number,
-        beta2_decay: Number,
-        d: Number,
-        weight_decay: Number,
-        least: Number,
-        params: Leaves,
+        grads: Leaves, state: Values, params: Leaves, **given: Number
     ) -> tuple[Leaves, Values]:
+        own = {RENAMED.get(name, name): value for name, value in given.items()}
         count = widen(state["_counts"] + 1)
-        decay = 1 - count**beta2_decay
+        decay = 1 - count ** own["beta2_decay"]
         eps = state["_precision"] if floor is None else floor
-        if "variance" in state:
-            moments = {"variance": average_square(state["variance"], grads, decay)}
-            direction = grads / moments["variance"].clamp(min=eps * eps).sqrt()
-        else:
-            direction, rows, columns = grads.map_whole(
-                partial(_factored, eps), state["rows"], state["columns"], decay, stacked=True
-            )
-            moments = {"rows": rows, "columns": columns}
+        direction, moments = _direction(grads, state, decay, eps, variant.is_transformers)
         roots = maximum(grads.sizes(), 1.0) ** 0.5
-        size = maximum(params.norm("leaf") / roots, least) * minimum(count**-0.5, lr)
-        updates = direction * (-size / maximum(direction.norm("leaf") / (roots * d), 1.0))
-        if not is_zero(weight_decay):
-            updates = updates + params * (-lr * weight_decay)
+        rate = own["lr"] * count / _WARMUP_STEPS if variant.warmup_init else own["lr"]
+        if variant.relative_step:
+            rate = minimum(count**-0.5, rate)
+        if variant.scale_parameter:
+            rate = maximum(params.norm("leaf") / roots, own["least"]) * rate
+        updates = direction * (-rate / maximum(direction.norm("leaf") / (roots * own["d"]), 1.0))
+        if has_momentum:  # which is kept with the gradients' sign
+            moments["mu"] = state["mu"].lerp(-updates, 1 - own["beta1"])
+            updates = -moments["mu"]
+        if not is_zero(own["weight_decay"]):
+            shrinking = rate if variant.is_transformers else own["lr"]
+            updates = updates + params * (-shrinking * own["weight_decay"])
         return updates, moments | counted(state, grads)
 
-    ranges = dict.fromkeys(numbers, (0.0, LARGEST)) | {"beta2_decay": (-LARGEST, 0), "d": (1, INF)}
     return Rule(
         init,
         apply,
         hyperparameters=numbers,
-        ranges=ranges,
-        options={name: name for name in ("lr", "beta2_decay", "d", "weight_decay")},
+        ranges={name: _RANGES.get(name, (0.0, LARGEST)) for name in numbers},
+        options={name: name for name in numbers if name != "least"},
         needs=["params"],
         backend=backend,
         fuse="static",
     )
 
 
+def _direction(
+    grads: Leaves, state: Values, decay: Any, eps: Any, adds_eps: bool
+) -> tuple[Leaves, Values]:
+    """The gradients over their root mean squares, and the next mean squares."""
+    if "variance" not in state:
+        direction, rows, columns = grads.map_whole(
+            partial(_factored, eps, adds_eps), state["rows"], state["columns"], decay, stacked=True
+        )
+        return direction, {"rows": rows, "columns": columns}
+    variance = average_square(state["variance"], grads, decay)
+    if adds_eps:
+        variance = variance + (1 - decay) * eps
+    root = variance.clamp(min=_TINY if adds_eps else eps * eps).sqrt()
+    return grads / root, {"variance": variance}
+
+
 def _factored(
-    eps: Any, grads: Tensor, rows: Tensor, columns: Tensor, decays: Tensor
+    eps: Any, adds_eps: bool, grads: Tensor, rows: Tensor, columns: Tensor, decays: Tensor
 ) -> tuple[Tensor, Tensor, Tensor]:
     """The direction and the next mean squares, for a stack of leaves."""
     if not grads.numel():
         return grads, rows, columns
     decay = decays.reshape(-1, *[1] * (grads.dim() - 1))
     weight = (1 - decay).to(grads.dtype)
-    squares = grads.square()
+    squares = grads.square() + eps if adds_eps else grads.square()
     rows = rows * decay.to(grads.dtype) + squares.mean(-1, keepdim=True) * weight
     columns = columns * decay.to(grads.dtype) + squares.mean(-2, keepdim=True) * weight
-    variance = rows / rows.mean(-2, keepdim=True).clamp(min=eps) * columns
-    return grads * variance.clamp(min=eps * eps).rsqrt(), rows, columns
+    shares = rows / rows.mean(-2, keepdim=True).clamp(min=_TINY if adds_eps else eps)
+    if adds_eps:  # so small that the product of a row and a column would underflow
+        direction = grads / shares.clamp(min=_TINY).sqrt() / columns.clamp(min=_TINY).sqrt()
+    else:
+        direction = grads * (shares * columns).clamp(min=eps * eps).rsqrt()
+    return direction, rows, columns
 
 
 def _real_leaves(params: Leaves) -> list[Tensor]:
