@@ -64,7 +64,22 @@ def torch_classes(group: Mapping[str, Any]) -> list[type]:
     return heirs if heirs and group.get("decoupled_weight_decay") else best
 
 
+def _own_class(group: Mapping[str, Any]) -> str | None:
+    """Of our classes that torch lacks, the one that accounts for the most of a group's keys."""
+    module = sys.modules.get("gradrail.optim")
+    sizes = {}
+    for name in [x for x in getattr(module, "__all__", ()) if not hasattr(torch.optim, x)]:
+        arguments = inspect.signature(getattr(module, name)).parameters.values()
+        # One that is off by default need not be in a group.
+        options = {x.name for x in arguments if x.default is not None and x.default is not False}
+        if options <= group.keys():
+            sizes[name] = len(options)
+    return max(sizes, key=sizes.__getitem__, default=None)
+
+
 def _of_torchs(groups: list[Mapping[str, Any]]) -> str:
+    if groups and (own := _own_class(groups[0])):
+        return f"Load it into gradrail.optim.{own}."
     names = [kind.__name__ for kind in torch_classes(groups[0])] if groups else []
     if not names:
         return (
