@@ -49,6 +49,7 @@ from gradrail._transforms.moments import ema, scale_by_adam, scale_by_lion, scal
 from gradrail._transforms.monitor import monitor
 from gradrail._transforms.muon import scale_by_muon
 from gradrail._transforms.nadam import nadam
+from gradrail._transforms.normuon import normuon
 from gradrail._transforms.per_example import clip_per_example
 from gradrail._transforms.plain import add_noise, identity, set_to_zero
 from gradrail._transforms.prodigy import prodigy
@@ -116,6 +117,7 @@ __all__ = [
     "muon",
     "nadam",
     "nonfinite_leaves",
+    "normuon",
     "optim",
     "partition",
     "piecewise_constant_schedule",

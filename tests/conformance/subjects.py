@@ -37,7 +37,7 @@ FACTORIES = factories_in(gradrail) | factories_in(own_rules)
 # Its eigendecomposition takes no NaN, and has no derivative where eigenvalues repeat.
 del FACTORIES["shampoo"]
 # Our optimizers and their parts. In place they may be fused, which rounds differently.
-MUONS = ["muon", "scale_by_muon"]
+MUONS = ["muon", "normuon", "scale_by_muon"]
 # These reach a backend only through operations that Adam and the clippers use too.
 FURTHER_SQUARING = ["adadelta", "adafactor", "adagrad", "ademamix", "adopt", "lamb", "nadam"]
 FURTHER_SQUARING += ["prodigy", "radam", "schedule_free_adamw"]

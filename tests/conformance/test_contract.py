@@ -229,7 +229,8 @@ def test_the_top_of_the_range_does_not_overflow(name, backend, inplace, dtype, s
     ids=["coo", "csr", "transposed", "complex", "float8"],
 )
 def test_unusual_leaves_keep_their_kind(name, way, inplace, convert, rtol, request):
-    if name in ("adafactor", "add_noise", "cautious") and convert(torch.ones(1)).is_complex():
+    are_real = "adafactor", "add_noise", "cautious", "normuon"
+    if name in are_real and convert(torch.ones(1)).is_complex():
         pytest.skip("it refuses complex leaves, or counts their imaginary zeros as entries")
     if way == "triton":  # which refuses most of these when it is asked for by name
         request.getfixturevalue("accelerator")

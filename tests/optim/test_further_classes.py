@@ -25,6 +25,7 @@ CLASSES = {
     "LARS": (gradrail.lars, {"trust_coefficient": 0.1, "momentum": 0.5, "nesterov": True}),
     "AdEMAMix": (gradrail.ademamix, {**NUMBERS, "betas": (0.5, 0.6, 0.7), "alpha": 2.0}),
     "ADOPT": (gradrail.adopt, {**NUMBERS, "nesterov": True, "use_clipping": False}),
+    "NorMuon": (gradrail.normuon, {"lr": 0.1, "momentum": 0.5, "beta2": 0.6, "row_eps": 0.1}),
     "Prodigy": (gradrail.prodigy, {**NUMBERS, "lr": 2.0, "estim_lr0": 0.01, "beta3": 0.9}),
     "ScheduleFreeAdamW": (gradrail.schedule_free_adamw, {**NUMBERS, "warmup_steps": 3}),
 }
@@ -66,7 +67,8 @@ def test_under_a_scheduler_it_is_its_factory_with_that_rate(name, holder):
 @pytest.mark.parametrize("name", [name for name in CLASSES if name != "Prodigy"])
 def test_each_group_steps_as_it_would_alone(name):
     own = {"lr": 0.3, "weight_decay": 0.5, "eps": 0.5}
-    own |= {"trust_ratio": False} if name == "LARS" else {"betas": CLASSES[name][1]["betas"][::-1]}
+    others = {"LARS": {"trust_ratio": False}, "NorMuon": {"eps": 1e-7, "beta2": 0.2}}
+    own |= others.get(name) or {"betas": CLASSES[name][1]["betas"][::-1]}
     params, expected = parameters(), parameters()
     advance(made(name, [{"params": params[:2]}, {"params": params[2:], **own}]), range(6))
     for rows, options in [(slice(2), {}), (slice(2, 4), own)]:
@@ -109,3 +111,10 @@ def test_adams_checkpoint_and_a_negative_rate_are_refused(name):
         kind(parameters()).load_state_dict(torch.optim.Adam(parameters()).state_dict())
     with pytest.raises(ValueError, match=r"lr|learning rate"):
         kind(parameters(), lr=-1.0)
+
+
+@every_class
+def test_another_class_says_whose_checkpoint_it_is(name):
+    saved = made(name, parameters()).state_dict()
+    with pytest.raises(ValueError, match=rf"Load it into gradrail\.optim\.{name}\."):
+        gradrail.optim.Adafactor(parameters()).load_state_dict(saved)

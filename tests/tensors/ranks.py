@@ -519,6 +519,28 @@ def sharded_adafactor_has_the_whole_leaves_rows_and_columns_in_two_exchanges():
 
 
 @check
+def sharded_normuon_and_transformers_adafactor_step_as_on_whole_leaves():
+    makers = [
+        lambda params: gradrail.optim.NorMuon(params, 0.1, row_blocks=2),
+        lambda params: gradrail.optim.Adafactor(params, 0.1, relative_step=False, beta1=0.5),
+    ]
+    for make in makers:
+        wholes = [torch.randn(shape).double() for shape in [(6, 9), (10, 3), (2, 5, 3), (8, 1)]]
+        sharded = [
+            distribute_tensor(x.clone(), MESHES["line"], [Shard(i % 3)])
+            for i, x in enumerate(wholes)
+        ]
+        optimizers = make(wholes), make(sharded)
+        for optimizer in optimizers:
+            for step in range(3):
+                for param in optimizer.param_groups[0]["params"]:
+                    param.grad = (param * 3 + step).sin()
+                optimizer.step()
+        expected, found = ([x.param_groups[0]["params"], [*x.state.values()]] for x in optimizers)
+        assert_close(whole(found), expected)
+
+
+@check
 def sharded_weights_to_evaluate_are_the_whole_ones():
     def evaluated(params, tx):
         optimizer = gradrail.Optimizer(params, tx)

@@ -148,6 +148,7 @@ KEYS: dict[str, dict[str, Unheeded]] = {
     },
     "schedule_free_adamw": _ADAMS | {"decoupling_c": _only(0), "r": _only(0)},
 }
+KEYS["normuon"] = KEYS["muon"] | {"muon_beta2": _called("beta2")}
 # The keywords of our classes, which would do nothing in a group of an `Optimizer`.
 OF_OUR_CLASSES = {
     "max_grad_norm": _called("clip_by_global_norm in tx", None),

@@ -11,7 +11,7 @@ from torch import Tensor
 
 from gradrail import toolkit
 from gradrail._transforms.moments import average_square, counted
-from gradrail._transforms.parts import is_a_row, sign
+from gradrail._transforms.parts import is_a_row, real_leaves, sign
 from gradrail.toolkit import (
     INF,
     LARGEST,
@@ -152,7 +152,7 @@ def step_by_adafactor(
     has_momentum = "beta1" in numbers
 
     def init(params: Leaves) -> Values:
-        leaves = _real_leaves(params)
+        leaves = real_leaves(params, "Adafactor")
         is_double = any(leaf.dtype == torch.float64 for leaf in leaves)
         precision = torch.finfo(torch.float64 if is_double else torch.float32).eps
         common = {"_counts": params.full(0), "_precision": precision}
@@ -234,13 +234,3 @@ def _factored(
     else:
         direction = grads * (shares * columns).clamp(min=eps * eps).rsqrt()
     return direction, rows, columns
-
-
-def _real_leaves(params: Leaves) -> list[Tensor]:
-    leaves = {index: leaf for index, leaf in params.items() if isinstance(leaf, Tensor)}
-    for index in [index for index, leaf in leaves.items() if leaf.is_complex()]:
-        raise TypeError(
-            f"Adafactor is for real leaves, but {params.name(index)} is complex; give it another "
-            f"optimizer, with partition."
-        )
-    return list(leaves.values())

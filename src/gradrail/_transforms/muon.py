@@ -76,8 +76,7 @@ def scale_by_muon(
         return {"mu": params.zeros()}
 
     def apply(grads: Leaves, state: Values, momentum: Number) -> tuple[Leaves, Values]:
-        mu = state["mu"].lerp(grads, 1 - momentum)
-        return grads.lerp(mu, momentum) if nesterov else mu, {"mu": mu}
+        return with_momentum(grads, state, momentum, nesterov)
 
     return Rule(
         init,
@@ -90,3 +89,11 @@ def scale_by_muon(
         fuse="static",
         needs_a_rate=True,
     )
+
+
+def with_momentum(
+    grads: Leaves, state: Values, momentum: Number, nesterov: bool
+) -> tuple[Leaves, Values]:
+    """What is to be made orthogonal, and the next moving average."""
+    mu = state["mu"].lerp(grads, 1 - momentum)
+    return grads.lerp(mu, momentum) if nesterov else mu, {"mu": mu}

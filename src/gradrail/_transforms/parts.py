@@ -4,9 +4,11 @@ from __future__ import annotations
 
 from collections.abc import Sequence
 
+from torch import Tensor
+
 from gradrail import toolkit
 from gradrail._transforms.scaling import add_decayed_weights, negate
-from gradrail.toolkit import GradientTransformation, Schedulable, Tree, checked
+from gradrail.toolkit import GradientTransformation, Leaves, Schedulable, Tree, checked
 
 
 def checked_betas(betas: Sequence[Schedulable], high: float) -> tuple[Schedulable, Schedulable]:
@@ -32,3 +34,14 @@ def decayed(
     """A direction, with the decay after it if that is decoupled, and otherwise before it."""
     parts = [add_decayed_weights(weight_decay, backend=backend), direction]
     return parts[::-1] if toolkit.flag("decoupled_weight_decay", is_decoupled) else parts
+
+
+def real_leaves(params: Leaves, optimizer: str) -> list[Tensor]:
+    """The tensors among the parameters, of which none may be complex."""
+    leaves = {index: leaf for index, leaf in params.items() if isinstance(leaf, Tensor)}
+    for index in [index for index, leaf in leaves.items() if leaf.is_complex()]:
+        raise TypeError(
+            f"{optimizer} is for real leaves, but {params.name(index)} is complex; give it another "
+            f"optimizer, with partition."
+        )
+    return list(leaves.values())

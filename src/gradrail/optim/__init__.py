@@ -11,6 +11,7 @@ from gradrail.optim._lamb import LAMB
 from gradrail.optim._lars import LARS
 from gradrail.optim._muon import Muon
 from gradrail.optim._nadam import NAdam
+from gradrail.optim._normuon import NorMuon
 from gradrail.optim._prodigy import Prodigy
 from gradrail.optim._radam import RAdam
 from gradrail.optim._rmsprop import RMSprop
@@ -31,6 +32,7 @@ __all__ = [
     "Adamax",
     "Muon",
     "NAdam",
+    "NorMuon",
     "Prodigy",
     "RAdam",
     "RMSprop",

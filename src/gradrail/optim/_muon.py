@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from typing import Any
+from typing import Any, ClassVar
 
 import torch
 from torch import Tensor
@@ -20,9 +20,22 @@ from gradrail.optim._lineup import Form, Group
 _ADAMW = {"betas": (0.9, 0.999), "eps": 1e-8, "amsgrad": False, "maximize": False}
 _SWITCHES = "nesterov", "ns_coefficients", "ns_steps", "adjust_lr_fn"
 _EXTRAS = {"ns_dtype": None, "batch_dims": 0, "row_blocks": 1}
+_OPTIONS = "use_muon", "weight_decay", "momentum", *_SWITCHES, *_EXTRAS, *_ADAMW
 
 
-class Muon(TorchClass):
+class BesideAdamW(TorchClass):
+    """What Muon and its variants share: a group with `"use_muon": False` goes to AdamW."""
+
+    _options: ClassVar[tuple[str, ...]] = _OPTIONS
+
+    def add_param_group(self, param_group: Group) -> None:
+        """Adds matrices, or with `"use_muon": False` any parameters."""
+        if isinstance(param_group, dict) and not param_group.get("use_muon", True):
+            param_group |= _ADAMW | param_group
+        super().add_param_group(param_group)
+
+
+class Muon(BesideAdamW):
     """`torch.optim.Muon`, through `gradrail.muon`.
 
     Unlike torch's, it takes a convolution's kernel, as the matrix of its filters.
@@ -62,9 +75,9 @@ class Muon(TorchClass):
     """
 
     _peer = torch.optim.Muon
-    _options = ("use_muon", "weight_decay", "momentum", *_SWITCHES, *_EXTRAS, *_ADAMW)
     _extras = _EXTRAS
     _marks = ("ns_steps",)
+    _aliens = ("row_eps",)
 
     def __init__(
         self,
@@ -90,36 +103,32 @@ class Muon(TorchClass):
     ) -> None:
         super().__init__(locals())
 
-    def add_param_group(self, param_group: Group) -> None:
-        """Adds matrices, or with `"use_muon": False` any parameters."""
-        if isinstance(param_group, dict) and not param_group.get("use_muon", True):
-            param_group |= _ADAMW | param_group
-        super().add_param_group(param_group)
-
     @staticmethod
     def _form(group: Group) -> Form:
-        if not group.get("use_muon", True):
-            return adam_form({**_ADAMW, **group, "decoupled_weight_decay": True})
-        for param in [param for param in group["params"] if param.dim() < 2]:
-            raise ValueError(
-                f"Muon is for matrices, but a parameter has shape {tuple(param.shape)}. Put it "
-                f"in a group with 'use_muon': False, which goes to AdamW."
-            )
-        if any(param.is_complex() and param.grad is not None for param in group["params"]):
-            raise RuntimeError("Muon does not support complex parameters; use gradrail.muon.")
-        if group.get("maximize"):
-            raise ValueError(
-                "a parameter group sets 'maximize', which Muon lacks; negate the loss."
-            )
-        switches = {
-            "nesterov": bool(group["nesterov"]),
-            "ns_coefficients": _as_floats(group["ns_coefficients"]),
-            "eps": float(group["eps"]),
-            "ns_steps": group["ns_steps"],
-            "adjust_lr_fn": group["adjust_lr_fn"],
-            **{key: group.get(key, default) for key, default in _EXTRAS.items()},
-        }
-        return Form(muon, ("lr", "weight_decay", "momentum"), switches, {"mu": "momentum_buffer"})
+        return muon_form(group)
+
+
+def muon_form(group: Group) -> Form:
+    if not group.get("use_muon", True):
+        return adam_form({**_ADAMW, **group, "decoupled_weight_decay": True})
+    for param in [param for param in group["params"] if param.dim() < 2]:
+        raise ValueError(
+            f"Muon is for matrices, but a parameter has shape {tuple(param.shape)}. Put it "
+            f"in a group with 'use_muon': False, which goes to AdamW."
+        )
+    if any(param.is_complex() and param.grad is not None for param in group["params"]):
+        raise RuntimeError("Muon does not support complex parameters; use gradrail.muon.")
+    if group.get("maximize"):
+        raise ValueError("a parameter group sets 'maximize', which Muon lacks; negate the loss.")
+    switches = {
+        "nesterov": bool(group["nesterov"]),
+        "ns_coefficients": _as_floats(group["ns_coefficients"]),
+        "eps": float(group["eps"]),
+        "ns_steps": group["ns_steps"],
+        "adjust_lr_fn": group["adjust_lr_fn"],
+        **{key: group.get(key, default) for key, default in _EXTRAS.items()},
+    }
+    return Form(muon, ("lr", "weight_decay", "momentum"), switches, {"mu": "momentum_buffer"})
 
 
 def _as_floats(given: Any) -> Any:
