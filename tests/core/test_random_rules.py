@@ -38,8 +38,13 @@ TARGETS = {
 }
 
 
+def seeds(first):
+    """Sixty, of which `make test` has time for a few."""
+    return [pytest.param(first + i, marks=[pytest.mark.slow] * (i >= 15)) for i in range(60)]
+
+
 @pytest.mark.parametrize("target", TARGETS)
-@pytest.mark.parametrize("seed", range(60))
+@pytest.mark.parametrize("seed", seeds(0))
 def test_values_and_states(seed, target):
     backend, context, inplace = TARGETS[target]
     check(Case(seed), backend, context(), inplace)
@@ -54,7 +59,7 @@ def slopes(tx, case):
     return torch.autograd.grad(loss, optree.tree_leaves(given), materialize_grads=True)
 
 
-@pytest.mark.parametrize("seed", range(100, 160))
+@pytest.mark.parametrize("seed", seeds(100))
 def test_derivatives(seed):
     case = Case(seed, rounds=False)
     with rule_by_rule():
