@@ -4,6 +4,7 @@ from __future__ import annotations
 
 from typing import Any, NoReturn
 
+from gradrail._program.axes import Axes
 from gradrail._program.entries import Entry, LeafSet, Single
 from gradrail._program.program import Program, Reduction
 from gradrail._program.tape import Value
@@ -18,7 +19,7 @@ class Term(Operations):
     """
 
     def __init__(
-        self, program: Program, node: Entry | Single, leaves: LeafSet = 0, per: str = "tree"
+        self, program: Program, node: Entry | Single, leaves: LeafSet = 0, per: str | Axes = "tree"
     ) -> None:
         self.program = program
         self.node = node
@@ -32,9 +33,10 @@ class Term(Operations):
 
     def spread(self, value: Any) -> Term:
         """A value like the result of the reduction, as an operand for each entry behind it."""
-        return self._like(self.program.single(value, self.per, self.leaves))
+        term = self._like(self.program.single(value, self.per, self.leaves))
+        return self._like(term.entry) if isinstance(self.per, Axes) else term
 
-    def total(self, per: str) -> Value:
+    def total(self, per: str | Axes) -> Value:
         return self.program.reduce(Reduction("sum", per, self.leaves, self.entry))[0]
 
     def scaled(self, first: Term, second: Term) -> Term:

@@ -7,7 +7,8 @@ from typing import Any, NamedTuple
 
 import torch
 
-from gradrail._program.entries import Entry, Graph, LeafSet, members, reachable
+from gradrail._program.axes import Axes
+from gradrail._program.entries import Entry, Graph, LeafSet, Single, members, reachable
 from gradrail._program.passes import Pass
 from gradrail._program.program import UPDATES, Program
 
@@ -75,7 +76,11 @@ def _dtypes_needed(program: Program, sinks: list[Any], index: int) -> list[torch
 
 
 class Sink(NamedTuple):
-    """A store or a reduction. `target` is its slot, or the p of its norm."""
+    """A store or a reduction.
+
+    Attributes:
+        target: Its slot, or the p of its norm, or along an axis its result as a `Single`.
+    """
 
     operation: str
     entry: Entry
@@ -110,7 +115,9 @@ class Work:
             if not reduction.leaves & bit:
                 self.accumulators.append(-1)
                 continue
-            sink = Sink(reduction.operation, own[reduction.entry], call.condition, reduction.p)
+            is_along = isinstance(reduction.per, Axes)
+            target = Single(call.results[0], reduction.per) if is_along else reduction.p
+            sink = Sink(reduction.operation, own[reduction.entry], call.condition, target)
             sink = next((x for x in self.sinks if x == sink._replace(condition=None)), sink)
             if sink not in self.sinks:
                 self.sinks.append(sink)

@@ -7,6 +7,8 @@ from typing import Any, NamedTuple, TypeAlias
 
 import torch
 
+from gradrail._program.axes import Axes
+
 # A set of leaves, with the bit of each one's index.
 LeafSet: TypeAlias = int
 ALL: LeafSet = -1
@@ -53,12 +55,13 @@ class Single(NamedTuple):
     """A value on the tape, as an operand of entries.
 
     Attributes:
-        per: Whether it is one for the tree, or a vector for the leaves or the units.
+        per: Whether it is one for the tree, or a vector for the leaves or the units. One for rows
+            or columns has their `Axes`, and is an operand only of a `fill`.
         leaves: Those whose units such a vector has.
     """
 
     value: int
-    per: str = "tree"
+    per: str | Axes = "tree"
     leaves: LeafSet = 0
 
 

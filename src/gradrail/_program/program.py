@@ -11,6 +11,7 @@ from torch import Tensor
 from gradrail._base.devices import CPU
 from gradrail._base.numbers import Flag
 from gradrail._base.trees import Path
+from gradrail._program.axes import Axes, Shapes
 from gradrail._program.entries import Entry, Graph, LeafSet, Single, members
 from gradrail._program.tape import Tape, Value
 
@@ -36,11 +37,12 @@ class Reduction(NamedTuple):
     Attributes:
         operation: `"sum"`, `"max"`, `"outside"` for whether a `hold` changes any entry, or
             `"norm"`, whose results are the magnitude and the total.
+        per: As in `Single`. Along an axis there are only sums and maxima.
         is_plain: Whether a norm is known to stay in range, so that its value is its one result.
     """
 
     operation: str
-    per: str
+    per: str | Axes
     leaves: LeafSet
     entry: Entry
     p: float = 2.0
@@ -84,6 +86,7 @@ class Program:
         names: What each slot is called when the program is printed.
         rounded_to: The dtype of each leaf's gradient, although its slot may be wider.
         rows: How many units each leaf has, or None where that is unknown, if it matters.
+        shapes: Those of the leaves, if it goes along an axis and so holds for no others.
         containers: By its path, the length of each container of the state that is read.
         constants: The values whose examples are what they always hold.
         inputs: Those that are given at each step.
@@ -109,6 +112,7 @@ class Program:
         self.names = ["updates"]
         self.rounded_to = dtypes
         self.rows: list[int | None] | None = None
+        self.shapes: Shapes | None = None
         self.containers: dict[Path, int] = {}
         self.fields: dict[Path, Field] = {}
         self.constants: dict[Any, int] = {}
@@ -167,7 +171,7 @@ class Program:
     def select(self, flag: int, chosen: Any, otherwise: Any) -> Value:
         return self.tape.call(selected, (self.tape.value_at(flag), chosen, otherwise), {})
 
-    def single(self, value: Any, per: str = "tree", leaves: LeafSet = 0) -> Single:
+    def single(self, value: Any, per: str | Axes = "tree", leaves: LeafSet = 0) -> Single:
         if not isinstance(value, Tensor) or not value.dim():
             return Single(self.index_of(value))
         return Single(self.index_of(value), per, leaves if per == "unit" else 0)
@@ -189,8 +193,10 @@ class Program:
     def load(self, slot: int) -> Entry:
         return self.graph.entry("load", detail=slot)
 
-    def length_of(self, per: str, leaves: LeafSet) -> tuple[int, ...]:
+    def length_of(self, per: str | Axes, leaves: LeafSet) -> tuple[int, ...]:
         """The shape of a result for the tree, for each leaf, or for each unit of some leaves."""
+        if isinstance(per, Axes):
+            return (per.size,)
         if per != "unit":
             return () if per == "tree" else (self.count,)
         rows = self.rows or []
@@ -198,7 +204,7 @@ class Program:
 
     def reduce(self, reduction: Reduction) -> list[Value]:
         shape = self.length_of(reduction.per, reduction.leaves)
-        example = torch.ones(shape, dtype=torch.float64, device=CPU)
+        example = torch.ones((), dtype=torch.float64, device=CPU).expand(shape)
         count = 2 if reduction.operation == "norm" and not reduction.is_plain else 1
         results = [self.tape.new_value(example) for _ in range(count)]
         self.tape.record(reduction, (), {}, results)

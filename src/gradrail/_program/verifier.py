@@ -6,6 +6,7 @@ from collections.abc import Iterable, Iterator
 
 import torch
 
+from gradrail._program.axes import Axes
 from gradrail._program.entries import Entry, Single, every_leaf, reachable
 from gradrail._program.operations import OPERATIONS
 from gradrail._program.passes import Pass, schedule
@@ -73,6 +74,8 @@ def _of_an_entry(entry: Entry, program: Program) -> Iterator[str]:
         shape = program.tape.examples[single.value].shape
         if shape.numel() != torch.Size(program.length_of(single.per, single.leaves)).numel():
             yield f"{entry.operation} has an operand of shape {tuple(shape)} per {single.per}"
+        if isinstance(single.per, Axes) and entry.operation != "fill":
+            yield f"{entry.operation} has an operand for rows or columns"
 
 
 def _of_the_fields(program: Program, known: set[int]) -> Iterator[str]:

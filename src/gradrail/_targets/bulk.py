@@ -81,3 +81,8 @@ def are_writable(dense: list[Tensor]) -> bool:
     starts.sort()
     # Autograd's symbolic zeros are at address 0.
     return all(map(operator.le, ends, starts[1:])) and not any(ends[: starts.count(0)])
+
+
+def may_take_copies(tensors: list[Tensor]) -> bool:
+    """Whether each is contiguous, and can be overwritten without harm to the others."""
+    return all(map(Tensor.is_contiguous, tensors)) and (not tensors or are_writable(tensors))

@@ -11,6 +11,7 @@ from torch import Tensor
 
 from gradrail._base.devices import CPU
 from gradrail._program import operations
+from gradrail._program.axes import Axes
 from gradrail._program.entries import BLOCK, Entry, LeafSet, Single, members, reachable
 from gradrail._program.program import Program, Reduction, Store
 from gradrail._program.tape import Call
@@ -109,6 +110,8 @@ class Evaluation:
 
     def _single(self, single: Single, index: int) -> Tensor | None:
         value = self.values[single.value]
+        if isinstance(single.per, Axes):
+            return self._spread(value, single.per, index)
         if single.per != "unit":
             return value if single.per == "tree" else value[index]
         if not single.leaves >> index & 1:
@@ -116,12 +119,21 @@ class Evaluation:
         start = sum(map(self._units, members(single.leaves & ((1 << index) - 1))))
         return value[start : start + self._units(index), None]
 
+    def _spread(self, vector: Tensor, axes: Axes, index: int) -> Tensor | None:
+        shape = axes.shapes[index]
+        if shape is None:
+            return None
+        own = vector.narrow(0, axes.firsts[index], axes.sizes[index])
+        return as_rows(own.reshape(shape).expand(self._shapes[index]), "unit")
+
     def _units(self, index: int) -> int:
         return (self._program.rows or [])[index] or 0
 
     # Reductions
 
     def _reduced(self, reduction: Reduction) -> list[Tensor]:
+        if isinstance(reduction.per, Axes):
+            return [self._along(reduction, reduction.per)]
         is_by_unit = reduction.per == "unit"
         tables = [torch.zeros(0, 0, dtype=torch.float64, device=CPU)] if is_by_unit else []
         for index in members(reduction.leaves) if is_by_unit else range(self._program.count):
@@ -135,6 +147,16 @@ class Evaluation:
         results = zip(*(_of_rows(reduction, rows) for rows in tables), strict=True)
         shape = self._program.length_of(reduction.per, reduction.leaves)
         return [torch.cat(parts).reshape(shape) for parts in results]
+
+    def _along(self, reduction: Reduction, axes: Axes) -> Tensor:
+        parts: list[Tensor] = []
+        for index, (_, length, inner) in enumerate(axes.spans or ()):
+            if reduction.leaves >> index & 1 and index in self._shapes:
+                entries = self._rows(reduction.entry, index).double().reshape(-1, length, inner)
+                parts += _of_rows(reduction, entries.mT.reshape(-1, length))
+            else:
+                parts.append(torch.zeros(axes.sizes[index], dtype=torch.float64, device=CPU))
+        return torch.cat(parts)
 
 
 def computed(operation: str, operands: list[Tensor]) -> Tensor:

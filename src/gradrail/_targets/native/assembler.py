@@ -10,6 +10,7 @@ from typing import Any
 import torch
 
 from gradrail._base.trees import Path, State, Tree
+from gradrail._program.axes import Axes
 from gradrail._program.classes import classify
 from gradrail._program.entries import Entry, LeafSet, Single, members
 from gradrail._program.passes import Pass, schedule
@@ -22,6 +23,7 @@ from gradrail._targets.native.operands import Words
 from gradrail._targets.native.tiles import Code
 
 _PER = {"tree": 0, "leaf": 1, "unit": 2}
+_PER_AXES = 3
 _MOST_SINKS = 63
 
 
@@ -100,7 +102,7 @@ class _Assembler:
         self._words = Words()
         self._put = self._words.put
         self._arena = _Arena(self._examples)
-        self._unit_tables: dict[LeafSet, int] = {}
+        self._tables: dict[LeafSet | Axes, int] = {}
         self._translation = Translation(program)
         self.callbacks: list[InTorch] = []
         self.steps = schedule(program, self._translation.may_fail)
@@ -123,7 +125,7 @@ class _Assembler:
         constants = array("d")
         for index in program.constants.values():
             arena.add(index)
-            constants.extend(self._examples[index].detach().reshape(-1).double().tolist())
+            constants.frombytes(self._examples[index].double().numpy(force=True).tobytes())
         given = [program.present.index, program.sizes.index, *program.inputs]
         for index in given + [field.old for field in program.fields.values()]:
             arena.add(index)
@@ -212,7 +214,8 @@ class _Assembler:
             reduction = call.function
             places = [arena.add(index) for index in call.results]
             length = self._examples[call.results[0]].numel()
-            second = places[1] if len(places) > 1 else arena.take(length)
+            spare = 0 if isinstance(reduction.per, Axes) else length
+            second = places[1] if len(places) > 1 else arena.take(spare)
             operation = "max" if reduction.operation == "outside" else reduction.operation
             joins += [
                 self._tile_codes[operation],
@@ -228,13 +231,17 @@ class _Assembler:
         return self._control("pass", self._put([*words, len(step.reductions), self._put(joins)]))
 
     def _single(self, single: Single) -> list[int]:
-        if single.per == "unit" and single.leaves not in self._unit_tables:
+        if isinstance(single.per, Axes):
+            if single.per not in self._tables:
+                self._tables[single.per] = self._put([*itertools.chain(*single.per.spans or ())])
+            return [self._arena[single.value], _PER_AXES, self._tables[single.per]]
+        if single.per == "unit" and single.leaves not in self._tables:
             firsts, start = [0] * self._program.count, 0
             for index in members(single.leaves):
                 firsts[index] = start
                 start += (self._program.rows or [])[index] or 0
-            self._unit_tables[single.leaves] = self._put(firsts)
-        table = self._unit_tables[single.leaves] if single.per == "unit" else 0
+            self._tables[single.leaves] = self._put(firsts)
+        table = self._tables[single.leaves] if single.per == "unit" else 0
         return [self._arena[single.value], _PER[single.per], table]
 
     def _code(self, code: Code) -> int:

@@ -8,6 +8,7 @@ from typing import Any, NamedTuple
 import torch
 
 from gradrail._base.checks import COMMON_DTYPES
+from gradrail._program.axes import Axes
 from gradrail._program.classes import Class, Sink, Work
 from gradrail._program.entries import Entry, Single, reachable
 from gradrail._program.passes import Pass
@@ -130,6 +131,9 @@ class Code(Work):
             return Instruction("outside", number, (source,), tuple(bounds), 1 << number)
         if sink.operation == "store":
             return Instruction("store", Slot(sink.target), (sink.entry,), (), 1 << number)
+        if isinstance(sink.target, Single):
+            operation = f"{sink.operation}_along"
+            return Instruction(operation, number, (sink.entry,), (sink.target,), 1 << number)
         factors = sink.entry.operands if sink.entry.operation == "mul" else ()
         if sink.operation == "sum" and set(map(type, factors)) == {Entry}:
             # The products are taken in float64, so that none overflows.
@@ -163,6 +167,8 @@ class Code(Work):
             return Instruction("narrow", entry, (operands[0], COMMON_DTYPES.index(entry.detail)))
         if operation in ("scale", "hold"):
             return Instruction(operation, entry, operands[:1], operands[1:])
+        if operation == "fill" and isinstance(operands[0].per, Axes):
+            return Instruction("spread", entry, (), operands)
         if operation in ("fill", "dither"):
             return Instruction(operation, entry, (), operands)
         is_masked = operation == "where" and operands[2] is self.graph.zero

@@ -6,11 +6,12 @@ import functools
 from typing import Any, NamedTuple
 
 from gradrail._base.torch_internals import assert_later
+from gradrail._program.axes import Axes
 from gradrail._program.passes import Pass
 from gradrail._program.steps import Step
 from gradrail._program.tape import Call
 from gradrail._targets.device_kernel import DeviceKernel
-from gradrail._targets.triton import compiler, passes, values
+from gradrail._targets.triton import along, compiler, passes, values
 from gradrail._targets.triton.memory import Memory
 from gradrail._targets.triton.source import Source
 from gradrail._targets.triton.values import Node, Values
@@ -20,14 +21,16 @@ class Launch(NamedTuple):
     """One kernel.
 
     Attributes:
-        is_a_pass: Whether it takes a block for each piece. Otherwise it takes one in all.
+        is_a_pass: Whether it works on entries, and not on single values.
         may_fail: Whether it has an assert.
+        blocks: How many it takes, or None for one for each piece.
     """
 
     name: str
     text: str
     is_a_pass: bool
     may_fail: bool
+    blocks: int | None
 
     @property
     def options(self) -> dict[str, Any]:
@@ -61,6 +64,17 @@ def launches_for(kernel: DeviceKernel, memory: Memory) -> list[Launch | InTorch]
     return [x if isinstance(x, InTorch) else Launch(x[0].name, x[0].text(), *x[1:]) for x in found]
 
 
+def _is_along(call: Call) -> bool:
+    return isinstance(call.function.per, Axes)
+
+
+def _kernels_of(step: Pass) -> list[Pass]:
+    """Each reduction along an axis cuts the leaves in its own way, and so needs its own kernel."""
+    rest = Pass([call for call in step.reductions if not _is_along(call)], step.stores)
+    own = [Pass([call], []) for call in step.reductions if _is_along(call)]
+    return [*own, rest] if rest.reductions or rest.stores else own
+
+
 class _Launches:
     def __init__(self, kernel: DeviceKernel, memory: Memory) -> None:
         self._kernel = kernel
@@ -68,10 +82,11 @@ class _Launches:
         self._tape = kernel.program.tape
         self._waiting = Values(memory)
         self._is_finished = False
-        self.found: list[tuple[Source, bool, bool] | InTorch] = []
+        self.found: list[tuple[Source, bool, bool, int | None] | InTorch] = []
         for step in kernel.known.rest:
             if isinstance(step, Pass):
-                self._pass(step)
+                for own in _kernels_of(step):
+                    self._pass(own)
             else:
                 self._call(step)
         self._finish()
@@ -79,7 +94,7 @@ class _Launches:
     def _flush(self) -> None:
         waiting, self._waiting = self._waiting, Values(self._memory)
         if waiting.gives():
-            self.found.append((waiting.print(), False, waiting.may_fail()))
+            self.found.append((waiting.print(), False, waiting.may_fail(), 1))
 
     def _pass(self, step: Pass) -> None:
         read = Pass(
@@ -93,7 +108,11 @@ class _Launches:
             step.stores and self._waiting.may_fail()
         ):
             self._flush()
-        self.found.append((passes.print_pass(self._memory, step, copies), True, False))
+        if any(map(_is_along, step.reductions)):
+            source, blocks = along.print_along(self._memory, step, copies)
+            self.found.append((source, True, False, blocks))
+        else:
+            self.found.append((passes.print_pass(self._memory, step, copies), True, False, None))
         self._waiting.joins += step.reductions
 
     def _call(self, call: Call) -> None:

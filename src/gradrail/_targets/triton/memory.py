@@ -17,10 +17,13 @@ from typing import Any
 
 import torch
 
+from gradrail._program.axes import Axes
 from gradrail._program.passes import Pass
 from gradrail._program.program import Reduction
+from gradrail._program.tape import Call
 from gradrail._targets.device_kernel import DeviceKernel
 from gradrail._targets.triton import folds
+from gradrail._targets.triton.slices import Slices
 from gradrail._targets.triton.source import Source, Term, pointer
 
 
@@ -77,7 +80,8 @@ class Memory:
         self.ones: set[int] = set()
         for step in [step for step in kernel.steps if isinstance(step, Pass)]:
             for call in step.reductions:
-                self.partials.place(call.results[0], self.width(call.function))
+                if not isinstance(call.function.per, Axes):
+                    self.partials.place(call.results[0], self.width(call.function))
                 if call.function.p == math.inf or self.is_a_plain_sum(call.function):
                     self.ones.update(call.results[1:])
         self.loaded: set[int] = set()
@@ -114,8 +118,13 @@ class Memory:
         """To a tensor whose address is in the table."""
         return pointer(f"tl.load(table + {self.table.places[key]})", dtype)
 
-    def partial(self, result: int, piece: str) -> str:
-        """A pointer to a piece's term of the reduction that has a result."""
+    def partial(self, call: Call, piece: str) -> str:
+        """A pointer to a piece's term of a reduction. Along an axis, the terms are in the arena."""
+        result, per = call.results[0], call.function.per
+        if isinstance(per, Axes):
+            width = self.width(call.function)
+            start = self.arena.place(("terms", result), Slices(per).terms * width)
+            return f"arena + {start} + {piece} * {width}"
         return f"partials + {piece} * {self.partials.size} + {self.partials.places[result]}"
 
     def width(self, reduction: Reduction) -> int:

@@ -3,11 +3,13 @@
 from __future__ import annotations
 
 import contextlib
+import math
 from collections.abc import Mapping
 from typing import Any
 
 import torch
 
+from gradrail._program.axes import Axes, Span
 from gradrail._program.classes import Class, Sink, Work
 from gradrail._program.entries import BLOCK, Entry, Single, reachable
 from gradrail._program.passes import Pass
@@ -28,14 +30,14 @@ def print_pass(memory: Memory, step: Pass, copies: Mapping[int, int]) -> Source:
     for position, name in enumerate(RECORD):
         source.line(f"{name} = tl.load(pieces + piece * {len(RECORD)} + {position})")
     for number, own in enumerate(memory.classes):
-        printer = _Printer(source, memory, step, own, copies)
+        printer = PassPrinter(source, memory, step, own, copies)
         if printer.work.sinks or step.reductions:
             with source.block(f"if kind == {number}"):
                 printer.print()
     return source
 
 
-class _Printer:
+class PassPrinter:
     """What a pass does to a piece of one class."""
 
     def __init__(
@@ -51,16 +53,13 @@ class _Printer:
             for call, number in zip(step.reductions, self.work.accumulators, strict=True)
         ]
         self._entries = reachable(sink.entry for sink in self.work.sinks)
-        self._singles: dict[Single, Term] = {}
         self._flags: dict[int, str] = {}
 
     def print(self) -> None:
         source = self._source
         for call in [call for call, sink in self._reductions if sink is None]:
             for position in range(self._memory.width(call.function)):
-                source.line(
-                    f"tl.store({self._memory.partial(call.results[0], 'piece')} + {position}, 0.0)"
-                )
+                source.line(f"tl.store({self._memory.partial(call, 'piece')} + {position}, 0.0)")
         if not self.work.sinks:
             return
         for condition in [x.condition for x in self._stores if x.condition is not None]:
@@ -76,27 +75,37 @@ class _Printer:
             return None
         return " | ".join(dict.fromkeys(self._flags[sink.condition or 0] for sink in sinks))
 
-    def _load(self, index: int, at: str = "0") -> Term:
-        return self._memory.load(self._source, self._copies.get(index, index), at)
+    def _load(self, index: int, at: str = "0", mask: str | None = None) -> Term:
+        return self._memory.load(self._source, self._copies.get(index, index), at, mask)
+
+    def _singles(self) -> dict[Any, Term]:
+        """The operands that are the same for a whole piece."""
+        singles = [x for entry in self._entries for x in entry.operands if isinstance(x, Single)]
+        return {x: self._single(x) for x in dict.fromkeys(singles) if not isinstance(x.per, Axes)}
+
+    def _slots(self) -> list[int]:
+        loaded = {entry.detail for entry in self._entries if entry.operation == "load"}
+        return sorted(loaded | {store.target for store in self._stores})
+
+    def _address(self, slot: int) -> str:
+        """That of the leaf's tensor in a slot."""
+        memory = self._memory
+        return f"tl.load(table + {memory.addresses + slot} + leaf * {len(memory.program.dtypes)})"
 
     def _piece(self) -> None:
-        source, memory = self._source, self._memory
-        for operand in [x for entry in self._entries for x in entry.operands]:
-            if isinstance(operand, Single) and operand not in self._singles:
-                self._singles[operand] = self._single(operand)
-        slots = {x.detail for x in self._entries if x.operation == "load"}
+        source = self._source
+        singles = self._singles()
         addresses = {}
-        for slot in sorted(slots | {store.target for store in self._stores}):
-            place = f"table + {memory.addresses + slot} + leaf * {len(memory.program.dtypes)}"
+        for slot in self._slots():
             offset = f"{self._position(slot, 'start')} * {self.work.dtype(slot).itemsize}"
-            addresses[slot] = source.let(f"tl.load({place}) + {offset}")
+            addresses[slot] = source.let(f"{self._address(slot)} + {offset}")
         # The compiler uses vector instructions only where it can prove that they fit.
         is_aligned = f"({' | '.join(addresses.values()) or 'start'}) % {_VECTOR_BYTES} == 0"
         with source.block(f"if ({is_aligned}) & (length % {_VECTOR_ENTRIES} == 0)"):
             whole = f"length.to(tl.int32) // {_VECTOR_ENTRIES} * {_VECTOR_ENTRIES}"
-            self._tiles(addresses, f"tl.multiple_of({{}}, {_VECTOR_BYTES})", whole)
+            self._tiles(singles, addresses, f"tl.multiple_of({{}}, {_VECTOR_BYTES})", whole)
         with source.block("else"):
-            self._tiles(addresses, "{}", "length.to(tl.int32)")
+            self._tiles(singles, addresses, "{}", "length.to(tl.int32)")
 
     def _position(self, slot: int, entry: str) -> str:
         """Where a slot has the value for an entry."""
@@ -111,7 +120,9 @@ class _Printer:
             self._source.let(f"{self._load(single.value, at).name}.to({NAMES[self.work.working]})")
         )
 
-    def _tiles(self, addresses: dict[int, str], hint: str, length: str) -> None:
+    def _tiles(
+        self, singles: dict[Any, Term], addresses: dict[int, str], hint: str, length: str
+    ) -> None:
         source, memory = self._source, self._memory
         pointers = {}
         for slot, address in addresses.items():
@@ -124,7 +135,7 @@ class _Printer:
         lanes = {sink: memory.fold(source, x, [TILE]) for sink, x in reductions.items()}
         with source.loop(length, TILE) as at:
             mask = source.let(f"{at} < {length}")
-            terms: dict[Any, Term] = dict(self._singles)
+            terms = dict(singles)
             for entry in self._entries:
                 terms[entry] = self._entry(entry, terms, pointers, at, mask)
             for sink, reduction in reductions.items():
@@ -133,14 +144,14 @@ class _Printer:
         joined = {sink: fold.across(0) for sink, fold in lanes.items()}
         for call, own in self._reductions:
             for position, name in enumerate(joined[own] if own else ()):
-                source.line(
-                    f"tl.store({memory.partial(call.results[0], 'piece')} + {position}, {name})"
-                )
+                source.line(f"tl.store({memory.partial(call, 'piece')} + {position}, {name})")
 
     def _entry(
         self, entry: Entry, terms: dict[Any, Term], pointers: dict[int, str], at: str, mask: str
     ) -> Term:
         source, working = self._source, self.work.working
+        if entry.operation == "fill" and isinstance(entry.operands[0].per, Axes):
+            return self._spread(entry.operands[0].value, entry.operands[0].per, at, mask)
         operands = [terms[x] for x in entry.operands]
         if entry.operation == "load":
             # What only a skipped store needs is not read.
@@ -161,6 +172,30 @@ class _Printer:
         else:
             return source.apply(entry.operation, operands, working)
         return Term(source.let(f"({found}).to({NAMES[working]})"))
+
+    def _spread(self, vector: int, axes: Axes, at: str, mask: str) -> Term:
+        """For each entry, the value of its row or column."""
+        source, memory = self._source, self._memory
+        words = len(Span._fields)
+        span = f"plan + {memory.plan.place(('axes', axes), words * memory.program.count)}"
+        # A GPU divides narrow integers several times as fast.
+        is_small = all(math.prod(shape or ()) < 2**31 for shape in axes.whole)
+        dtype = "tl.int32" if is_small else "tl.int64"
+        first, length, inner = (
+            source.let(f"tl.load({span} + leaf * {words} + {k})" + f".to({dtype})" * (k > 0))
+            for k in range(words)
+        )
+        index = source.let(f"({self._index_of(at)}).to({dtype})")
+        place = source.let(
+            f"{first} + {index} // ({length} * {inner}) * {inner} + {index} % {inner}"
+        )
+        return Term(
+            source.let(f"{self._load(vector, place, mask).name}.to({NAMES[self.work.working]})")
+        )
+
+    def _index_of(self, at: str) -> str:
+        """Where some positions of a tile are in the leaf."""
+        return f"start + {at}"
 
     def _term(self, sink: Sink, terms: dict[Any, Term], is_a_plain_sum: bool) -> str:
         """What each entry brings to a reduction."""

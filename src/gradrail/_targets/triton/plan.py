@@ -8,9 +8,11 @@ from typing import Any, NamedTuple
 import numpy as np
 from torch import Tensor
 
+from gradrail._program.axes import Axes
 from gradrail._program.classes import class_numbers
 from gradrail._program.entries import LeafSet, members
 from gradrail._targets.triton.memory import Memory
+from gradrail._targets.triton.slices import Slices, starts
 
 # How many entries a block of threads takes at a time, and as a rule in all.
 TILE = 1024
@@ -54,28 +56,38 @@ class _Cut:
 
         counts = self._rows * self._in_a_row
         leaf = np.repeat(np.arange(program.count), counts)
-        row, position = np.divmod(
-            np.arange(len(leaf)) - _starts(counts)[leaf], self._in_a_row[leaf]
-        )
+        row, position = np.divmod(np.arange(len(leaf)) - starts(counts)[leaf], self._in_a_row[leaf])
         offset = position * longest[leaf]
-        kind = np.array(class_numbers(memory.classes, program.count))[leaf]
+        kinds = np.array(class_numbers(memory.classes, program.count))
+        self._kinds = np.where(sizes > 0, kinds, -1)
+        kind = kinds[leaf]
         length = np.minimum(longest[leaf], widths[leaf] - offset)
         self.records = np.stack([leaf, kind, row, row * widths[leaf] + offset, length], axis=1)
 
-    def spans(self, per: str, leaves: LeafSet) -> np.ndarray:
+    def slices(self, axes: Axes, leaves: LeafSet) -> np.ndarray:
+        """The records of the blocks that reduce some leaves along an axis."""
+        return Slices(axes).records(np.where(self._mask(leaves), self._kinds, -1))
+
+    def axes(self, axes: Axes) -> np.ndarray:
+        """Each leaf's `Span`."""
+        return np.array(axes.spans).ravel()
+
+    def spans(self, per: str | Axes, leaves: LeafSet) -> np.ndarray:
         """For each result of a reduction its first piece, and then for each how many it has."""
+        if isinstance(per, Axes):
+            return Slices(per).spans(np.where(self._mask(leaves), self._kinds, -1))
         counts = self._rows * self._in_a_row
         if per == "tree":
             return np.array([0, counts.sum()])
         if per == "leaf":
-            return np.concatenate([_starts(counts), counts])
+            return np.concatenate([starts(counts), counts])
         counts = np.repeat(self._in_a_row, self._rows)
         chosen = np.repeat(self._mask(leaves), self._rows)
-        return np.concatenate([_starts(counts)[chosen], counts[chosen]])
+        return np.concatenate([starts(counts)[chosen], counts[chosen]])
 
     def units(self, leaves: LeafSet) -> np.ndarray:
         """Where each leaf starts in a vector for the units of some."""
-        return _starts(self._rows * self._mask(leaves))
+        return starts(self._rows * self._mask(leaves))
 
     def _mask(self, leaves: LeafSet) -> np.ndarray:
         return np.isin(np.arange(len(self._rows)), members(leaves))
@@ -83,7 +95,3 @@ class _Cut:
 
 def _ceiling(dividends: np.ndarray, divisors: Any) -> np.ndarray:
     return -(-dividends // divisors)
-
-
-def _starts(lengths: np.ndarray) -> np.ndarray:
-    return np.cumsum(lengths) - lengths

@@ -111,11 +111,9 @@ class Runner:
             for launch in self.launches:
                 if isinstance(launch, InTorch):
                     self._in_torch(launch, arena)
-                elif plan.pieces or not launch.is_a_pass:
+                elif blocks := launch.blocks or plan.pieces:
                     function = compiler.function_of(launch.name, launch.text)
-                    function[(plan.pieces if launch.is_a_pass else 1,)](
-                        *arguments, **launch.options
-                    )
+                    function[(blocks,)](*arguments, **launch.options)
         return arena
 
     def _in_torch(self, launch: InTorch, arena: Tensor) -> None:

@@ -52,9 +52,12 @@ class _Trial:
         # A second moment must be positive, and a small parameter shows a small step.
         return entries if slot == UPDATES else entries.abs() / 100
 
-    def _shapes(self, indices: list[int]) -> dict[int, tuple[int, int]]:
+    def _shapes(self, indices: list[int]) -> dict[int, tuple[int, ...]]:
         """Leaves of one class with pieces that take vector instructions, and some that do not."""
-        rows = self._program.rows
+        rows, shapes = self._program.rows, self._program.shapes
+        if shapes is not None:  # the program holds for no others, so it gets the smallest
+            known = [(math.prod(x), i, x) for i in indices if (x := shapes[i]) is not None]
+            return {index: shape for _, index, shape in sorted(known)[:1]}
         if rows is None:
             return {indices[0]: (1, PIECE + 5)}
         chosen = sorted((rows[index] or 0, index) for index in indices if rows[index])

@@ -22,7 +22,7 @@ WARPS = 8
 _DOUBLE = torch.float64
 _LANES = 512
 # How many results, and how many pieces of each, are joined at a time.
-_JOINED = {"tree": (1, 1024), "leaf": (32, 32), "unit": (_LANES, 1)}
+_JOINED = {"tree": (1, 1024), "leaf": (32, 32)}
 # For each fold: its kind, and what is done to the entries before it and to the result after it.
 _FOLDS = {
     "sum": (folds.Total, "{}", "{}"),
@@ -105,7 +105,8 @@ class Values:
 
     def _join(self, call: Call) -> None:
         source, memory, reduction = self._source, self._memory, call.function
-        count, (rows, columns) = memory.length(call.results[0]), _JOINED[reduction.per]
+        count = memory.length(call.results[0])
+        rows, columns = _JOINED.get(reduction.per, (_LANES, 1))
         spans = memory.plan.place(("spans", reduction.per, reduction.leaves), 2 * count)
         with source.loop(count, rows) as at:
             begin = source.let(f"tl.load(plan + {spans} + {at}, {at} < {count}, 0)")
@@ -114,7 +115,7 @@ class Values:
             with source.loop(source.let(f"tl.max({length}, 0)"), columns) as offsets:
                 mask = source.let(f"{offsets}[None, :] < {length}[:, None]")
                 piece = f"({begin}[:, None] + {offsets}[None, :])"
-                term = source.let(memory.partial(call.results[0], piece))
+                term = source.let(memory.partial(call, piece))
                 positions = range(memory.width(reduction))
                 fold.add(
                     mask, *(source.let(f"tl.load({term} + {k}, {mask}, 0)") for k in positions)

@@ -7,12 +7,13 @@
 #include "formats.h"
 
 /* What one norm or one factor covers. The values match `_PER` in ../assembler.py. */
-typedef enum { PER_TREE, PER_LEAF, PER_UNIT } Per;
+typedef enum { PER_TREE, PER_LEAF, PER_UNIT, PER_AXES } Per;
 
 typedef struct {
     char *data;
     size_t size; /* entries */
     size_t axis; /* length of axis 0 */
+    size_t least_piece; /* entries, in the pass that is running */
     int dims;
     Format format;
 } Leaf;

@@ -6,12 +6,19 @@
 
 #include "program.h"
 
+/* A leaf's values for its rows or columns, or a piece's terms for them, with the rest of its Span. */
+typedef struct {
+    double *values;
+    size_t length, inner;
+} Along;
+
 /* What the interpreter needs for one piece of a leaf. `data` has where it starts in each slot. */
 typedef struct {
     const Instruction *first, *end;
     char *const *data;
     const Word *formats;
     const double *singles;
+    const Along *alongs; /* for each single value that goes along an axis */
     Norm *accumulators;
     size_t slots, single_count, registers;
     const uint32_t *keys; /* for each single value that a dither reads, the leaf's own key */

@@ -90,7 +90,8 @@ typedef struct {
     X(dither, ) X(rounded_bf16, ) X(rounded_f16, ) X(nearest_bf16, ) X(nearest_f16, ) X(high_bf16, ) \
     X(high_f16, ) X(low_bf16, ) X(low_f16, ) X(extended_bf16, ) X(extended_f16, )                    \
     X(rounded_bf16_stored, ) X(nearest_bf16_stored, ) X(change, ) X(rounded_f16_stored, )            \
-    X(block_scale, ) X(encoded, ) X(decoded, ) X(norm, ) X(sum, ) X(dot, ) X(max, ) X(outside, )     \
+    X(block_scale, ) X(encoded, ) X(decoded, ) X(spread, ) X(norm, ) X(sum, ) X(dot, ) X(max, )      \
+    X(outside, ) X(sum_along, ) X(max_along, )                                                       \
     X(piece_norm, ) X(piece_scale, ) X(piece_hold, ) X(piece_zero, )
 
 #define AS_TILE_OPERATION(name, loop) TILE_##name,
@@ -101,10 +102,18 @@ typedef struct {
     Word operation, result, a, b, c, d, s, t, sinks;
 } Instruction;
 
-/* A single value. `first_at`, for one that goes by unit, says where each leaf's stretch starts. */
+/* A single value. `first_at` has where each leaf's units start in it, or else each leaf's Span. */
 typedef struct {
     Word value, per, first_at;
 } Single;
+
+/* As in _program/axes.py. */
+typedef struct {
+    Word first, length, inner;
+} Span;
+
+/* The larger of two, or NaN if either is. */
+#define LARGER(x, y) ((x) != (x) || (x) > (y) ? (x) : (y))
 
 /* A store into a slot, or a reduction. */
 typedef struct {

@@ -18,7 +18,8 @@ typedef void Visit(void *job, const Piece *piece);
 /* Entries in a piece. A large batch has room for four long streams in each, within the L2 cache. A
  * small one has short pieces, which the threads can share evenly. */
 static inline size_t piece_size(const Batch *batch, const Leaf *leaf) {
-    return batch->size < (size_t)1 << 22 ? 8192 : ((size_t)1 << 18) / format_size(leaf->format);
+    const size_t usual = batch->size < (size_t)1 << 22 ? 8192 : ((size_t)1 << 18) / format_size(leaf->format);
+    return usual > leaf->least_piece ? usual : leaf->least_piece;
 }
 
 static inline size_t rows_of(const Leaf *leaf, Per per) {

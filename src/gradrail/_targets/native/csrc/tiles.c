@@ -2,6 +2,7 @@
 #include <math.h>
 #include <stdlib.h>
 
+#include "folds.h"
 #include "kernels.h"
 #include "narrowing.h"
 #include "sweep.h"
@@ -18,7 +19,8 @@ typedef struct {
     const Program *program;
     const Pass *pass;
     const Operands *operands;
-    const double *arena;
+    double *arena;
+    Folds folds;
     const Active *active;     /* for each class */
     const size_t *first_rows; /* for each leaf, where pieces go by unit */
     Norm *accumulators;       /* by piece, then by accumulator */
@@ -69,6 +71,16 @@ static Word position_of(const Program *program, const Single *single, Word index
     return single->value + AT(program, Word, single->first_at)[index] + (Word)row;
 }
 
+/* The values that a piece reads for a single that goes along an axis, or else the terms it adds to. */
+static Along along_for(const Job *job, const Single *single, size_t leaf, size_t entry) {
+    const Span span = AT(job->program, Span, single->first_at)[job->operands->indices[leaf]];
+    Along along = {job->arena + single->value + span.first, (size_t)span.length, (size_t)span.inner};
+    for (size_t k = 0; k < (size_t)job->pass->joins; k++)
+        if (AT(job->program, Join, job->pass->joins_at)[k].result.value == single->value)
+            along.values = terms_of(&job->folds, job->operands->batch, k, leaf, span, entry);
+    return along;
+}
+
 static void run_on_piece(const Job *job, const Tiles *tiles, const Instruction *op, const Piece *piece) {
     const Format format = (Format)tiles->formats[op->a];
     const double s = tiles->singles[op->s], t = tiles->singles[op->t];
@@ -102,11 +114,15 @@ static void visit(void *data, const Piece *piece) {
     const Single *places = AT(program, Single, active->code->singles_at);
     const size_t row = job->first_rows ? piece->row - job->first_rows[piece->leaf] : 0;
     double singles[MOST_SINGLES];
-    for (Word k = 0; k < active->code->singles; k++)
-        singles[k] = job->arena[position_of(program, &places[k], job->operands->indices[piece->leaf], row)];
+    Along alongs[MOST_SINGLES];
+    for (Word k = 0; k < active->code->singles; k++) {
+        const Word index = job->operands->indices[piece->leaf];
+        singles[k] = places[k].per == PER_AXES ? 0 : job->arena[position_of(program, &places[k], index, row)];
+        if (places[k].per == PER_AXES) alongs[k] = along_for(job, &places[k], piece->leaf, start);
+    }
 
     uint32_t keys[MOST_SINGLES];
-    const Tiles tiles = {active->first, active->end, pointers, formats, singles, accumulators,
+    const Tiles tiles = {active->first, active->end, pointers, formats, singles, alongs, accumulators,
                          slots, (size_t)active->code->singles, active->registers, keys, start};
     for (const Instruction *op = active->start; op < active->first; op++) run_on_piece(job, &tiles, op, piece);
     for (const Instruction *op = active->first; op < active->end; op++) {
@@ -157,6 +173,8 @@ static void join_pieces(const Job *job, const Join *join, Per per, double *arena
 int run_pass(const Program *program, const Pass *pass, const Operands *operands, double *arena, int threads) {
     const Batch *batch = operands->batch;
     const Per per = pass->by_unit ? PER_UNIT : PER_TREE;
+    Folds folds;
+    if (!start_folds(&folds, program, pass, operands)) return release_folds(&folds), -1;
     const size_t pieces = count_pieces(batch, per), classes = (size_t)program->classes;
     size_t instructions = 0;
     for (Word class = 0; class < program->classes; class++)
@@ -164,11 +182,11 @@ int run_pass(const Program *program, const Pass *pass, const Operands *operands,
     const size_t accumulators = pieces * (size_t)pass->accumulators, rows = pass->by_unit ? batch->count : 0;
     Norm *memory = calloc(1, accumulators * sizeof(Norm) + instructions * sizeof(Instruction) +
                                  classes * sizeof(Active) + rows * sizeof(size_t) + pieces + 1);
-    if (!memory) return -1;
+    if (!memory) return release_folds(&folds), -1;
     Instruction *spare = (Instruction *)(memory + accumulators);
     Active *active = (Active *)(spare + instructions);
     size_t *first_rows = (size_t *)(active + classes);
-    const Job job = {program, pass, operands, arena, active, rows ? first_rows : NULL, memory,
+    const Job job = {program, pass, operands, arena, folds, active, rows ? first_rows : NULL, memory,
                      (char *)(first_rows + rows)};
 
     int has_work = 0;
@@ -180,7 +198,11 @@ int run_pass(const Program *program, const Pass *pass, const Operands *operands,
     for (size_t leaf = 1; leaf < rows; leaf++)
         first_rows[leaf] = first_rows[leaf - 1] + rows_of(&batch->leaves[leaf - 1], per);
     if (has_work) sweep(batch, per, visit, (void *)&job, threads);
-    for (Word k = 0; k < pass->joins; k++) join_pieces(&job, AT(program, Join, pass->joins_at) + k, per, arena);
+    const Join *joins = AT(program, Join, pass->joins_at);
+    for (Word k = 0; k < pass->joins; k++)
+        if (joins[k].result.per != PER_AXES) join_pieces(&job, &joins[k], per, arena);
+    join_folds(&folds, program, pass, operands, arena);
+    release_folds(&folds);
     int wrote = memchr(job.wrote, 1, pieces) != NULL;
     free(memory);
     return wrote;

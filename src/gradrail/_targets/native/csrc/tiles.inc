@@ -52,6 +52,7 @@ TARGET static ALWAYS_INLINE void NAME(run_tile)(const Tiles *job, char *const *r
             EACH(a_if_s, s != 0 ? x : 0)
             EACH(change, ONLY_IF(-(int64_t)(x != y), x - y))
 #include "narrow_tiles.inc"
+#include "axis_tiles.inc"
         case TILE_load:
             switch ((Format)job->formats[op->a]) {
                 CONVERT(F32, REAL, float, x);
@@ -89,7 +90,7 @@ TARGET static ALWAYS_INLINE void NAME(run_tile)(const Tiles *job, char *const *r
         case TILE_dot: job->accumulators[op->result].total += NAME(products)(a, b, n); break;
         case TILE_max: {
             double *top = &job->accumulators[op->result].total;
-            for (size_t i = 0; i < n; i++) *top = isnan(*top) || *top > a[i] ? *top : a[i];
+            for (size_t i = 0; i < n; i++) *top = LARGER(*top, a[i]);
             break;
         }
         case TILE_outside: {
