@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+from collections.abc import Callable
 from typing import Any
 
 import torch
@@ -15,6 +16,7 @@ from gradrail._program.entries import members
 from gradrail._program.program import PARAMS, UPDATES
 from gradrail._rule.context import Row
 from gradrail._rule.outcome import Outcome
+from gradrail._rule.packing import Packing
 from gradrail._rule.tracer import Mode, Tracer
 from gradrail._targets import bulk
 from gradrail._targets.staging import Staging
@@ -44,6 +46,7 @@ class InPlace:
         self._slots = link.slots
         self._flat_slots = link.flat_slots
         self._renewed = link.renewed
+        self._packing = Packing(link) if link.packed else None
         target = mode.target
         # The host cannot ask a device which of the new tensors have been written, so all are.
         written = self._ending.leaves & ~self._ending.passing
@@ -67,7 +70,7 @@ class InPlace:
         except (DeclinedError, LookupError, TypeError):
             return None
         inputs = [*call.numbers, *inputs]
-        if not (self._renewed or self._mode.across_ranks):
+        if not (self._renewed or self._packing or self._mode.across_ranks):
             done = self.kernel.run(slots, call.state, inputs, self._mode.owns_state, call.receipt)
             if type(done) is tuple:
                 return Outcome(done[0], done[1], self._ending)
@@ -92,21 +95,36 @@ class InPlace:
         local = shards.paired(lists, self.program.by_block) if mode.across_ranks else lists
         if local is None:
             return None
+        packing = self._packing
+        try:
+            state = packing.packed(call.state, in_place=True) if packing else call.state
+        except DeclinedError:
+            return None
+
+        def launch(own: list[Any]) -> Any:
+            return self.kernel.run(own, state, inputs, mode.owns_state, [])
+
         with uninterrupted():
-            done = self.kernel.run(local, call.state, inputs, mode.owns_state, call.receipt)
+            done = launch(local)
             if type(done) is list:
-                done = self._run_on_copies(local, done, call, inputs)
+                done = self._run_on_copies(local, done, launch)
             if type(done) is not tuple:
                 return None if done is NotImplemented else done
             if mode.across_ranks:
                 written = [x for slot in self.kernel.written for x in lists[slot]]
                 increment_versions(list(filter(shards.is_dtensor, written)))
-            outcome = self._with_new_tensors(done[0], done[1], lists, slots)
+            following = done[0]
+            if packing:
+                following = packing.unpacked(
+                    following, call.state, lists[UPDATES], mode.overwrites_moments
+                )
+            following = call.state if packing and mode.owns_state else following
+            outcome = self._with_new_tensors(following, done[1], lists, slots)
             call.receipt.append((outcome.state,))
         return outcome
 
     def _run_on_copies(
-        self, lists: list[Any], odd: list[int], call: Call, inputs: list[Any]
+        self, lists: list[Any], odd: list[int], launch: Callable[[list[Any]], Any]
     ) -> Any:
         # A backend that is asked for by name must have the chance to refuse such leaves.
         if (self._mode.is_whole and self._mode.target.is_forced) or _share_memory(lists, odd):
@@ -114,9 +132,7 @@ class InPlace:
         staging = Staging(lists, odd, self.program, self.kernel.written)
         if not staging.is_possible:
             return None
-        done = self.kernel.run(
-            staging.lists, call.state, inputs, self._mode.owns_state, call.receipt
-        )
+        done = launch(staging.lists)
         if type(done) is tuple:
             staging.copy_back()
         return None if type(done) is list else done

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import functools
+import itertools
 from typing import Any
 
 import torch
@@ -20,6 +21,7 @@ from gradrail._program.state_map import StateMap
 from gradrail._rule.context import Row
 from gradrail._rule.in_place import STALE
 from gradrail._rule.outcome import Outcome
+from gradrail._rule.packing import Packing
 from gradrail._rule.tracer import Mode, Tracer
 from gradrail._tensors import aliasing
 from gradrail._tensors.call import Call
@@ -50,6 +52,7 @@ class Pure:
         self._reader = link.reader
         self._flat_slots = link.flat_slots
         self._renewed = link.renewed
+        self._packing = Packing(link) if link.packed else None
         self._result = PARAMS if mode.output == "params" else UPDATES
         self._moments = [slot for slot in link.renewed if slot != self._result]
         self._sources = {slot: path for slot, path in enumerate(link.slots, start=2) if path}
@@ -66,6 +69,7 @@ class Pure:
         changed = [field for field in program.fields.values() if field.new is not None]
         paths = [*(field.path for field in changed), *(self._sources[x] for x in self._moments)]
         self._state = StateMap(program.containers, list(program.fields), paths)  # type: ignore[arg-type]
+        self._are_small = [path not in link.packed for path in program.fields]
         self._changed = slice(len(flags), len(flags) + len(changed))
         values = [*flags, *(_next_value(program, field) for field in changed)]
         inputs = _inputs(link, tracer.numbers, self._slots)
@@ -86,13 +90,18 @@ class Pure:
         except LookupError:
             return STALE
         # The program may come from a chain on the CPU, and its feeds read the state on the host.
-        if not all(type(x) in PLAIN_TYPES and x.is_cpu for x in fields):
+        if not all(
+            type(x) in PLAIN_TYPES and x.is_cpu for x in itertools.compress(fields, self._are_small)
+        ):
             return None
         try:
             fed_inputs = self._reader.inputs(call)
             if fed_inputs is None:
                 return STALE
             taken = self._trees(call, grads, structure)
+            if self._packing:
+                containers = self._state.containers_of(self._packing.packed(call.state, False))
+                fields = self._state.fields_in(containers or [])
         except (DeclinedError, LookupError, TypeError):
             return None
         inputs = [*call.numbers, *fields]
@@ -110,7 +119,12 @@ class Pure:
         is_cut_off, *values = (
             x if x.dim() else on_host_if_shared(x) for x in outputs[: self._changed.start]
         )
-        return None if is_cut_off is True else self._finished(outputs, values, containers, taken)
+        if is_cut_off is True:
+            return None
+        outcome = self._finished(outputs, values, containers or [], taken)
+        if self._packing:
+            outcome.state = self._packing.unpacked(outcome.state, call.state, grads, False)
+        return outcome
 
     def _trees(
         self, call: Call, grads: list[Any], structure: Any

@@ -27,7 +27,9 @@ from gradrail._tensors.origin import Settings
 from gradrail._tensors.presence import Presence
 from gradrail._tensors.stochastic import Rounding
 from gradrail._tensors.stored import Formula, Kind
+from gradrail._tracing import reshaped, vectors
 from gradrail._tracing.inputs import (
+    DeclinedError,
     Fixed,
     LabelCheck,
     LeafValues,
@@ -37,7 +39,9 @@ from gradrail._tracing.inputs import (
 )
 from gradrail._tracing.link import Link
 from gradrail._tracing.recording import Recording
+from gradrail._tracing.reshaped import Reshaped
 from gradrail._tracing.traced import Traced
+from gradrail._tracing.vectors import Vector
 
 
 class Mode(NamedTuple):
@@ -89,10 +93,11 @@ class Tracer(Context):
     def __init__(self, call: Call, mode: Mode) -> None:
         super().__init__(call)
         self.mode = mode
-        self.link = Link(call, mode.across_ranks, mode.is_pure)
+        self.link = Link(call, mode.across_ranks, mode.is_pure, reshaped)
         self.program = self.link.program
         self.cuts: list[Flag] = []
         self._slots: dict[Path, int] = {}
+        self._reshaped: dict[Path, Reshaped] = {}
         self._passing: LeafSet = 0
         self._numbers = [
             {name: self.program.new_input(as_tensor(x, CPU)) for name, x in stage.numbers().items()}
@@ -192,7 +197,10 @@ class Tracer(Context):
 
     def load(self, path: Path, like: Any, kind: Kind = None) -> Traced:
         if path[-2:-1] == ("moments",) and declared(self.state_at(path[:-2]), "any_shape"):
-            raise UnfitError("its state has other shapes than the parameters")
+            shapes = self.link.shapes_at(path, like.leaves)
+            if shapes != like.shapes:
+                self._reshaped[path] = Reshaped(self.link, like.leaves, shapes, path)
+                return self._reshaped[path]
         self._slots[path] = self.link.slot_for(path, like.leaves, kind)
         return like.like(self.program.load(self._slots[path]))
 
@@ -312,10 +320,26 @@ class Tracer(Context):
             self.link.write_fields(path, news, keep)
 
     def store(self, path: Path, value: Any, presence: Presence, is_a_moment: bool = True) -> None:
+        if path in self._reshaped or isinstance(value, Reshaped):
+            self._store_reshaped(path, value, presence)
+            return
         slot = self._slots[path]
         overwrites = self.mode.overwrites_moments if is_a_moment else self.mode.owns_state
         for leaves, entry, keep in self._cases(slot, value, presence):
             self.link.write_slot(slot, leaves, entry, keep, overwrites)
+
+    def _store_reshaped(self, path: Path, value: Traced, presence: Presence) -> None:
+        link = self.link
+        old = self._reshaped.get(path)
+        if old is None or not isinstance(value, Reshaped) or value.shapes != old.shapes:
+            raise DeclinedError  # so that `Tensors` say which leaf has the wrong shape
+        axes = vectors.axes_for(link, old.shapes)
+        new = vectors.moved(link, value.vector, axes)
+        if presence.exceptions:
+            flags = self.program.single(presence.restricted(value.present(), value), "leaf")
+            new = vectors.applied(link, "where", [flags, Vector(new, axes), old.vector], axes)
+        new = new.to(link.packed_at(path, axes).dtype)
+        self.write_fields(path[:-1], {str(path[-1]): new}, presence.keep)
 
     def _cases(
         self, slot: int, value: Traced, presence: Presence

@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable, Collection, ItemsView, Sequence
+from collections.abc import Callable, Collection, ItemsView, Iterator, Sequence
 from numbers import Real
 from typing import Any
 
@@ -221,6 +221,14 @@ class Tensors(TreeValue):
         self._wide = {**self.tensors, **copies} if copies else self.tensors
         return self._wide
 
+    def wide_in_turn(self) -> Iterator[tuple[int, Tensor]]:
+        """The items of `wide`, with no more than one copy at a time where that is possible."""
+        if self._wide is not None or shards.any_partial([*self.tensors.values()]):
+            yield from self.wide().items()
+            return
+        for index, leaf in self.tensors.items():
+            yield index, arithmetic.widened({index: leaf}, {}).get(index, leaf)
+
     def computed(self, tensors: Present) -> Tensors:
         """`like`, for tensors that are wide."""
         result = self.like(tensors)
@@ -344,7 +352,7 @@ class Tensors(TreeValue):
     def summary(self, norm: Norm, factor: Factor, per: Per) -> tuple[Number, Flag, Flag]:
         return norms.summarize(self.grouping(), per, norm, factor)
 
-    # What no program can hold
+    # Whole leaves
 
     def along(self, operation: str, axis: int, settings: Settings) -> Tensors:
         self.origin.group_for("leaf", settings)
@@ -354,7 +362,7 @@ class Tensors(TreeValue):
                     f"{self.name(index)} has no axis {axis}; count from the end, as in axis=-1."
                 )
         result = self.like(
-            {i: arithmetic.along(operation, x, axis) for i, x in self.wide().items()}
+            {i: arithmetic.along(operation, x, axis) for i, x in self.wide_in_turn()}
         )
         result.is_reshaped = True
         return result

@@ -15,6 +15,8 @@ from gradrail._base.checks import leaf_fault
 from gradrail._base.devices import CPU
 from gradrail._base.numbers import Number, as_tensor
 from gradrail._base.torch_internals import PLAIN_TYPES, needs_grad, on_host_if_shared
+from gradrail._base.trees import Path, Tree
+from gradrail._program.axes import Shapes
 from gradrail._program.entries import LeafSet, leaf_set
 from gradrail._tensors import aliasing, shards
 from gradrail._tensors.arithmetic import ByLeaf, working_dtype
@@ -189,6 +191,35 @@ class LabelCheck:
         return (
             trees.structure(call.updates) == self._structure and self._asked(call) == self._answers
         )
+
+
+class ShapeCheck:
+    """Whether a tree has the shapes that a program was traced for.
+
+    Args:
+        path: That of the tree in the state, or None for the updates.
+        shapes: For a tree of the state, None stands for a leaf that is not looked at.
+        allows_none: Whether any of the updates may be None.
+    """
+
+    def __init__(self, path: Path | None, shapes: Shapes, allows_none: bool = False) -> None:
+        self._path = path
+        self._shapes = shapes
+        self._allows_none = allows_none
+
+    def holds(self, call: Call) -> bool:
+        found = shapes_in(call.updates if self._path is None else trees.at(call.state, self._path))
+        if found == self._shapes or len(found) != len(self._shapes):
+            return found == self._shapes
+        pairs = zip(found, self._shapes, strict=True)
+        if self._path is not None:
+            return all(wanted is None or own == wanted for own, wanted in pairs)
+        return self._allows_none and all(own is None or own == wanted for own, wanted in pairs)
+
+
+def shapes_in(tree: Tree) -> Shapes:
+    flat = trees.flatten(tree)
+    return tuple(map(getattr, flat, itertools.repeat("shape"), itertools.repeat(None)))
 
 
 class Reader:

@@ -16,6 +16,7 @@ from gradrail._base.devices import CPU
 from gradrail._base.numbers import Flag, as_tensor, both, where
 from gradrail._base.torch_internals import first_task, require, within_levels
 from gradrail._base.trees import Path
+from gradrail._program.axes import Axes, Shapes
 from gradrail._program.entries import Entry, LeafSet, leaf_set, members, split
 from gradrail._program.program import (
     PARAMS,
@@ -43,15 +44,18 @@ from gradrail._tracing.inputs import (
     LeafValues,
     OnDevice,
     Reader,
+    ShapeCheck,
+    shapes_in,
 )
 
-_UNITS_AND_BLOCKS = "one pass cannot both go by unit and round"
+_UNITS_AND_BLOCKS = "one pass cannot go by unit and also round or go along an axis"
 
 
 class Link:
     """What the stages of a chain share while they are traced.
 
     Attributes:
+        reshaping: What makes the values of other shapes, whose class builds on `Traced`.
         is_pure: Whether all the results are new tensors, with derivatives.
         across_ranks: Whether the leaves are shards, so that any reduction needs a collective.
         levels: The vmaps and grads that are out of force while it is traced.
@@ -61,14 +65,18 @@ class Link:
         flat_slots: Those whose tree is a list of the leaves, whatever the tree of the updates is.
         changes: For an entry that has been scaled, whether that changes any.
         renewed: The slot that takes the new tensors of each slot that is not overwritten.
+        axes: The layout for each `Shapes` that a vector has.
+        places: For two layouts, where each value of the second is in the first.
+        packed: The moments that are read as one vector each, and their layouts.
         has_arithmetic: Whether any rule does more than measure, clip and skip.
         is_unrounded: Whether the updates have ceased to be rounded to the gradients' dtypes.
         ask_ranks: While the ranks can still meet before the kernel starts, a function that gives
             the norm for which they would, or else None.
     """
 
-    def __init__(self, call: Call, across_ranks: bool, is_pure: bool) -> None:
+    def __init__(self, call: Call, across_ranks: bool, is_pure: bool, reshaping: Any) -> None:
         self.call = call
+        self.reshaping = reshaping
         self.target = call.target
         self.is_pure = is_pure
         self.across_ranks = across_ranks
@@ -95,6 +103,10 @@ class Link:
         self.flat_slots: set[int] = set()
         self.changes: dict[Entry, Flag] = {}
         self.renewed: dict[int, int] = {}
+        self.axes: dict[Shapes, Axes] = {}
+        self.places: dict[tuple[Axes | None, Axes], Tensor] = {}
+        self.packed: dict[Path, Axes] = {}
+        self._shapes: Shapes | None = None
         self.reader = Reader()
         self.fed: list[int] = []
         self.has_arithmetic = False
@@ -237,6 +249,51 @@ class Link:
         self.program.rows = [
             count_rows(x, "unit") if isinstance(x, Tensor) else None for x in self._guesses
         ]
+
+    def shapes(self) -> Shapes:
+        """Those of the leaves, as far as they are known. The program then holds for no others."""
+        if self._shapes is None:
+            # The values of a leaf that is None could be NaN, and would then spoil a derivative.
+            self._shapes = shapes_in(self.flat if self.is_pure else self._guesses)
+            self.reader.checks.append(ShapeCheck(None, self._shapes, not self.is_pure))
+            self.program.splits_complex = False
+        return self._shapes
+
+    def shapes_at(self, path: Path, leaves: LeafSet) -> Shapes:
+        """Likewise those of a tree of the state, for some leaves."""
+        found = shapes_in(self.state_at(path[:-1])[path[-1]])
+        known = {index for index in members(leaves) if self.shapes()[index] is not None}
+        if len(found) != len(self.flat) or any(found[index] is None for index in known):
+            raise DeclinedError
+        shapes = tuple(shape if index in known else None for index, shape in enumerate(found))
+        self.reader.checks.append(ShapeCheck(path, shapes))
+        return shapes
+
+    def with_axes(self) -> None:
+        """Makes the program one that knows the row and the column of each entry."""
+        if self.target.is_stepwise:
+            raise UnfitError("torch has no multi-tensor operations along an axis")
+        if self.across_ranks:
+            raise UnfitError("it goes along an axis of leaves that are sharded")
+        if self.program.rows is not None:
+            raise UnfitError(_UNITS_AND_BLOCKS)
+        self.program.shapes = self.shapes()
+        self.program.counts_entries = True
+
+    def packed_at(self, path: Path, axes: Axes) -> Any:
+        """A moment with a value for each row or column, as a field that has them all."""
+        program = self.program
+        if path not in self.packed:
+            flat = trees.flatten(trees.at(self.call.state, path))
+            dtypes = {x.dtype for x, size in zip(flat, axes.sizes, strict=True) if size}
+            if not dtypes <= {torch.float32, torch.float64}:
+                raise UnfitError(f"the state's {path[-1]!r} is not in float32 or float64")
+            example = torch.ones(
+                (), dtype=functools.reduce(torch.promote_types, dtypes), device=CPU
+            )
+            program.fields[path] = Field(path, program.tape.new_index(example.expand(axes.size)))
+            self.packed[path] = axes
+        return program.tape.value_at(program.fields[path].old)
 
     @contextlib.contextmanager
     def summarizing(self) -> Iterator[None]:

@@ -13,6 +13,7 @@ from torch import Tensor
 from gradrail._base.devices import CPU, is_host
 from gradrail._base.numbers import INF, Flag, Number, as_flag, as_tensor
 from gradrail._base.torch_internals import require
+from gradrail._program.axes import Shapes, only
 from gradrail._program.entries import Entry, LeafSet, Single, leaf_set, members
 from gradrail._program.program import Reduction, UnfitError
 from gradrail._targets.norm import Factor, Norm, Per, PlainNorm, in_range, summary
@@ -261,6 +262,16 @@ class Traced(TreeValue):
         with self.link.summarizing():
             return summary(norm, factor, CPU)
 
+    # Other shapes
+
+    @property
+    def shapes(self) -> Shapes:
+        """Those of its tensors."""
+        return only(self.link.shapes(), self.leaves)
+
+    def along(self, operation: str, axis: int, settings: Settings) -> Traced:
+        return self.link.reshaping.along(self, operation, axis)
+
     # What no program can hold
 
     def items(self) -> NoReturn:
@@ -268,9 +279,6 @@ class Traced(TreeValue):
 
     def name(self, index: int) -> NoReturn:
         raise UnfitError("it uses name")
-
-    def along(self, *args: Any) -> NoReturn:
-        raise UnfitError("it reduces along an axis")
 
     def random(self, *args: Any) -> NoReturn:
         raise UnfitError("it draws random entries")
