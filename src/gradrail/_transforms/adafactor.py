@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 from collections.abc import Sequence
-from functools import partial
 from typing import Any, NamedTuple
 
 import torch
@@ -132,7 +131,7 @@ def adafactor(
     if not variant.relative_step and (lr is None or variant.warmup_init):
         raise ValueError("relative_step=False needs an lr, and has no warmup_init; use a schedule.")
     rule = step_by_adafactor(numbers, floor, variant, backend=backend)
-    # Apart from the matrices, the vectors can be fused.
+    # The two parts have different moments.
     parts: dict[Any, Any] = dict.fromkeys(["matrices", "vectors"], chain(rule))
     return chain(*sign(maximize, backend), partition(parts, _kind_of, allow_empty=True))
 
@@ -206,10 +205,7 @@ def _direction(
 ) -> tuple[Leaves, Values]:
     """The gradients over their root mean squares, and the next mean squares."""
     if "variance" not in state:
-        direction, rows, columns = grads.map_whole(
-            partial(_factored, eps, adds_eps), state["rows"], state["columns"], decay, stacked=True
-        )
-        return direction, {"rows": rows, "columns": columns}
+        return _factored(grads, state, decay, eps, adds_eps)
     variance = average_square(state["variance"], grads, decay)
     if adds_eps:
         variance = variance + (1 - decay) * eps
@@ -218,19 +214,16 @@ def _direction(
 
 
 def _factored(
-    eps: Any, adds_eps: bool, grads: Tensor, rows: Tensor, columns: Tensor, decays: Tensor
-) -> tuple[Tensor, Tensor, Tensor]:
-    """The direction and the next mean squares, for a stack of leaves."""
-    if not grads.numel():
-        return grads, rows, columns
-    decay = decays.reshape(-1, *[1] * (grads.dim() - 1))
-    weight = (1 - decay).to(grads.dtype)
-    squares = grads.square() + eps if adds_eps else grads.square()
-    rows = rows * decay.to(grads.dtype) + squares.mean(-1, keepdim=True) * weight
-    columns = columns * decay.to(grads.dtype) + squares.mean(-2, keepdim=True) * weight
-    shares = rows / rows.mean(-2, keepdim=True).clamp(min=_TINY if adds_eps else eps)
-    if adds_eps:  # so small that the product of a row and a column would underflow
-        direction = grads / shares.clamp(min=_TINY).sqrt() / columns.clamp(min=_TINY).sqrt()
-    else:
-        direction = grads * (shares * columns).clamp(min=eps * eps).rsqrt()
-    return direction, rows, columns
+    grads: Leaves, state: Values, decay: Any, eps: Any, adds_eps: bool
+) -> tuple[Leaves, Values]:
+    """As `_direction`, with a mean square that is the product of a row's share and a column's."""
+    moments = {}
+    for name, axis in [("rows", -1), ("columns", -2)]:
+        mean = grads.square().mean(axis=axis)
+        moments[name] = state[name] * decay + (mean + eps if adds_eps else mean) * (1 - decay)
+    rows, columns = moments.values()
+    shares = rows / rows.mean(axis=-2).clamp(min=_TINY if adds_eps else eps)
+    # The roots come first, since the product of a row and a column could underflow.
+    factors = shares.clamp(min=_TINY).rsqrt() * columns.clamp(min=_TINY).rsqrt()
+    is_limited = not (adds_eps or is_zero(eps))
+    return grads * (factors.clamp(max=1 / eps) if is_limited else factors), moments
