@@ -4,7 +4,7 @@ import pytest
 import torch
 
 import gradrail
-from gradrail._tensors import batches
+from gradrail._tensors import wholes
 from tests.support import assert_close, once
 
 QUINTIC = 3.4445, -4.7750, 2.0315
@@ -25,7 +25,7 @@ def directions(grads, **options):
 
 @pytest.mark.parametrize("most", [1, 100, 1 << 22])
 def test_leaves_of_one_shape_are_each_their_own_matrix(monkeypatch, most):
-    monkeypatch.setattr(batches, "_MOST_ENTRIES", most)
+    monkeypatch.setattr(wholes, "_MOST_ENTRIES", most)
     shapes = [(4, 12), (12, 4), (6, 6), (4, 12), (7, 6), (4, 12), (12, 4), (1, 5)]
     grads = [torch.randn(shape).double() * 10.0**index for index, shape in enumerate(shapes)]
     assert_close(directions(grads), list(map(by_singular_values, grads)), rtol=0, atol=1e-11)

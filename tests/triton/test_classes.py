@@ -19,12 +19,11 @@ def test_they_follow_torch(name, options, monkeypatch):
     monkeypatch.setattr(torch.Tensor, "bfloat16", torch.Tensor.clone)
     theirs = start(torch.optim, "cpu")
     advance(theirs, range(4))
-    is_fused = name not in ("Adafactor", "Muon")  # these work on whole matrices
-    with in_triton(is_certain=is_fused) as launched:
+    with in_triton() as launched:
         ours = start(gradrail.optim, DEVICE)
         advance(ours, range(3))
         launched.reset_mock()
         set_gradients(ours, 3)
         ours.step()
-    assert launched.call_count == 1 or not is_fused
+    assert launched.call_count == (4 if name == "Muon" else 1)  # which streams, in four parts
     assert_close(fetched(outcome(ours)), outcome(theirs), rtol=1e-7, atol=1e-7)

@@ -99,3 +99,7 @@ def _lengths(shape: tuple[int, ...], whole: tuple[int, ...]) -> tuple[int, int] 
 def only(shapes: Shapes, leaves: int) -> Shapes:
     """With None for all but a set of leaves."""
     return tuple(shape if leaves >> index & 1 else None for index, shape in enumerate(shapes))
+
+
+def reduced_shape(shape: tuple[int, ...], axis: int) -> tuple[int, ...]:
+    return tuple(1 if axis in (k, k - len(shape)) else length for k, length in enumerate(shape))

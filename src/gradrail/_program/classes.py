@@ -33,6 +33,7 @@ def classify(program: Program, steps: Sequence[Any], leaves: LeafSet) -> list[Cl
     """The classes of some leaves under a program's schedule."""
     passes = [step for step in steps if isinstance(step, Pass)]
     sinks = [x for own in passes for x in [*(c.function for c in own.reductions), *own.stores]]
+    sinks += program.deferred
     sets = {sink.leaves for sink in sinks}
     for entry in reachable(sink.entry for sink in sinks):
         sets.update(entry.detail if entry.operation == "either" else ())

@@ -7,8 +7,9 @@ from typing import Any
 from torch import Tensor
 
 from gradrail._program.entries import Entry, LeafSet, Single, every_leaf, members, reachable
+from gradrail._program.parts import Operands, Parts
 from gradrail._program.passes import Pass, schedule
-from gradrail._program.program import Program, spelt
+from gradrail._program.program import Program, Store, Whole, spelt
 from gradrail._program.steps import Translation
 from gradrail._program.tape import Call, Ref
 
@@ -18,19 +19,39 @@ def printed(program: Program) -> str:
     return "\n".join(_Printer(program).lines())
 
 
+def printed_parts(program: Program, parts: Parts) -> str:
+    """Likewise for a program with functions of whole leaves. A value has one name in all parts."""
+    head = _Printer(parts.head)
+    lines = [*head.lines(), "for each batch:"]
+    batch = []
+    for whole, *operands in zip(program.wholes, parts.arguments, parts.otherwise, strict=True):
+        for part in [own.program for own in operands if own.program]:
+            batch += _Printer(part, head).steps()
+        batch.append(head.whole(whole, *operands))
+    batch += _Printer(parts.body, head).steps()
+    batch += [head.store(store, program.names[store.entry.detail]) for store in parts.copies]
+    tail = _Printer(parts.tail, head)
+    lines += [f"    {line}" for line in batch]
+    return "\n".join([*lines, *tail.steps(), *tail.fields()])
+
+
 class _Printer:
-    def __init__(self, program: Program) -> None:
+    def __init__(self, program: Program, earlier: _Printer | None = None) -> None:
         self._program = program
         self._steps = schedule(program, Translation(program).may_fail)
         examples = program.tape.examples
         self._names = {program.present.index: "present", program.sizes.index: "sizes"}
         self._names |= {index: _constant(examples[index]) for index in program.constants.values()}
-        self._count = 0
+        self._numbers: dict[int, int] = {} if earlier is None else earlier._numbers
 
     def lines(self) -> list[str]:
         program = self._program
         lines = [f"{self._value(index)} = input" for index in program.inputs]
         lines += [f"{self._value(x.old)} = {spelt(x.path)}" for x in program.fields.values()]
+        return [*lines, *self.steps(), *self.fields()]
+
+    def steps(self) -> list[str]:
+        lines = []
         passes = 0
         for step in self._steps:
             if isinstance(step, Pass):
@@ -38,17 +59,39 @@ class _Printer:
                 lines += [f"pass {passes}:", *(f"    {line}" for line in self._pass(step))]
             else:
                 lines.append(self._call(step))
-        return lines + [
+        return lines
+
+    def fields(self) -> list[str]:
+        return [
             f"{spelt(field.path)} <- {self._value(field.new)}{self._if(field.condition)}"
-            for field in program.fields.values()
+            for field in self._program.fields.values()
             if field.new is not None
         ]
 
     def _value(self, index: int) -> str:
-        if index not in self._names:
-            self._count += 1
-            self._names[index] = f"v{self._count}"
-        return self._names[index]
+        if index in self._names:
+            return self._names[index]
+        return f"v{self._numbers.setdefault(index, len(self._numbers) + 1)}"
+
+    def store(self, store: Store, source: str) -> str:
+        target = self._program.names[store.slot]
+        return f"{target} <- {source}{self._for(store.leaves)}{self._if(store.condition)}"
+
+    def whole(self, whole: Whole, arguments: Operands, otherwise: Operands) -> str:
+        names = self._program.names
+
+        def listed(operands: list[Any], slots: list[int | None]) -> str:
+            pairs = zip(operands, slots, strict=True)
+            return ", ".join(self._value(x.value) if k is None else names[k] for x, k in pairs)
+
+        function = getattr(whole.job.function, "func", whole.job.function)
+        name = getattr(function, "__name__", "function").strip("_")
+        call = f"{name}({listed(whole.arguments, arguments.slots)})"
+        if whole.due_in is not None:
+            call += f" where {self._value(whole.due_in)} <= 0"
+            call += f" else {listed(whole.otherwise, otherwise.slots)}"
+        results = ", ".join(names[slot] for slot in whole.results)
+        return f"{results} = {call}{self._for(whole.leaves)}{self._if(whole.condition)}"
 
     def _results(self, call: Call) -> str:
         return ", ".join(map(self._value, call.results)) + " = " * bool(call.results)
@@ -81,10 +124,7 @@ class _Printer:
             order = f", p={own.p:g}" * (own.operation == "norm")
             reduced = f"{own.operation}({names[own.entry]}{order}) per {own.per}"
             lines.append(f"{self._results(call)}{reduced}{self._for(own.leaves)}")
-        for slot, leaves, entry, condition in step.stores:
-            target = self._program.names[slot]
-            lines.append(f"{target} <- {names[entry]}{self._for(leaves)}{self._if(condition)}")
-        return lines
+        return lines + [self.store(store, names[store.entry]) for store in step.stores]
 
     def _entry(self, entry: Entry, names: dict[Entry, str]) -> str:
         if entry.operation == "load":

@@ -58,6 +58,26 @@ class Store(NamedTuple):
     condition: int | None
 
 
+class Whole(NamedTuple):
+    """A function of whole leaves, which runs between the kernels.
+
+    Attributes:
+        job: The function and its options.
+        arguments: Its operands. One of another shape than the leaves is a `load`.
+        otherwise: The results for a leaf whose value at `due_in` is positive.
+        results: The slots that hold them.
+        condition: The flag without which they are not used, if there is one.
+    """
+
+    job: Any
+    leaves: LeafSet
+    arguments: list[Entry | Single]
+    otherwise: list[Entry | Single]
+    results: list[int]
+    due_in: int | None
+    condition: int | None
+
+
 class Field(NamedTuple):
     """A small tensor of the state, with the values for what it holds now and is to hold next."""
 
@@ -100,6 +120,10 @@ class Program:
         narrow: The slots that keep their dtypes in new tensors, and may hold bytes.
         by_block: Those of them that have a value for each block. A load gives it to each entry of
             the block, and a store takes it from the first.
+        wholes: Its functions of whole leaves. With any, only its `Parts` can be given to a target.
+        reshaped: The slots whose tensors have other shapes than the leaves, which no kernel reads.
+        deferred: Stores that other programs will make, and whose tensors this one is to check.
+        in_batches: Whether it runs several times in a step, each time on some of the leaves.
         opposites: For some flags, the flag that is known to hold exactly when they do not.
     """
 
@@ -128,6 +152,10 @@ class Program:
         self.counts_entries = False
         self.narrow: set[int] = set()
         self.by_block: set[int] = set()
+        self.wholes: list[Whole] = []
+        self.reshaped: set[int] = set()
+        self.deferred: list[Store] = []
+        self.in_batches = False
         self.opposites: dict[int, int] = {}
 
     def continued(self) -> Program:
@@ -188,7 +216,16 @@ class Program:
 
     def written(self) -> set[int]:
         """The slots that it may write."""
-        return {store.slot for store in self.stores}
+        return {store.slot for store in [*self.stores, *self.deferred]}
+
+    def unlike(self) -> set[int]:
+        """The slots whose tensors do not pair with the leaves entry by entry."""
+        return self.by_block | self.reshaped
+
+    def working(self) -> list[torch.dtype]:
+        """The dtype of each leaf's arithmetic, as far as the slots that it has by now tell."""
+        dtypes = zip(*self.dtypes, strict=True)
+        return [torch.float64 if torch.float64 in own else torch.float32 for own in dtypes]
 
     def load(self, slot: int) -> Entry:
         return self.graph.entry("load", detail=slot)

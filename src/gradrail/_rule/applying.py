@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import math
 from collections.abc import Callable, Hashable
 from typing import Any
 
@@ -10,11 +11,13 @@ from torch.compiler import is_compiling
 
 from gradrail._base.numbers import wide_dtype
 from gradrail._base.torch_internals import is_traced, undisturbed
+from gradrail._program.tape import mapped
+from gradrail._rule.leaves import Leaves, value_of
 from gradrail._tensors.arithmetic import ByLeaf
 from gradrail._tensors.operations import Operations
 from gradrail._tracing.closures import Bindings
 from gradrail._tracing.inputs import LeafValues
-from gradrail._tracing.recording import Recording
+from gradrail._tracing.recording import Recording, Sample
 
 
 class Apply:
@@ -46,7 +49,7 @@ class Apply:
         """That for some arguments. It is made anew if `apply` now closes over other tensors."""
         if key not in self._recordings or not self._recordings[key][1].are_unchanged():
             with undisturbed():
-                recording = Recording(self._applied, given, count=key[0], device=key[1])
+                recording = Recording(self._applied, _sampled(given), count=key[0], device=key[1])
             self._recordings[key] = recording, Bindings(self.apply, recording.outside)
         return self._recordings[key][0]
 
@@ -55,6 +58,18 @@ class Apply:
 
     def _applied(self, grads: Any, state: dict[str, Any], arguments: dict[str, Any]) -> Any:
         return self.apply(grads, state, **arguments)
+
+
+def _sampled(given: dict[str, Any]) -> dict[str, Any]:
+    """With a `Sample` for all `Leaves`. Its leaf is the smallest of those with the most axes."""
+    if not isinstance(given["grads"], Leaves):
+        return given
+    forms = value_of(given["grads"]).forms()
+    sizes = {index: (-len(x.shape), math.prod(x.shape)) for index, x in forms.items()}
+    index = min(sizes, key=sizes.__getitem__, default=None)
+    return mapped(
+        lambda x: Sample(value_of(x).forms().get(index)) if isinstance(x, Leaves) else x, given
+    )
 
 
 def signature_of(function: Callable[..., Any] | None, is_static: bool) -> Hashable:

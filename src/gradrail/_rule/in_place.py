@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 from collections.abc import Callable
+from functools import partial
 from typing import Any
 
 import torch
@@ -13,10 +14,12 @@ from gradrail._base.interrupts import uninterrupted
 from gradrail._base.torch_internals import increment_versions
 from gradrail._base.trees import State
 from gradrail._program.entries import members
+from gradrail._program.printer import printed
 from gradrail._program.program import PARAMS, UPDATES
 from gradrail._rule.context import Row
 from gradrail._rule.outcome import Outcome
 from gradrail._rule.packing import Packing
+from gradrail._rule.stream import Stream
 from gradrail._rule.tracer import Mode, Tracer
 from gradrail._targets import bulk
 from gradrail._targets.staging import Staging
@@ -33,7 +36,7 @@ class InPlace:
     """Whatever it may not overwrite, it writes to new tensors.
 
     Attributes:
-        kernel: What runs it.
+        kernel: What runs it: a target's kernel, or else a `Stream` of them.
     """
 
     def __init__(self, row: Row, call: Call, mode: Mode) -> None:
@@ -56,7 +59,13 @@ class InPlace:
         for store in program.stores if link.renewed else ():
             is_certain = store.condition is None or not target.on_host
             program.exports.append(program.index_of(True) if is_certain else store.condition or 0)
-        self.kernel = target.kernel(program, mode.routed(program.count), mode.are_constant)
+        self.is_stepwise = target.is_stepwise
+        make = partial(Stream, target) if program.wholes else target.kernel
+        self.kernel: Any = make(program, mode.routed(program.count), mode.are_constant)
+        self._needs_lists = link.renewed or link.packed or program.wholes or mode.across_ranks
+
+    def text(self) -> str:
+        return self.kernel.text() if self.program.wholes else printed(self.program)
 
     def run(self, call: Call) -> Any:
         """An `Outcome`, or else with nothing written `STALE`, `UNTRUSTED` or None."""
@@ -70,7 +79,7 @@ class InPlace:
         except (DeclinedError, LookupError, TypeError):
             return None
         inputs = [*call.numbers, *inputs]
-        if not (self._renewed or self._packing or self._mode.across_ranks):
+        if not self._needs_lists:
             done = self.kernel.run(slots, call.state, inputs, self._mode.owns_state, call.receipt)
             if type(done) is tuple:
                 return Outcome(done[0], done[1], self._ending)
@@ -92,7 +101,7 @@ class InPlace:
             lists[new] = self._new_tensors(lists[UPDATES], lists[old], new)
         if mode.across_ranks and _have_history(lists, mode.are_constant):
             return None
-        local = shards.paired(lists, self.program.by_block) if mode.across_ranks else lists
+        local = shards.paired(lists, self.program.unlike()) if mode.across_ranks else lists
         if local is None:
             return None
         packing = self._packing
@@ -102,6 +111,10 @@ class InPlace:
             return None
 
         def launch(own: list[Any]) -> Any:
+            if self.program.wholes:
+                return self.kernel.run(
+                    own, lists, state, inputs, mode.owns_state, call.tensors().name
+                )
             return self.kernel.run(own, state, inputs, mode.owns_state, [])
 
         with uninterrupted():
@@ -111,7 +124,7 @@ class InPlace:
             if type(done) is not tuple:
                 return None if done is NotImplemented else done
             if mode.across_ranks:
-                written = [x for slot in self.kernel.written for x in lists[slot]]
+                written = [x for slot in self.kernel.written for x in lists[slot] or ()]
                 increment_versions(list(filter(shards.is_dtensor, written)))
             following = done[0]
             if packing:

@@ -19,13 +19,11 @@ from gradrail._tensors.origin import Settings
 from gradrail._tensors.presence import Presence
 from gradrail._tensors.tensors import Tensors
 from gradrail._tensors.value import TreeValue
+from gradrail._tensors.wholes import NoLeavesError, checked_job
+from gradrail._tracing.traced import Traced
 
 # The norm before a clip, its smallest factor, whether it clipped, and whether all was finite.
 Shrunk: TypeAlias = tuple[Tensor, Tensor, Tensor, Tensor]
-
-
-class NoLeavesError(TypeError):
-    """`map_whole` met no leaf, so it cannot know how many results its function has."""
 
 
 class Turn:
@@ -90,8 +88,7 @@ class Leaves(Operations):
         return len(self) > 0
 
     def __iter__(self) -> Iterator[Leaves]:
-        is_empty = isinstance(self._value, Tensors) and not self._value.tensors
-        error = NoLeavesError if is_empty else TypeError
+        error = TypeError if self._value.forms() else NoLeavesError
         raise error("Leaves are one value, and cannot be unpacked; use items().")
 
     @property
@@ -235,23 +232,49 @@ class Leaves(Operations):
         return vector
 
     def map_whole(
-        self, function: Callable[..., Any], *others: Leaves | Tensor, stacked: bool = False
+        self,
+        function: Callable[..., Any],
+        *others: Leaves | Tensor | float,
+        stacked: bool = False,
+        may_raise: bool = True,
+        due_in: Tensor | None = None,
+        otherwise: Leaves | tuple[Leaves, ...] | None = None,
     ) -> Any:
         """New `Leaves` from a function of a whole leaf, and of that leaf in each of the `others`.
 
-        It gets them dense and in float32 at least, and a sharded leaf is gathered for it. It
-        returns a tensor, or a tuple of them for a tuple of `Leaves`. They may have any shape, but
-        in the end the updates must have the gradients', and a moment the shape that `init` gave it.
+        It gets them dense and in float32 at least, and must not write to them. A sharded leaf is
+        gathered for it. It returns a tensor, or a tuple of them for a tuple of `Leaves`. They may
+        have any shape, but in the end the updates must have the gradients', and a moment the shape
+        that `init` gave it.
 
-        With `stacked` it gets leaves of one shape together, along a new axis 0. It must treat each
-        alone, and its results must have the shapes of its first arguments. The last of the `others`
-        may then be vectors with a value for each leaf. That is quicker for many small leaves, and
-        one that FSDP2 has sharded is gathered on a single rank, so that the ranks share the work. A
-        rank that gets none passes empty stacks.
+        Args:
+            function: Takes one tensor for these leaves, and one for each of the `others`.
+            others: `Leaves`, or a single value or a vector with one for each leaf. Of those the
+                function gets the leaf's own value as a 0-d tensor.
+            stacked: Give it leaves of one shape together, along a new axis 0. It must treat each
+                alone, and its results must have the shapes of its first arguments. That is quicker
+                for many small leaves, and one that FSDP2 has sharded is gathered on a single rank,
+                so that the ranks share the work. A rank that gets none passes empty stacks.
+            may_raise: False promises that it does not fail. A fused rule then
+                [streams](write-your-own.md#an-optimizer-with-matrices).
+            due_in: For [periodic work](write-your-own.md#periodic-work): how many steps remain
+                until the function is due, for all the leaves or for each. It is called only where
+                that is 0 or less. From one step to the next it may fall by at most 1.
+            otherwise: With `due_in`, the results for the leaves that are not due.
         """
-        given = [x._value if isinstance(x, Leaves) else x for x in others]
-        found = self._value.map_whole(function, given, stacked, self._turn.settings)
-        return tuple(map(self._with, found)) if isinstance(found, tuple) else self._with(found)
+        turn = self._turn
+        job, given = checked_job(self, function, others, stacked, may_raise, due_in, otherwise)
+
+        def operand(x: Any) -> Any:
+            return x._value if isinstance(x, Leaves) else x
+
+        first, *rest = map(operand, given)
+        if not isinstance(first, Tensors):  # which have been made harmless before the rule began
+            first, *rest = (_harmless(x, turn) for x in [first, *rest])
+        job = job._replace(otherwise=list(map(operand, job.otherwise)))
+        found, are_several = first.map_whole(job, rest, turn.settings)
+        is_a_tuple = are_several if otherwise is None else not isinstance(otherwise, Leaves)
+        return tuple(map(self._with, found)) if is_a_tuple else self._with(found[0])
 
     def _entrywise(self, operation: str, *operands: Any) -> Leaves:
         given = [x._value if isinstance(x, Leaves) else x for x in operands]
@@ -287,6 +310,13 @@ class Leaves(Operations):
 
     def _random(self, distribution: str, seed: Any, step: Any) -> Leaves:
         return self._with(self._value.random(distribution, seed, step, self._turn.settings))
+
+
+def _harmless(value: Any, turn: Turn) -> Any:
+    """With ones for a leaf that may be withheld, if it could hold the NaN of a bad gradient."""
+    if not (isinstance(value, Traced) and value.follows_the_gradients()):
+        return value
+    return turn.presence.masked(value, 1.0, wholly=turn.is_in_doubt)
 
 
 def value_of(leaves: Leaves) -> Any:

@@ -11,7 +11,6 @@ from gradrail._base import trees
 from gradrail._base.devices import is_host
 from gradrail._base.torch_internals import needs_grad
 from gradrail._base.trees import Tree
-from gradrail._program.printer import printed
 from gradrail._rule.context import Flow, Output, Row
 from gradrail._rule.rule import Rule
 from gradrail._rule.runner import Runner
@@ -20,7 +19,6 @@ from gradrail._rule.series import Series
 from gradrail._rule.stage import Stage
 from gradrail._rule.transformation import Pair, stage_of
 from gradrail._targets.choice import described, refusal, target_for
-from gradrail._targets.foreach.kernel import ForeachKernel
 from gradrail._targets.staging import dtype_in_kernel
 from gradrail._tensors import aliasing, shards
 from gradrail._tensors.call import Call
@@ -55,7 +53,7 @@ def backend_report(tree: Tree, tx: Pair | None = None) -> dict[Any, str]:
     if reason:
         return {**report, "fusion": f"not fused: {reason}", "program": ""}
     survey = _surveyed(tree, runner)
-    text = "\n\n".join(printed(planned.program) for planned in survey.programs)
+    text = "\n\n".join(planned.text() for planned in survey.programs)
     return {**report, "fusion": _fusion(survey), "program": text}
 
 
@@ -138,10 +136,8 @@ def _fusion(survey: _Survey) -> str:
         return f"not fused: {rest or 'the chain is empty'}"
     if rest:
         return f"partly fused: {_names(fused)}; but not {rest}"
-    kernels = [program.kernel for program in survey.programs]
-    passes = (
-        0 if any(isinstance(x, ForeachKernel) for x in kernels) else sum(x.passes for x in kernels)
-    )
+    programs = survey.programs
+    passes = 0 if any(x.is_stepwise for x in programs) else sum(x.kernel.passes for x in programs)
     return f"fused: {_names(fused)}" + (f"; {passes} pass{'es' * (passes != 1)}" if passes else "")
 
 

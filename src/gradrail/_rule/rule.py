@@ -19,7 +19,7 @@ from gradrail._rule.context import Context, Flow
 from gradrail._rule.fields import first_fields, next_fields
 from gradrail._rule.hyperparameters import Schedulable
 from gradrail._rule.labels import SELECTING, Mask
-from gradrail._rule.leaves import Leaves, NoLeavesError, Turn, value_of
+from gradrail._rule.leaves import Leaves, Turn, value_of
 from gradrail._rule.notes import Notes
 from gradrail._rule.stage import Stage
 from gradrail._rule.states import owner_of
@@ -29,6 +29,7 @@ from gradrail._tensors.examples import count_examples, without_batch_axis
 from gradrail._tensors.origin import Settings
 from gradrail._tensors.tensors import Tensors
 from gradrail._tensors.value import TreeValue
+from gradrail._tensors.wholes import NoLeavesError
 
 # A rule's state as the rule sees it: each value is a number, a tensor or `Leaves`.
 Values: TypeAlias = dict[str, Any]
@@ -54,8 +55,6 @@ class Rule(Stage):
         inner: A transformation to wrap. `apply` gets a function `inner(grads) -> updates`, which it
             may call once. The state of `inner` is kept for it, and stays as it was on a skip. If
             `inner` withholds the step, this rule's own state stays as it was.
-        then: `then(updates) -> updates`, which gets real tensors after `apply`. So a rule can end
-            with `map_whole`, and be fused up to there.
         hyperparameters: By name, each a number, a 0-d tensor or a schedule. `apply` gets their
             values as keyword arguments. Schedules count the steps in `state["_step"]`, which goes
             up by 1 unless `apply` returns it.
@@ -103,7 +102,6 @@ class Rule(Stage):
         *,
         fuse: bool | Literal["static"] = False,
         inner: Any = None,
-        then: Callable[[Leaves], Leaves] | None = None,
         hyperparameters: Mapping[str, Schedulable] | None = None,
         ranges: Mapping[str, tuple[float, float]] | None = None,
         per_leaf: Mapping[str, Mask | None] | None = None,
@@ -137,7 +135,6 @@ class Rule(Stage):
         self.takes_numbers = self.is_static or (python_numbers and not fuses)
         self._init = init
         self.formula = Apply(apply, is_recorded=fuses and not self.is_static)
-        self.then = then
         self.own_check = check
         self._needs = dict(needs) if isinstance(needs, Mapping) else dict.fromkeys(needs, "")
         self._precise = tuple(precise)

@@ -4,14 +4,12 @@ from __future__ import annotations
 
 import copy
 from collections.abc import Iterator
-from typing import Any
 
 from gradrail._base.trees import Path, State
 from gradrail._rule.context import Context, Flow, Row
-from gradrail._rule.leaves import Leaves, Turn, value_of
 from gradrail._rule.notes import Notes
 from gradrail._rule.rule import Rule
-from gradrail._rule.stage import Recipe, Stage, Stateless
+from gradrail._rule.stage import Recipe, Stage
 from gradrail._tensors.tensors import Tensors
 
 # Each guard holds the rest of its chain, and Python can follow only so many levels of states.
@@ -75,49 +73,6 @@ class Guarded(Series):
 
     def may_descend(self) -> bool:
         return self.rule.may_descend()
-
-
-class Finished(Series):
-    """A rule, and then its `then`. Its state is the rule's."""
-
-    def __init__(self, rule: Rule) -> None:
-        self.inners = rule, _Then(rule)
-        self.settings = rule.settings
-
-    def label(self, recipe: Recipe) -> None:
-        super().label(recipe)
-        self.inners[0].label(recipe)
-        self.inners[1].name = f"the end of {self.name}"
-
-    def init(self, params: Tensors, notes: Notes) -> State:
-        return self.inners[0].init(params, notes)
-
-    def nested(self) -> list[tuple[Path, Stage]]:
-        return [((), self.inners[0])]
-
-    def members(self) -> list[tuple[Path, Stage]]:
-        return [((), stage) for stage in self.inners]
-
-
-class _Then(Stateless):
-    barrier = "it runs on real tensors"
-
-    def __init__(self, rule: Rule) -> None:
-        self._rule = rule
-        self.settings = rule.settings
-
-    def check(self, context: Any, flow: Flow, path: Path) -> Flow:
-        if not self._rule.is_static:
-            context.may_fail(self)
-        return flow
-
-    def apply(self, context: Context, flow: Flow, path: Path) -> Flow:
-        turn = Turn(self.settings, flow.presence, context.is_in_doubt(flow))
-        result = self._rule.then(Leaves(flow.updates, turn))  # type: ignore[misc]
-        if not isinstance(result, Leaves):
-            raise TypeError(f"the then of {self._rule.name} must return Leaves.")
-        updates = value_of(result).as_updates(flow.updates)
-        return flow.with_updates(updates, flow.presence.unless_not(turn.decision))
 
 
 class Chain(Series):

@@ -331,8 +331,18 @@ class Tracer(Context):
     def _store_reshaped(self, path: Path, value: Traced, presence: Presence) -> None:
         link = self.link
         old = self._reshaped.get(path)
+        if value is old:
+            return
         if old is None or not isinstance(value, Reshaped) or value.shapes != old.shapes:
             raise DeclinedError  # so that `Tensors` say which leaf has the wrong shape
+        if isinstance(value.source, int):
+            if not self.mode.overwrites_moments or any(
+                x.mask is not None for x in presence.exceptions
+            ):
+                raise UnfitError("it keeps a result of map_whole that it cannot write at once")
+            for leaves, keep, _ in presence.cases(value.leaves):
+                link.store(old.slot(), leaves, self.program.load(value.source), keep)
+            return
         axes = vectors.axes_for(link, old.shapes)
         new = vectors.moved(link, value.vector, axes)
         if presence.exceptions:

@@ -12,7 +12,7 @@ from gradrail._rule import torchopt_quirks
 from gradrail._rule.foreign import Foreign
 from gradrail._rule.rule import Rule
 from gradrail._rule.runner import Runner
-from gradrail._rule.series import Chain, Finished, Guarded
+from gradrail._rule.series import Chain, Guarded
 from gradrail._rule.stage import FACTORIES, Recipe, Stage
 from gradrail._tensors.call import Call
 
@@ -89,8 +89,6 @@ def factory(
             )
         if isinstance(stage, Rule) and stage.wrapped is not None:
             stage.inners = (stage_of(stage.wrapped, "inner"),)
-        if isinstance(stage, Rule) and stage.then is not None:
-            stage = Finished(stage)
         stage.label(Recipe(made, args, kwargs))
         return transformation_of(stage)
 

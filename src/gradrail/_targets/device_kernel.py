@@ -101,6 +101,10 @@ class DeviceKernel(ABC):
         following = state if overwrites else self._state.with_entries(containers, taken.fields)
         return following, taken.exports
 
+    def is_on_the_host(self, index: int) -> bool:
+        """As that of the CPU's `Kernel`."""
+        return index in self.known.indices
+
     def _may_read(self, fields: list[Any]) -> bool:
         return (
             set(map(type, fields)) <= {Tensor}

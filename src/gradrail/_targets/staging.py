@@ -61,7 +61,7 @@ class Staging:
         tensors = {
             slot: own[index]
             for slot, own in enumerate(self.lists)
-            if own and own[index] is not None and slot not in self._program.by_block
+            if own and own[index] is not None and slot not in self._program.unlike()
         }
         if not all(self._may_copy(slot, tensor, tensors[0]) for slot, tensor in tensors.items()):
             return False

@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable
 from typing import Any, TypeAlias
 
 import torch
@@ -10,7 +9,7 @@ from torch import Tensor
 
 from gradrail._base.numbers import Number, as_tensor, is_zero, move
 from gradrail._base.reals import as_reals, from_reals
-from gradrail._base.torch_internals import base_of, foreach, has_foreach, is_eager, needs_grad
+from gradrail._base.torch_internals import foreach, has_foreach, is_eager, needs_grad
 from gradrail._program import operations
 from gradrail._targets import bulk
 from gradrail._tensors import ranks, shards, sparse
@@ -199,32 +198,6 @@ def along(operation: str, leaf: Tensor, axis: int) -> Tensor:
     if operation == "mean":
         reduced = reduced / max(leaf.shape[axis], 1)
     return from_reals(reduced, leaf.dtype) if leaf.is_complex() else reduced
-
-
-def map_whole(function: Callable[..., Any], trees: list[Present]) -> tuple[list[Present], bool]:
-    """Applies a function to the wide leaves of each index. Every rank does all the work.
-
-    Returns leaves for each of its results, and whether it returned several.
-    """
-    results: list[Present] = []
-    are_several = False
-    for index in [index for index in trees[0] if all(index in tree for tree in trees)]:
-        leaves = [tree[index] for tree in trees]
-        wholes = [shards.whole(leaf) for leaf in leaves]
-        returned = function(*wholes)
-        are_several = isinstance(returned, (tuple, list))
-        tensors = list(returned) if are_several else [returned]
-        results = results or [{} for _ in tensors]
-        if len(tensors) != len(results) or not all(isinstance(x, Tensor) for x in tensors):
-            raise TypeError(
-                "the function given to map_whole must return a tensor, or as many tensors for "
-                "one leaf as for another."
-            )
-        for position, (own, tensor) in enumerate(zip(results, tensors, strict=True)):
-            is_held = any(base_of(tensor) is base_of(x) for x in [*wholes, *tensors[:position]])
-            wide = tensor.to(working_dtype(tensor), copy=is_held)
-            own[index] = shards.spread_like(wide, leaves[0])
-    return results, are_several
 
 
 def _reals(tensor: Tensor) -> Tensor:

@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable, Collection, ItemsView, Iterator, Sequence
+from collections.abc import Callable, Collection, ItemsView, Sequence
 from numbers import Real
 from typing import Any
 
@@ -12,7 +12,7 @@ from torch import Tensor
 
 from gradrail._base import trees
 from gradrail._base.checks import integer, leaf_fault
-from gradrail._base.devices import CPU
+from gradrail._base.devices import CPU, may_wait_for
 from gradrail._base.numbers import Flag, Number, constants, move, where, widen
 from gradrail._base.torch_internals import is_transformed, needs_grad
 from gradrail._base.trees import Tree
@@ -20,7 +20,6 @@ from gradrail._program.entries import LeafSet, every_leaf, has, leaf_set, member
 from gradrail._targets.norm import Factor, Norm, Per
 from gradrail._tensors import (
     arithmetic,
-    batches,
     clipping,
     noise,
     norms,
@@ -29,11 +28,12 @@ from gradrail._tensors import (
     reductions,
     shards,
     sparse,
+    wholes,
 )
 from gradrail._tensors.arithmetic import ByLeaf, ByUnit, Operand
 from gradrail._tensors.grouping import Grouping, Present, form_of, group
 from gradrail._tensors.origin import Origin, Settings
-from gradrail._tensors.value import TreeValue
+from gradrail._tensors.value import Form, TreeValue
 
 _DOUBLE = torch.float64, torch.complex128
 
@@ -221,13 +221,12 @@ class Tensors(TreeValue):
         self._wide = {**self.tensors, **copies} if copies else self.tensors
         return self._wide
 
-    def wide_in_turn(self) -> Iterator[tuple[int, Tensor]]:
-        """The items of `wide`, with no more than one copy at a time where that is possible."""
-        if self._wide is not None or shards.any_partial([*self.tensors.values()]):
-            yield from self.wide().items()
-            return
-        for index, leaf in self.tensors.items():
-            yield index, arithmetic.widened({index: leaf}, {}).get(index, leaf)
+    def _wide_for(self, indices: list[int]) -> Present:
+        """`wide`, without copies of the other leaves."""
+        if self._wide is not None or shards.any_partial([self.tensors[i] for i in indices]):
+            return self.wide()
+        own = {index: self.tensors[index] for index in indices}
+        return {**own, **arithmetic.widened(own, {})}
 
     def computed(self, tensors: Present) -> Tensors:
         """`like`, for tensors that are wide."""
@@ -362,7 +361,7 @@ class Tensors(TreeValue):
                     f"{self.name(index)} has no axis {axis}; count from the end, as in axis=-1."
                 )
         result = self.like(
-            {i: arithmetic.along(operation, x, axis) for i, x in self.wide_in_turn()}
+            {i: arithmetic.along(operation, self._wide_for([i])[i], axis) for i in self.tensors}
         )
         result.is_reshaped = True
         return result
@@ -375,22 +374,33 @@ class Tensors(TreeValue):
         leaves = self.wide().items()
         return self.computed({i: noise.like(distribution, x, seed, step, i) for i, x in leaves})
 
+    def forms(self) -> dict[int, Form]:
+        leaves = self.tensors.items()
+        return {i: Form(x.shape, arithmetic.working_dtype(x), x.device) for i, x in leaves}
+
     def map_whole(
-        self, function: Callable[..., Any], others: Sequence[Any], stacked: bool, settings: Settings
-    ) -> Tensors | tuple[Tensors, ...]:
+        self, job: wholes.Job, others: Sequence[Any], settings: Settings
+    ) -> tuple[list[Tensors], bool]:
         self.origin.group_for("leaf", settings)
-        sources = [self, *(other for other in others if isinstance(other, Tensors))]
-        vectors = others[len(sources) - 1 :]
-        if not all(stacked and getattr(x, "shape", None) == (self.count,) for x in vectors):
-            raise TypeError("the others given to map_whole must be Leaves; close over the rest.")
-        given = [source.wide() for source in sources]
-        if stacked:
-            batched = batches.Stacked(function)
-            results = batched.map(given + [dict(enumerate(x.unbind())) for x in vectors])
-            are_several = batched.are_several
-        else:
-            results, are_several = arithmetic.map_whole(function, given)
-        values = [self.like(result) for result in results or [{}]]
+        sources = [x for x in [self, *others, *job.otherwise] if isinstance(x, Tensors)]
+        shared = {i: x for i, x in self.tensors.items() if all(i in y.tensors for y in sources)}
+        due: dict[int, Flag] = dict.fromkeys(shared, True)
+        if job.due_in is not None:
+            flags = job.due_in.expand(self.count) <= 0
+            due = dict(enumerate(flags.tolist() if may_wait_for(flags) else flags.unbind()))
+        given = [x if isinstance(x, Tensors) else wholes.by_leaf(x, self.count) for x in others]
+        mapper = wholes.Mapper(job, self.name)
+        results: dict[int, Any] = {}
+        called = {index: leaf for index, leaf in shared.items() if due[index] is not False}
+        for batch in wholes.batches_of(called, [x.tensors for x in sources], job.stacked):
+            columns = [x._wide_for(batch) if isinstance(x, Tensors) else x for x in [self, *given]]
+            results |= mapper.results({index: [x[index] for x in columns] for index in batch})
+        for index in shared if job.otherwise else ():
+            olds = [value.wide()[index] for value in job.otherwise]
+            news = wholes.like_the_others(results.get(index, olds), olds, self.name(index))
+            results[index] = [where(due[index], *pair) for pair in zip(news, olds, strict=True)]
+
+        values = [self.like({i: results[i][k] for i in shared}) for k in range(mapper.count or 1)]
         for value in values:
-            value.is_reshaped |= any(x.shape != given[0][i].shape for i, x in value.tensors.items())
-        return tuple(values) if are_several else values[0]
+            value.is_reshaped |= any(x.shape != shared[i].shape for i, x in value.tensors.items())
+        return values, mapper.are_several

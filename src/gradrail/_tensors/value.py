@@ -4,7 +4,7 @@ from __future__ import annotations
 
 from abc import ABC, abstractmethod
 from collections.abc import Callable, Collection, ItemsView, Sequence
-from typing import Any, TypeVar
+from typing import Any, NamedTuple, TypeVar
 
 import torch
 from torch import Tensor
@@ -15,6 +15,14 @@ from gradrail._targets.norm import Factor, Norm, Per
 from gradrail._tensors.origin import Settings
 
 Self = TypeVar("Self", bound="TreeValue")
+
+
+class Form(NamedTuple):
+    """That of a tensor as arithmetic takes it."""
+
+    shape: tuple[int, ...]
+    dtype: torch.dtype
+    device: torch.device
 
 
 class TreeValue(ABC):
@@ -150,6 +158,22 @@ class TreeValue(ABC):
             return self.rounded(), None
         return self.scaling
 
+    # Other shapes
+
+    @abstractmethod
+    def forms(self) -> dict[int, Form]:
+        """That of each leaf for which it is known."""
+
+    @abstractmethod
+    def along(self: Self, operation: str, axis: int, settings: Settings) -> Self:
+        """A reduction along one axis of each leaf."""
+
+    @abstractmethod
+    def map_whole(
+        self: Self, job: Any, others: Sequence[Any], settings: Settings
+    ) -> tuple[list[Self], bool]:
+        """The results of a `Job`, and whether its function returns them as a tuple."""
+
     # What no program can hold
 
     @abstractmethod
@@ -161,19 +185,5 @@ class TreeValue(ABC):
         """How an error should refer to a leaf."""
 
     @abstractmethod
-    def along(self: Self, operation: str, axis: int, settings: Settings) -> Self:
-        """A reduction along one axis of each leaf."""
-
-    @abstractmethod
     def random(self: Self, distribution: str, seed: Any, step: Any, settings: Settings) -> Self:
         """Random entries in the same shapes."""
-
-    @abstractmethod
-    def map_whole(
-        self: Self,
-        function: Callable[..., Any],
-        others: Sequence[Any],
-        stacked: bool,
-        settings: Settings,
-    ) -> Self | tuple[Self, ...]:
-        """As `Leaves.map_whole`."""

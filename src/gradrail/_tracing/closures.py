@@ -40,6 +40,16 @@ class Bindings:
         return found
 
 
+def reaches(function: Callable[..., Any], kinds: tuple[type, ...]) -> bool:
+    """Whether a function's variables, or their contents, include an object of some kinds."""
+    level: list[Any] = [function]
+    for _ in range(_DEEPEST):
+        level = [x for own in level for x in _contents(own).values()][:_MOST_OBJECTS]
+        if any(isinstance(x, kinds) for x in level):
+            return True
+    return False
+
+
 def _contents(given: Any) -> dict[Any, Any]:
     if isinstance(given, dict):
         return given

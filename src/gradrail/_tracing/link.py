@@ -36,6 +36,7 @@ from gradrail._tensors import shards
 from gradrail._tensors.call import Call
 from gradrail._tensors.origin import Settings
 from gradrail._tensors.stored import SCALES, Kind
+from gradrail._tensors.value import Form
 from gradrail._tracing.inputs import (
     ByEntry,
     DeclinedError,
@@ -92,7 +93,7 @@ class Link:
             raise DeclinedError
         if not across_ranks and any(map(shards.is_dtensor, present)):
             raise DeclinedError
-        self._guesses = guesses
+        self._guesses: list[Any] = guesses
         self._summaries: set[int] = set()
         self.program = Program(
             [self._dtype(x) or self._dtype(present[0]) for x in guesses], self.target.device
@@ -259,6 +260,12 @@ class Link:
             self.program.splits_complex = False
         return self._shapes
 
+    def forms(self, leaves: LeafSet) -> dict[int, Form]:
+        """Those of some leaves at this step. Unlike `shapes`, it leaves the program as it is."""
+        working = self.program.working()
+        known = [index for index in members(leaves) if isinstance(self._guesses[index], Tensor)]
+        return {i: Form(self._guesses[i].shape, working[i], self.target.device) for i in known}
+
     def shapes_at(self, path: Path, leaves: LeafSet) -> Shapes:
         """Likewise those of a tree of the state, for some leaves."""
         found = shapes_in(self.state_at(path[:-1])[path[-1]])
@@ -378,6 +385,11 @@ class Link:
             if slot in kind:
                 kind.add(self.renewed[slot])
         return self.renewed[slot]
+
+    def new_result(self) -> int:
+        """A slot for the tensors that a function of whole leaves returns."""
+        self.slots.append(None)
+        return self.program.new_slot(self.program.working())
 
     def fill_in(self, old: int, new: int, least: LeafSet) -> None:
         """Adds stores for the cases in which a new slot would not be written: zeros, or the old."""

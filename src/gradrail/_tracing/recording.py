@@ -7,7 +7,9 @@ of a chain's program. So `apply` runs once, however many programs its chain need
 from __future__ import annotations
 
 import contextlib
+import dataclasses
 import functools
+import itertools
 from collections.abc import Callable
 from typing import Any, NoReturn
 
@@ -18,10 +20,14 @@ from torch.overrides import TorchFunctionMode
 from gradrail._base.devices import CPU
 from gradrail._base.numbers import wide_dtype
 from gradrail._base.torch_internals import first_task, without_overrides
+from gradrail._program.axes import reduced_shape
 from gradrail._program.program import UnfitError
 from gradrail._program.tape import READS_A_VALUE, Ref, Tape, Value, mapped, parts_of
 from gradrail._tensors.arithmetic import ByLeaf, ByUnit
 from gradrail._tensors.operations import Operations, Scope, checked_scope
+from gradrail._tensors.value import Form
+from gradrail._tensors.wholes import Job, NoLeavesError, checked_job
+from gradrail._tracing import probe
 from gradrail._tracing.inputs import LeafValues
 
 # An example of a vector for the units is longer than one for the leaves by this, and so known.
@@ -30,10 +36,17 @@ _MORE_UNITS = 101
 _PLAIN = int, float, str, type(None), type(...), torch.dtype, torch.device, torch.memory_format
 
 
+@dataclasses.dataclass
+class Sample:
+    """Stands for `Leaves` among the arguments. It has the form of one leaf, if there is any."""
+
+    form: Form | None
+
+
 class Recording:
     """What a function did with its keyword arguments.
 
-    Among those, tensors, `Leaves` and functions of `Leaves` are replaced by stand-ins, also in a
+    Among those, tensors, `Sample`s and functions of `Leaves` are replaced by stand-ins, also in a
     dict.
 
     Attributes:
@@ -49,13 +62,14 @@ class Recording:
         self.tape = Tape(is_on_the_cpu=device == CPU)
         self.count = count
         self.device = device
+        self.recorder = _Recorder(self.tape)
         self.samples = mapped(_sample, given)
         stand_ins = mapped(self._stand_in, self.samples)
         self._inputs = [x.index for x in parts_of(stand_ins)]
         self.barrier: str | None = None
         result = None
         try:
-            with torch.enable_grad(), _Recorder(self.tape):
+            with torch.enable_grad(), self.recorder:
                 result = function(**stand_ins)
         except UnfitError as error:
             self.barrier = str(error)
@@ -90,7 +104,7 @@ class Recording:
             return self.tape.new_value(given)
         if isinstance(given, LeafValues):
             return self.example("tree")
-        return _Function(self) if callable(given) else _StandIn(self)
+        return _Function(self) if callable(given) else _StandIn(self, given.form)
 
     def example(self, per: str, dtype: torch.dtype | None = None) -> Any:
         """A new value for the tree, for each leaf or for each unit."""
@@ -129,7 +143,7 @@ def _sample(given: Any) -> Any:
         return first_task(example).clone()
     if isinstance(given, (ByLeaf, LeafValues)):
         return LeafValues(None, 0)
-    return callable if callable(given) else None
+    return callable if callable(given) else given
 
 
 class _Recorder(TorchFunctionMode):
@@ -138,10 +152,13 @@ class _Recorder(TorchFunctionMode):
     def __init__(self, tape: Tape) -> None:
         super().__init__()
         self._tape = tape
+        self.is_paused = False
 
     def __torch_function__(
         self, function: Any, types: Any, args: Any = (), kwargs: Any = None
     ) -> Any:
+        if self.is_paused:
+            return function(*args, **(kwargs or {}))
         if any(issubclass(kind, Operations) for kind in types):
             return Operations.__torch_function__(function, types, args, kwargs)
         if "rand" in function.__name__ or function.__name__.strip("_") in _RANDOM:
@@ -164,6 +181,18 @@ def _entrywise(leaves: Any, operation: str, by_unit: list[bool], *operands: Any)
     return leaves._entrywise(operation, *(ByUnit(x) if is_marked else x for x, is_marked in pairs))
 
 
+def _map_whole(count: int, function: Any, leaves: Any, *others: Any, **options: Any) -> Any:
+    """Without any leaf, `map_whole` cannot know that it has several results."""
+    found = leaves.map_whole(function, *others, **options)
+    return found if isinstance(found, tuple) else (found,) * count
+
+
+def _widest(forms: list[Form]) -> Form:
+    """That to which some others broadcast, if they do."""
+    lengths = itertools.zip_longest(*(form.shape[::-1] for form in forms), fillvalue=1)
+    return forms[0]._replace(shape=tuple(map(max, lengths))[::-1])
+
+
 class _Function:
     """Stands in for the function that runs a rule's `inner`."""
 
@@ -173,15 +202,20 @@ class _Function:
         self.index = self.tape.new_index()
 
     def __call__(self, leaves: _StandIn) -> _StandIn:
-        result = _StandIn(self._recording)
+        result = _StandIn(self._recording, leaves.form)
         self.tape.record(_method, (self, "__call__", leaves), {}, [result])
         return result
 
 
 class _StandIn(Operations):
-    """Has the methods of `Leaves`, and only notes that they were called."""
+    """Has the methods of `Leaves`, and only notes that they were called.
 
-    def __init__(self, recording: Recording) -> None:
+    Attributes:
+        form: That of one leaf, on which `map_whole` can try its function.
+    """
+
+    def __init__(self, recording: Recording, form: Form | None) -> None:
+        self.form = form
         self._recording = recording
         self.tape = recording.tape
         self.index = self.tape.new_index()
@@ -202,7 +236,7 @@ class _StandIn(Operations):
         return result
 
     def _another(self, name: str, *args: Any) -> Any:
-        return self._called(_StandIn(self._recording), name, *args)
+        return self._called(_StandIn(self._recording, self.form), name, *args)
 
     def _flag(self, per: str = "tree") -> Any:
         return self._recording.example(per, torch.bool)
@@ -210,7 +244,8 @@ class _StandIn(Operations):
     def _entrywise(self, operation: str, *operands: Any) -> _StandIn:
         units = (len(self) + _MORE_UNITS,)
         by_unit = [isinstance(x, Tensor) and x.shape == units for x in operands]
-        result = _StandIn(self._recording)
+        forms = [x.form for x in operands if isinstance(x, _StandIn) and x.form]
+        result = _StandIn(self._recording, _widest(forms) if forms else self.form)
         self.tape.record(_entrywise, (self, operation, by_unit, *operands), {}, [result])
         return result
 
@@ -218,7 +253,8 @@ class _StandIn(Operations):
         return self._called(self._recording.example(per), "_reduced", operation, per)
 
     def _along(self, operation: str, axis: int) -> _StandIn:
-        return self._another("_along", operation, axis)
+        form = self.form and self.form._replace(shape=reduced_shape(self.form.shape, axis))
+        return self._called(_StandIn(self._recording, form), "_along", operation, axis)
 
     def _random(self, distribution: str, seed: Any, step: Any) -> _StandIn:
         return self._another("_random", distribution, seed, step)
@@ -253,8 +289,28 @@ class _StandIn(Operations):
     def clamp_(self, low: Any, high: Any) -> Any:
         return self._called(self._flag(), "clamp_", low, high)
 
-    def map_whole(self, *args: Any, **kwargs: Any) -> NoReturn:
-        raise UnfitError("it uses map_whole")
+    def map_whole(self, function: Callable[..., Any], *others: Any, **options: Any) -> Any:
+        job, given = checked_job(self, function, others, **options)
+        probe.require_traceable(job)
+        forms = [x.form for x in job.otherwise]
+        is_a_tuple = not isinstance(options.get("otherwise"), _StandIn)
+        if not forms:
+            forms, is_a_tuple = self._forms_of_results(job, given)
+        results = [_StandIn(self._recording, form) for form in forms]
+        self.tape.record(_map_whole, (len(results), function, *given), options, results)
+        return tuple(results) if is_a_tuple else results[0]
+
+    def _forms_of_results(self, job: Job, given: list[Any]) -> tuple[list[Form], bool]:
+        own = self.form
+        if own is None:
+            raise NoLeavesError
+        forms = [
+            x.form if isinstance(x, _StandIn) else Form((), x.dtype, own.device) for x in given
+        ]
+        self._recording.recorder.is_paused = True
+        shapes, is_a_tuple = probe.results_for(job, forms)  # type: ignore[arg-type]
+        self._recording.recorder.is_paused = False
+        return [own._replace(shape=shape) for shape in shapes], is_a_tuple
 
     def map_(self, *args: Any) -> NoReturn:
         raise UnfitError("it uses map_")

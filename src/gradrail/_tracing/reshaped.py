@@ -6,6 +6,7 @@ import functools
 import math
 import operator
 from collections.abc import Collection, Sequence
+from functools import partial
 from typing import Any, NoReturn
 
 import numpy as np
@@ -13,12 +14,14 @@ import torch
 from torch import Tensor
 
 from gradrail._base.devices import CPU
-from gradrail._program.axes import Shapes, only
-from gradrail._program.entries import Entry, LeafSet, has
-from gradrail._program.program import UnfitError
+from gradrail._program.axes import Shapes, only, reduced_shape
+from gradrail._program.entries import Entry, LeafSet, Single, has
+from gradrail._program.program import Program, UnfitError, Whole
 from gradrail._targets.norm import Per
 from gradrail._tensors.origin import Settings
-from gradrail._tracing import vectors
+from gradrail._tensors.value import Form
+from gradrail._tensors.wholes import Job
+from gradrail._tracing import probe, vectors
 from gradrail._tracing.inputs import DeclinedError, LeafValues
 from gradrail._tracing.link import Link
 from gradrail._tracing.traced import Traced
@@ -29,7 +32,7 @@ class Reshaped(Traced):
     """A value whose tensors have other shapes than the leaves. Its `entry` broadcasts them.
 
     Attributes:
-        source: A vector on the tape, or the path of a moment.
+        source: A vector on the tape, the path of a moment, or the slot of a result of `map_whole`.
     """
 
     def __init__(self, link: Link, leaves: LeafSet, shapes: Shapes, source: Any) -> None:
@@ -48,6 +51,8 @@ class Reshaped(Traced):
 
     @functools.cached_property
     def vector(self) -> Vector:
+        if isinstance(self.source, int):
+            raise UnfitError("it computes with a result of map_whole that has another shape")
         axes = vectors.axes_for(self.link, self._stored)
         if isinstance(self.source, tuple):
             return Vector(self.link.packed_at(self.source, axes).double(), axes)
@@ -56,6 +61,22 @@ class Reshaped(Traced):
     @property
     def entry(self) -> Entry:  # type: ignore[override]
         return vectors.spread(self.link, self.vector)
+
+    def slot(self) -> int:
+        """Where a function of whole leaves finds it."""
+        if isinstance(self.source, Tensor):
+            raise UnfitError("it gives map_whole values that it has computed for rows or columns")
+        is_a_moment = isinstance(self.source, tuple)
+        slot = self.link.slot_for(self.source, self.leaves) if is_a_moment else self.source
+        self.link.program.reshaped.add(slot)
+        return slot
+
+    def forms(self) -> dict[int, Form]:
+        forms = super().forms().items()
+        return {i: x._replace(shape=own) for i, x in forms if (own := self._stored[i]) is not None}
+
+    def follows_the_gradients(self) -> bool:
+        return False
 
     def part(self, leaves: LeafSet) -> Any:
         return Reshaped(self.link, self.leaves & leaves, self._stored, self.source)
@@ -120,7 +141,7 @@ def along(source: Traced, operation: str, axis: int) -> Traced:
     link, own = source.link, source.shapes
     if any(shape is not None and axis >= len(shape) for shape in own):
         raise DeclinedError  # so that `Tensors` say which leaf lacks it
-    shapes = tuple(shape and _reduced_shape(shape, axis) for shape in own)
+    shapes = tuple(shape and reduced_shape(shape, axis) for shape in own)
     if shapes == own:
         return source.elementwise("copy", [source])
     link.has_arithmetic = True
@@ -135,8 +156,75 @@ def along(source: Traced, operation: str, axis: int) -> Traced:
     return result.elementwise("div", [result, copies])
 
 
-def _reduced_shape(shape: tuple[int, ...], axis: int) -> tuple[int, ...]:
-    return tuple(1 if axis in (k, k - len(shape)) else length for k, length in enumerate(shape))
+def map_whole(job: Job, operands: list[Any]) -> tuple[list[Traced], bool]:
+    """Adds a function of whole leaves to the program, and returns its results."""
+    link = operands[0].link
+    program = link.program
+    probe.require_traceable(job)
+    if link.is_pure:
+        raise UnfitError("it uses map_whole in a step that makes new tensors")
+    values = [x for x in [*operands, *job.otherwise] if isinstance(x, Traced)]
+    leaves = functools.reduce(operator.and_, (value.leaves for value in values))
+    # A rank that runs the rule on tensors must make the same collectives in the same order.
+    is_simple = job.due_in is None and not any(x.leaves & leaves for x in program.wholes)
+    if link.across_ranks and not is_simple:
+        raise UnfitError("it uses map_whole periodically, or more than once, on sharded leaves")
+    whole = only(link.shapes(), leaves)
+    if job.otherwise:
+        found, are_several = [only(value.shapes, leaves) for value in job.otherwise], False
+    else:
+        found, are_several = _result_shapes(job, operands, whole)
+    link.has_arithmetic = True
+    slots = [link.new_result() for _ in found]
+    if any(shape is not None for shape in whole):
+        due_in = None if job.due_in is None else program.index_of(job.due_in)
+        given = [list(map(partial(_whole_operand, program), x)) for x in (operands, job.otherwise)]
+        job = job._replace(due_in=None, otherwise=[None] * len(job.otherwise))
+        program.wholes.append(
+            Whole(job, leaves, given[0], given[1], slots, due_in, program.tape.condition)
+        )
+    results: list[Traced] = []
+    for slot, shapes in zip(slots, found, strict=True):
+        if shapes == whole:
+            results.append(Traced(link, leaves, program.load(slot)))
+        else:
+            program.reshaped.add(slot)
+            results.append(Reshaped(link, leaves, shapes, slot))
+    return results, are_several
+
+
+def _whole_operand(program: Program, operand: Any) -> Entry | Single:
+    if isinstance(operand, Reshaped):
+        return program.load(operand.slot())
+    return operand.entry if isinstance(operand, Traced) else program.single(operand, "leaf")
+
+
+def _result_shapes(job: Job, operands: list[Any], whole: Shapes) -> tuple[list[Shapes], bool]:
+    """Those of each result, and whether they are a tuple. It calls the function on examples."""
+    device = operands[0].link.target.device
+    indices = [index for index, shape in enumerate(whole) if shape is not None]
+    columns = [
+        x.forms() if isinstance(x, Traced) else dict.fromkeys(indices, Form((), x.dtype, device))
+        for x in operands
+    ]
+    rows = {index: tuple(column[index] for column in columns) for index in indices}
+    if not rows:
+        return [whole], False
+    if job.stacked:  # whose results have the shapes of its first arguments
+        smallest = min(rows.values(), key=lambda row: math.prod(row[0].shape))
+        shapes, are_several = probe.results_for(job, smallest)
+        found = {row: [form.shape for form in row[: len(shapes)]] for row in rows.values()}
+    else:
+        probed = {row: probe.results_for(job, row) for row in dict.fromkeys(rows.values())}
+        found = {row: own[0] for row, own in probed.items()}
+        shapes, are_several = next(iter(probed.values()))
+    if any(len(own) != len(shapes) for own in found.values()):
+        raise DeclinedError  # so that `Tensors` say what is wrong
+    each = range(len(whole))
+    places = range(len(shapes))
+    return [
+        tuple(found[rows[i]][k] if i in rows else None for i in each) for k in places
+    ], are_several
 
 
 @functools.lru_cache(maxsize=1024)

@@ -14,13 +14,14 @@ from gradrail._base.devices import CPU, is_host
 from gradrail._base.numbers import INF, Flag, Number, as_flag, as_tensor
 from gradrail._base.torch_internals import require
 from gradrail._program.axes import Shapes, only
-from gradrail._program.entries import Entry, LeafSet, Single, leaf_set, members
-from gradrail._program.program import Reduction, UnfitError
+from gradrail._program.entries import Entry, LeafSet, Single, leaf_set, members, reachable
+from gradrail._program.parts import is_made
+from gradrail._program.program import UPDATES, Reduction, UnfitError
 from gradrail._targets.norm import Factor, Norm, Per, PlainNorm, in_range, summary
 from gradrail._targets.rounding import round_inward
 from gradrail._tensors.arithmetic import ByUnit
 from gradrail._tensors.origin import Settings
-from gradrail._tensors.value import TreeValue
+from gradrail._tensors.value import Form, TreeValue
 from gradrail._tracing.inputs import DeclinedError, LeafValues
 from gradrail._tracing.link import Link
 
@@ -245,6 +246,8 @@ class Traced(TreeValue):
 
     def _reduction(self, operation: str, per: Per, settings: Settings) -> list[Any]:
         self._require_one_rank(per, settings)
+        if per != "leaf" and is_made(self.link.program, self.entry):
+            raise UnfitError("it waits for map_whole to finish on every leaf")
         if per == "unit":
             self.link.with_units()
         program = self.link.program
@@ -269,6 +272,17 @@ class Traced(TreeValue):
         """Those of its tensors."""
         return only(self.link.shapes(), self.leaves)
 
+    def forms(self) -> dict[int, Form]:
+        return self.link.forms(self.leaves)
+
+    def follows_the_gradients(self) -> bool:
+        return self.link.program.load(UPDATES) in reachable([self.entry])
+
+    def map_whole(
+        self, job: Any, others: Sequence[Any], settings: Settings
+    ) -> tuple[list[Traced], bool]:
+        return self.link.reshaping.map_whole(job, [self, *others])
+
     def along(self, operation: str, axis: int, settings: Settings) -> Traced:
         return self.link.reshaping.along(self, operation, axis)
 
@@ -282,9 +296,6 @@ class Traced(TreeValue):
 
     def random(self, *args: Any) -> NoReturn:
         raise UnfitError("it draws random entries")
-
-    def map_whole(self, *args: Any) -> NoReturn:
-        raise UnfitError("it uses map_whole")
 
 
 def _negated(operand: Any) -> Any:

@@ -2,11 +2,13 @@
 
 from __future__ import annotations
 
+from functools import partial
+
 import torch
 from torch import Tensor
 
 from gradrail import toolkit
-from gradrail._transforms.newton_schulz import QUINTIC, Coefficients, iteration_of
+from gradrail._transforms.newton_schulz import QUINTIC, Coefficients, Iteration, iteration_of
 from gradrail.toolkit import Leaves, Number, Rule, Schedulable, Values, factory
 
 
@@ -63,25 +65,18 @@ def scale_by_muon(
         adjust_lr_fn=adjust_lr_fn,
     )
 
-    def direction(stack: Tensor) -> Tensor:
-        if stack.numel() == 0:
-            return stack
-        result = iteration.orthogonalized(iteration.matrices(stack)) * iteration.gain(stack)
-        if stack.is_complex():
-            return torch.complex(*result.reshape(*stack.shape, 2).unbind(-1))
-        return result.reshape(stack.shape)
-
     def init(params: Leaves) -> Values:
         iteration.require_matrices(params)
         return {"mu": params.zeros()}
 
     def apply(grads: Leaves, state: Values, momentum: Number) -> tuple[Leaves, Values]:
-        return with_momentum(grads, state, momentum, nesterov)
+        mixed, moments = with_momentum(grads, state, momentum, nesterov)
+        direction = partial(_orthogonalized, iteration)
+        return mixed.map_whole(direction, stacked=True, may_raise=False), moments
 
     return Rule(
         init,
         apply,
-        then=lambda updates: updates.map_whole(direction, stacked=True),
         hyperparameters={"momentum": momentum},
         ranges={"momentum": (0, 1)},
         options={"momentum": "momentum"},
@@ -89,6 +84,15 @@ def scale_by_muon(
         fuse="static",
         needs_a_rate=True,
     )
+
+
+def _orthogonalized(iteration: Iteration, stack: Tensor) -> Tensor:
+    if stack.numel() == 0:
+        return stack
+    result = iteration.orthogonalized(iteration.matrices(stack)) * iteration.gain(stack)
+    if stack.is_complex():
+        return torch.complex(*result.reshape(*stack.shape, 2).unbind(-1))
+    return result.reshape(stack.shape)
 
 
 def with_momentum(

@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import contextlib
 import math
 from collections.abc import Sequence
 from typing import Any, NamedTuple, TypeAlias
@@ -11,6 +10,7 @@ import torch
 from torch import Tensor
 
 from gradrail import toolkit
+from gradrail._transforms.parts import without_autocast
 from gradrail.toolkit import LARGEST, Leaves
 
 Polynomial: TypeAlias = Sequence[float]
@@ -78,8 +78,7 @@ class Iteration(NamedTuple):
 
     def orthogonalized(self, matrices: Tensor) -> Tensor:
         start = _normalized(matrices, self.least).to(self.dtype or matrices.dtype)
-        with _without_autocast(matrices.device.type):
-            return _iterated(start, self.polynomials).to(matrices.dtype)
+        return _iterated(start, self.polynomials).to(matrices.dtype)
 
 
 def iteration_of(
@@ -108,11 +107,6 @@ def iteration_of(
         toolkit.integer("row_blocks", row_blocks, 1),
         adjust_lr_fn == "match_rms_adamw",
     )
-
-
-def _without_autocast(device: str) -> contextlib.AbstractContextManager[object]:
-    is_on = torch.amp.is_autocast_available(device) and torch.is_autocast_enabled(device)
-    return torch.autocast(device, enabled=False) if is_on else contextlib.nullcontext()
 
 
 def _polynomials(given: Any, steps: int) -> tuple[Polynomial, ...]:
@@ -149,6 +143,7 @@ def _normalized(matrices: Tensor, least: float) -> Tensor:
     return x * x.square().sum((1, 2), keepdim=True).maximum((least / peak).square()).rsqrt()
 
 
+@without_autocast
 def _iterated(x: Tensor, polynomials: Sequence[Polynomial]) -> Tensor:
     """Each step multiplies by a polynomial in the Gram matrix of the shorter side.
 

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import math
+from functools import partial
 
 import torch
 from torch import Tensor
@@ -108,18 +109,6 @@ def scale_by_normuon(
         rows = leaf.shape[: 1 + iteration.batch_dims]
         return leaf.new_zeros(*rows, *[1] * (leaf.dim() - len(rows)))
 
-    def direction(stack: Tensor, rows: Tensor, weights: Tensor) -> tuple[Tensor, Tensor]:
-        if stack.numel() == 0:
-            return stack, rows
-        matrices = iteration.orthogonalized(iteration.matrices(stack))
-        squares = matrices.square().mean(2).reshape(rows.shape)
-        rows = rows * (1 - weights) + squares * weights
-        matrices = matrices / (_root(iteration.matrices(rows)) + row_eps)
-        # An orthogonal matrix has this norm, which Muon multiplies by the same gain.
-        size = math.sqrt(min(matrices.shape[1:])) * iteration.gain(stack)
-        norms = _root(matrices.square().sum((1, 2), keepdim=True))
-        return (matrices / norms * size).reshape(stack.shape), rows
-
     def init(params: Leaves) -> Values:
         real_leaves(params, "NorMuon")
         iteration.require_matrices(params)
@@ -129,8 +118,10 @@ def scale_by_normuon(
         grads: Leaves, state: Values, momentum: Number, beta2: Number
     ) -> tuple[Leaves, Values]:
         mixed, moments = with_momentum(grads, state, momentum, nesterov)
-        weights = state["rows"].zeros() + (1 - beta2)
-        updates, rows = mixed.map_whole(direction, state["rows"], weights, stacked=True)
+        direction = partial(_normalized, iteration, row_eps)
+        updates, rows = mixed.map_whole(
+            direction, state["rows"], beta2, stacked=True, may_raise=False
+        )
         return updates, moments | {"rows": rows}
 
     return Rule(
@@ -143,6 +134,23 @@ def scale_by_normuon(
         fuse="static",
         needs_a_rate=True,
     )
+
+
+def _normalized(
+    iteration: Iteration, row_eps: float, stack: Tensor, rows: Tensor, decays: Tensor
+) -> tuple[Tensor, Tensor]:
+    """The direction for a stack of leaves, and the next mean squares of its rows."""
+    if stack.numel() == 0:
+        return stack, rows
+    matrices = iteration.orthogonalized(iteration.matrices(stack))
+    squares = matrices.square().mean(2).reshape(rows.shape)
+    weights = (1 - decays).to(rows.dtype).reshape(-1, *[1] * (rows.dim() - 1))
+    rows = rows * (1 - weights) + squares * weights
+    matrices = matrices / (_root(iteration.matrices(rows)) + row_eps)
+    # An orthogonal matrix has this norm, which Muon multiplies by the same gain.
+    size = math.sqrt(min(matrices.shape[1:])) * iteration.gain(stack)
+    norms = _root(matrices.square().sum((1, 2), keepdim=True))
+    return (matrices * (size / norms)).reshape(stack.shape), rows
 
 
 def _root(squares: Tensor) -> Tensor:

@@ -2,8 +2,12 @@
 
 from __future__ import annotations
 
-from collections.abc import Sequence
+import contextlib
+import functools
+from collections.abc import Callable, Sequence
+from typing import Any
 
+import torch
 from torch import Tensor
 
 from gradrail import toolkit
@@ -45,3 +49,16 @@ def real_leaves(params: Leaves, optimizer: str) -> list[Tensor]:
             f"optimizer, with partition."
         )
     return list(leaves.values())
+
+
+def without_autocast(function: Callable[..., Any]) -> Callable[..., Any]:
+    """Decorates a function of tensors, whose products must keep their dtype in a step."""
+
+    @functools.wraps(function)
+    def decorated(*args: Any) -> Any:
+        device = next(x for x in args if isinstance(x, Tensor)).device.type
+        is_on = torch.amp.is_autocast_available(device) and torch.is_autocast_enabled(device)
+        with torch.autocast(device, enabled=False) if is_on else contextlib.nullcontext():
+            return function(*args)
+
+    return decorated

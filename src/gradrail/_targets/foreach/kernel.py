@@ -51,6 +51,9 @@ class ForeachKernel(DeviceKernel):
         self._known_at = functools.lru_cache(_MOST_FORMS)(self.known_values)
         self._copies = Copies(program.device)
 
+    def is_on_the_host(self, index: int) -> bool:
+        return index in self._on_host.indices
+
     @torch.no_grad()
     def _take(
         self, trees: list[Tree], fields: list[Tensor], inputs: list[Any], overwrites: bool

@@ -57,6 +57,10 @@ class Kernel:
         receipt.extend(itertools.starmap(native._kernels.run, [arguments]))
         return receipt[-1]
 
+    def is_on_the_host(self, index: int) -> bool:
+        """Whether a value that it exports is one that the host may read."""
+        return True
+
     def evaluate(self, lists: list[Any], inputs: list[Any], tasks: int | None) -> Any:
         """As `evaluate` in _kernels.pyi."""
         return native._kernels.evaluate(

@@ -53,10 +53,13 @@ class TritonKernel(DeviceKernel):
     def _take(
         self, trees: list[Tree], fields: list[Tensor], inputs: list[Any], overwrites: bool
     ) -> Any:
+        is_trusted = self.is_trusted(fields, inputs)
+        return self.runner.take(trees, fields, inputs, overwrites) if is_trusted else UNTRUSTED
+
+    def is_trusted(self, fields: list[Tensor], inputs: list[Any]) -> bool:
+        """Whether the kernels have passed their trial. They take it now if need be."""
         self._has_passed = self._has_passed or self._passes(fields, inputs)
-        return (
-            self.runner.take(trees, fields, inputs, overwrites) if self._has_passed else UNTRUSTED
-        )
+        return self._has_passed
 
     def _passes(self, fields: list[Tensor], inputs: list[Any]) -> bool:
         is_new = self._key not in _FAULTS

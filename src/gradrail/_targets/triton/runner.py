@@ -35,9 +35,10 @@ class Runner:
         self.memory = Memory(kernel)
         self.launches = launches_for(kernel, self.memory)
         self._locator = Locator(program, kernel.classes, kernel.params_are_constant)
-        self._plan_for = functools.lru_cache(_MOST_PLANS)(self._planned)
+        batches = program.count if program.in_batches else 0  # at most, and each has its own plan
+        self._plan_for = functools.lru_cache(_MOST_PLANS + batches)(self._planned)
         self._plans = Uploads(program.device, kept_bytes=_KEPT_PLANS_BYTES)
-        self._tables = Uploads(program.device, spares=MOST_CAPTURED)
+        self._tables = Uploads(program.device, spares=MOST_CAPTURED + batches)
         numbers = {path: number for number, path in enumerate(program.fields)}
         self._changed = [numbers[field.path] for field in kernel.changed]
 
