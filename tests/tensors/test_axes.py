@@ -94,6 +94,24 @@ def test_leaves_of_many_pieces_give_the_same_bits_on_any_number_of_threads(name)
     assert_close(found[0], expected, rtol=1e-4, atol=1e-4)
 
 
+@pytest.mark.parametrize("size", [1.0, 1e30])
+def test_sums_after_a_clip_stay_in_range(backend, size):
+    def formula(on, g, p):
+        return g.tanh() + on.along("sum", g, -2) + on.along("sum", g * g, -1)
+
+    grads = [x * size for x in leaves(dtype=torch.float32)]
+    norm = torch.cat([x.flatten() for x in grads]).double().norm()
+    expected = [formula(Plain, x.double() / norm, None).float() for x in grads]
+    rule = entrywise(lambda g, p: formula(Fused, g, p), fuse=True, backend=backend)
+    tx = gradrail.chain(gradrail.clip_by_global_norm(1.0, backend=backend), rule)
+    assert_close(once(tx, copy(grads), params=grads)[0], expected)
+
+
+def test_sums_after_a_clip_share_its_pass():
+    tx = gradrail.chain(gradrail.clip_by_global_norm(1.0), rule_for("columns"))
+    assert gradrail.backend_report(leaves(dtype=torch.float32), tx)["fusion"].endswith("2 passes")
+
+
 def test_a_nan_spreads_to_its_own_row_alone(backend):
     grad = torch.tensor([[1.0, NAN, 0.0], [-3.0, -2.0, -4.0]])
     tx = entrywise(lambda g, p: g.zeros() + g.max(axis=-1), fuse=True, backend=backend)

@@ -65,10 +65,34 @@ def spread(link: Link, vector: Vector) -> Entry:
 
 def folded(link: Link, operation: str, entry: Entry, leaves: LeafSet, axes: Axes) -> Any:
     """The sum or the maximum of the entries that share each value."""
+    entry, factors = _before_a_clip(link, operation, entry)
+    if factors:
+        value = folded(link, operation, entry, leaves, axes)
+        factor = math.prod(link.program.tape.value_at(x.value).double() for x in factors)
+        return applied(link, "mul", [Vector(value, axes), link.program.single(factor)], axes)
     if max(axes.sizes) == 1:  # which any target does best as a reduction of each leaf
         (value,) = link.program.reduce(Reduction(operation, "leaf", leaves, entry))
         return moved(link, Vector(value), axes)
     return link.program.reduce(Reduction(operation, _with_spans(axes), leaves, entry))[0]
+
+
+def _before_a_clip(link: Link, operation: str, entry: Entry) -> tuple[Entry, list[Single]]:
+    """Entries that were clipped together, or the products of two such, without the clip's factors.
+
+    Their sum can then share the pass of the norm. It stays in range, since products of float32 are
+    summed in float64. A derivative by them might not.
+    """
+    program = link.program
+    parts = entry.operands if entry.operation == "mul" else (entry,)
+    if operation != "sum" or link.is_pure or torch.float64 in program.working():
+        return entry, []
+    if not all(isinstance(x, Entry) and x.operation == "scale" for x in parts):
+        return entry, []
+    factors = [factor for part in parts for factor in part.operands[1:]]
+    if any(factor.per != "tree" for factor in factors):
+        return entry, []
+    sources = [part.operands[0] for part in parts]
+    return (program.graph.entry("mul", *sources) if sources[1:] else sources[0]), factors
 
 
 def _with_spans(axes: Axes) -> Axes:

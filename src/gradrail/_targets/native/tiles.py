@@ -131,15 +131,15 @@ class Code(Work):
             return Instruction("outside", number, (source,), tuple(bounds), 1 << number)
         if sink.operation == "store":
             return Instruction("store", Slot(sink.target), (sink.entry,), (), 1 << number)
-        if isinstance(sink.target, Single):
-            operation = f"{sink.operation}_along"
-            return Instruction(operation, number, (sink.entry,), (sink.target,), 1 << number)
+        is_along = isinstance(sink.target, Single)
+        single = sink.target if is_along else self._program.single(sink.target)
         factors = sink.entry.operands if sink.entry.operation == "mul" else ()
-        if sink.operation == "sum" and set(map(type, factors)) == {Entry}:
-            # The products are taken in float64, so that none overflows.
-            return Instruction("dot", number, factors, (), 1 << number)
-        p = self._program.single(sink.target)
-        return Instruction(sink.operation, number, (sink.entry,), (p,), 1 << number)
+        # The products are taken in float64, so that none overflows.
+        is_a_dot = sink.operation == "sum" and set(map(type, factors)) == {Entry}
+        operation, operands = ("dot", factors) if is_a_dot else (sink.operation, (sink.entry,))
+        return Instruction(
+            operation + "_along" * is_along, number, operands, (single,), 1 << number
+        )
 
     def _with_fills(self, op: Instruction, masks: Counter[Entry]) -> list[Instruction]:
         """An instruction and, after it, those that spread its single values over registers."""

@@ -5,8 +5,6 @@ from __future__ import annotations
 from collections.abc import Mapping
 from typing import Any
 
-import torch
-
 from gradrail._program.passes import Pass
 from gradrail._program.program import UnfitError
 from gradrail._targets.narrowing import POSITIONAL
@@ -40,7 +38,7 @@ class _Printer(PassPrinter):
         source, memory = self._source, self._memory
         if any(entry.operation in POSITIONAL for entry in self._entries):
             raise UnfitError("it reduces entries that it has rounded at random")
-        ((call, sink),) = self._reductions
+        ((call, _),) = self._reductions
         terms: dict[Any, Any] = self._singles()
         pointers = {
             slot: source.let(pointer(self._address(slot), self.work.dtype(slot)))
@@ -57,7 +55,7 @@ class _Printer(PassPrinter):
             mask = source.let(f"({results}{across} < results) & ({steps}{along} < length)")
             for entry in self._entries:
                 terms[entry] = self._entry(entry, terms, pointers, at, mask)
-            fold.add(mask, source.let(f"{terms[sink.entry].number(torch.float64)}.to(tl.float64)"))  # type: ignore[union-attr]
+            fold.add(mask, self._term(self.work.sinks[0], terms, False))
         place = source.let(memory.partial(call, f"(term + {results} * chunks)"))
         for position, name in enumerate(fold.across(axis)):
             source.line(f"tl.store({place} + {position}, {name}, {results} < results)")

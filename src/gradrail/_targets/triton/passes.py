@@ -199,7 +199,7 @@ class PassPrinter:
 
     def _term(self, sink: Sink, terms: dict[Any, Term], is_a_plain_sum: bool) -> str:
         """What each entry brings to a reduction."""
-        operands = [terms[x].number(self.work.working) for x in sink.entry.operands]
+        operands = [terms[x].number(self.work.working) for x in sink.entry.operands if x in terms]
         if sink.operation == "outside":
             entries, low, high = operands
             return self._source.let(f"(({entries} < {low}) | ({entries} > {high})).to(tl.float64)")

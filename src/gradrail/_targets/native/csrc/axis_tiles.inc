@@ -1,34 +1,38 @@
-/* The instructions of tiles.inc in which an entry meets the value of its row or its column.
- *
- * A tile falls into runs. Where the last axis is the reduced one, all the entries of a run share one
- * `value`. Otherwise they have the adjacent `values`. */
+/* The instructions of tiles.inc in which an entry meets the value of its row or its column. */
 
-#define FOR_RUNS(ON_ONE_VALUE, ON_MANY)                                                       \
-    {                                                                                         \
-        const Along along = job->alongs[op->s];                                               \
-        const size_t width = along.inner == 1 ? along.length : along.inner;                   \
-        size_t line = start / width, column = start % width;                                  \
-        for (size_t done = 0, run; done < n; done += run, line++, column = 0) {               \
-            run = width - column < n - done ? width - column : n - done;                      \
-            if (along.inner == 1) {                                                           \
-                double *value = along.values + line;                                          \
-                ON_ONE_VALUE;                                                                 \
-            } else {                                                                          \
-                double *values = along.values + line / along.length * along.inner + column;   \
-                INDEPENDENT                                                                   \
-                for (size_t i = 0; i < run; i++) ON_MANY;                                     \
-            }                                                                                 \
-        }                                                                                     \
-        break;                                                                                \
+/* On `run` entries. They share one value if the last axis is the reduced one, and otherwise they
+ * have adjacent values. Given `b`, a sum is that of products. */
+TARGET static ALWAYS_INLINE void NAME(along_run)(Word operation, Cursor *cursor, REAL *out, const REAL *a,
+                                                 const REAL *b, size_t run) {
+    double *values = cursor->values + (cursor->inner == 1 ? 0 : cursor->column);
+    if (operation == TILE_spread && cursor->inner == 1) {
+        const REAL own = (REAL)*values;
+        for (size_t i = 0; i < run; i++) out[i] = own;
+    } else if (operation == TILE_spread) {
+        INDEPENDENT
+        for (size_t i = 0; i < run; i++) out[i] = (REAL)values[i];
+    } else if (operation == TILE_sum_along && cursor->inner == 1) {
+        *values += NAME(tile_sum)(a, b, run);
+    } else if (operation == TILE_sum_along) {
+        INDEPENDENT
+        for (size_t i = 0; i < run; i++) values[i] += b ? (double)a[i] * b[i] : (double)a[i];
+    } else if (cursor->inner == 1) {
+        for (size_t i = 0; i < run; i++) *values = LARGER(*values, a[i]);
+    } else {
+        for (size_t i = 0; i < run; i++) values[i] = LARGER(values[i], a[i]);
     }
+    advance(cursor, run);
+}
 
-case TILE_spread:
-    FOR_RUNS(const REAL own = (REAL)*value; for (size_t i = 0; i < run; i++) out[done + i] = own,
-             out[done + i] = (REAL)values[i])
-case TILE_sum_along:
-    FOR_RUNS(*value += NAME(total)(a + done, run), values[i] += a[done + i])
-case TILE_max_along:
-    FOR_RUNS(for (size_t i = 0; i < run; i++) *value = LARGER(*value, a[done + i]),
-             values[i] = LARGER(values[i], a[done + i]))
-
-#undef FOR_RUNS
+/* Most tiles lie within one line of their leaf, and so get loops of a known length. */
+TARGET static ALWAYS_INLINE void NAME(along)(Word operation, Cursor *cursor, REAL *out, const REAL *a,
+                                             const REAL *b, size_t n) {
+    if (cursor->width - cursor->column >= n) {
+        NAME(along_run)(operation, cursor, out, a, b, n);
+        return;
+    }
+    for (size_t done = 0, run; done < n; done += run) {
+        run = cursor->width - cursor->column < n - done ? cursor->width - cursor->column : n - done;
+        NAME(along_run)(operation, cursor, out ? out + done : NULL, a ? a + done : NULL, b ? b + done : NULL, run);
+    }
+}

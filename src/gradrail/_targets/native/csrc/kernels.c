@@ -57,10 +57,9 @@ static inline void fetch_tile(const char *tile, size_t bytes) {
 #define LANES 32
 
 static inline double sum_lanes(const double *lanes) {
-    double eight[8], total = 0;
+    double eight[8];
     for (size_t j = 0; j < 8; j++) eight[j] = (lanes[j] + lanes[j + 8]) + (lanes[j + 16] + lanes[j + 24]);
-    for (size_t j = 0; j < 4; j++) total += eight[j] + eight[j + 4];
-    return total;
+    return ((eight[0] + eight[4]) + (eight[2] + eight[6])) + ((eight[1] + eight[5]) + (eight[3] + eight[7]));
 }
 
 #define PASTE(a, b, c) a##_##b##_##c

@@ -6,11 +6,28 @@
 
 #include "program.h"
 
-/* A leaf's values for its rows or columns, or a piece's terms for them, with the rest of its Span. */
+/* Where an instruction has come to among a leaf's values for its rows or columns, or among a piece's
+ * terms for them. `length` and `inner` are the Span's. The entries lie in lines of `width`, of which
+ * this is number `line` among those that share the `values`. */
 typedef struct {
     double *values;
-    size_t length, inner;
-} Along;
+    size_t length, inner, width, line, column;
+} Cursor;
+
+static inline Cursor cursor_at(double *values, Span span, size_t entry) {
+    const size_t length = (size_t)span.length, inner = (size_t)span.inner, width = inner == 1 ? length : inner;
+    return (Cursor){values + entry / (length * inner) * inner, length, inner, width,
+                    inner == 1 ? 0 : entry / inner % length, entry % width};
+}
+
+/* By no more entries than are left in its line. */
+static inline void advance(Cursor *cursor, size_t entries) {
+    if ((cursor->column += entries) < cursor->width) return;
+    cursor->column = 0;
+    if (cursor->inner > 1 && ++cursor->line < cursor->length) return;
+    cursor->line = 0;
+    cursor->values += cursor->inner;
+}
 
 /* What the interpreter needs for one piece of a leaf. `data` has where it starts in each slot. */
 typedef struct {
@@ -18,7 +35,7 @@ typedef struct {
     char *const *data;
     const Word *formats;
     const double *singles;
-    const Along *alongs; /* for each single value that goes along an axis */
+    Cursor *cursors; /* for each single value that goes along an axis, which one instruction uses */
     Norm *accumulators;
     size_t slots, single_count, registers;
     const uint32_t *keys; /* for each single value that a dither reads, the leaf's own key */

@@ -80,16 +80,6 @@ TARGET static void NAME(scale)(void *out, const void *in, size_t n, double first
 }
 
 #ifdef IS_A_WORKING_FORMAT
-TARGET static double NAME(total)(const void *in, size_t n) {
-#define ENTRY(i) ENTRY_OF(in, i)
-    RETURN_SUM(ENTRY);
-}
-
-TARGET static double NAME(products)(const void *in, const void *other, size_t n) {
-#define PAIR(i) (ENTRY_OF(in, i) * ENTRY_OF(other, i))
-    RETURN_SUM(PAIR);
-}
-
 #include "tiles.inc"
 #undef IS_A_WORKING_FORMAT
 #endif

@@ -91,7 +91,7 @@ typedef struct {
     X(high_f16, ) X(low_bf16, ) X(low_f16, ) X(extended_bf16, ) X(extended_f16, )                    \
     X(rounded_bf16_stored, ) X(nearest_bf16_stored, ) X(change, ) X(rounded_f16_stored, )            \
     X(block_scale, ) X(encoded, ) X(decoded, ) X(spread, ) X(norm, ) X(sum, ) X(dot, ) X(max, )      \
-    X(outside, ) X(sum_along, ) X(max_along, )                                                       \
+    X(outside, ) X(sum_along, ) X(dot_along, ) X(max_along, )                                         \
     X(piece_norm, ) X(piece_scale, ) X(piece_hold, ) X(piece_zero, )
 
 #define AS_TILE_OPERATION(name, loop) TILE_##name,

@@ -72,13 +72,13 @@ static Word position_of(const Program *program, const Single *single, Word index
 }
 
 /* The values that a piece reads for a single that goes along an axis, or else the terms it adds to. */
-static Along along_for(const Job *job, const Single *single, size_t leaf, size_t entry) {
+static Cursor cursor_for(const Job *job, const Single *single, size_t leaf, size_t entry) {
     const Span span = AT(job->program, Span, single->first_at)[job->operands->indices[leaf]];
-    Along along = {job->arena + single->value + span.first, (size_t)span.length, (size_t)span.inner};
+    double *values = job->arena + single->value + span.first;
     for (size_t k = 0; k < (size_t)job->pass->joins; k++)
         if (AT(job->program, Join, job->pass->joins_at)[k].result.value == single->value)
-            along.values = terms_of(&job->folds, job->operands->batch, k, leaf, span, entry);
-    return along;
+            values = terms_of(&job->folds, job->operands->batch, k, leaf, span, entry);
+    return cursor_at(values, span, entry);
 }
 
 static void run_on_piece(const Job *job, const Tiles *tiles, const Instruction *op, const Piece *piece) {
@@ -114,15 +114,15 @@ static void visit(void *data, const Piece *piece) {
     const Single *places = AT(program, Single, active->code->singles_at);
     const size_t row = job->first_rows ? piece->row - job->first_rows[piece->leaf] : 0;
     double singles[MOST_SINGLES];
-    Along alongs[MOST_SINGLES];
+    Cursor cursors[MOST_SINGLES];
     for (Word k = 0; k < active->code->singles; k++) {
         const Word index = job->operands->indices[piece->leaf];
         singles[k] = places[k].per == PER_AXES ? 0 : job->arena[position_of(program, &places[k], index, row)];
-        if (places[k].per == PER_AXES) alongs[k] = along_for(job, &places[k], piece->leaf, start);
+        if (places[k].per == PER_AXES) cursors[k] = cursor_for(job, &places[k], piece->leaf, start);
     }
 
     uint32_t keys[MOST_SINGLES];
-    const Tiles tiles = {active->first, active->end, pointers, formats, singles, alongs, accumulators,
+    const Tiles tiles = {active->first, active->end, pointers, formats, singles, cursors, accumulators,
                          slots, (size_t)active->code->singles, active->registers, keys, start};
     for (const Instruction *op = active->start; op < active->first; op++) run_on_piece(job, &tiles, op, piece);
     for (const Instruction *op = active->first; op < active->end; op++) {

@@ -24,6 +24,28 @@
         }                                                        \
         break
 
+_Static_assert(TILE == 4 * LANES, "tile_sum takes four entries for each lane");
+
+/* The sum of a few entries, or of their products with others, in float64. */
+TARGET static ALWAYS_INLINE double NAME(tile_sum)(const REAL *a, const REAL *b, size_t n) {
+#define TERM(i) (b ? (double)a[i] * b[i] : (double)a[i])
+    double lanes[LANES], rest = 0;
+    if (n == TILE) {
+        for (size_t j = 0; j < LANES; j++)
+            lanes[j] = (TERM(j) + TERM(j + LANES)) + (TERM(j + 2 * LANES) + TERM(j + 3 * LANES));
+        return sum_lanes(lanes);
+    }
+    for (size_t i = n - n % LANES; i < n; i++) rest += TERM(i);
+    if (n < LANES) return rest;
+    for (size_t j = 0; j < LANES; j++) lanes[j] = TERM(j);
+    for (size_t i = LANES; i + LANES <= n; i += LANES)
+        for (size_t j = 0; j < LANES; j++) lanes[j] += TERM(i + j);
+    return sum_lanes(lanes) + rest;
+#undef TERM
+}
+
+#include "axis_tiles.inc"
+
 TARGET static ALWAYS_INLINE void NAME(run_tile)(const Tiles *job, char *const *registers,
                                                 const size_t *widths, const REAL *singles, size_t start,
                                                 size_t n) {
@@ -52,7 +74,10 @@ TARGET static ALWAYS_INLINE void NAME(run_tile)(const Tiles *job, char *const *r
             EACH(a_if_s, s != 0 ? x : 0)
             EACH(change, ONLY_IF(-(int64_t)(x != y), x - y))
 #include "narrow_tiles.inc"
-#include "axis_tiles.inc"
+        case TILE_spread: NAME(along)(TILE_spread, &job->cursors[op->s], out, NULL, NULL, n); break;
+        case TILE_sum_along: NAME(along)(TILE_sum_along, &job->cursors[op->s], NULL, a, NULL, n); break;
+        case TILE_dot_along: NAME(along)(TILE_sum_along, &job->cursors[op->s], NULL, a, b, n); break;
+        case TILE_max_along: NAME(along)(TILE_max_along, &job->cursors[op->s], NULL, a, NULL, n); break;
         case TILE_load:
             switch ((Format)job->formats[op->a]) {
                 CONVERT(F32, REAL, float, x);
@@ -82,12 +107,17 @@ TARGET static ALWAYS_INLINE void NAME(run_tile)(const Tiles *job, char *const *r
             break;
         case TILE_norm: {
             const double p = job->singles[op->s];
-            const Norm own = norm_of_run(sizeof(REAL) == 8 ? F64 : F32, a, n, p);
-            job->accumulators[op->result] = join_norms(job->accumulators[op->result], own, p);
+            Norm *norm = &job->accumulators[op->result];
+            /* A magnitude of 1 says that the total is a plain sum, as it is for any finite floats. */
+            const double squares = sizeof(REAL) == 4 && p == 2 && norm->magnitude == 1 ? NAME(tile_sum)(a, a, n) : NAN;
+            if (squares < INFINITY)
+                norm->total += squares;
+            else
+                *norm = join_norms(*norm, norm_of_run(sizeof(REAL) == 8 ? F64 : F32, a, n, p), p);
             break;
         }
-        case TILE_sum: job->accumulators[op->result].total += NAME(total)(a, n); break;
-        case TILE_dot: job->accumulators[op->result].total += NAME(products)(a, b, n); break;
+        case TILE_sum: job->accumulators[op->result].total += NAME(tile_sum)(a, NULL, n); break;
+        case TILE_dot: job->accumulators[op->result].total += NAME(tile_sum)(a, b, n); break;
         case TILE_max: {
             double *top = &job->accumulators[op->result].total;
             for (size_t i = 0; i < n; i++) *top = LARGER(*top, a[i]);
