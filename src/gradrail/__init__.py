@@ -56,6 +56,7 @@ from gradrail._transforms.prodigy import prodigy
 from gradrail._transforms.radam import radam
 from gradrail._transforms.scaling import add_decayed_weights, scale, scale_by_learning_rate
 from gradrail._transforms.schedule_free import schedule_free_adamw
+from gradrail._transforms.soap import soap
 from gradrail._transforms.trust_ratio import scale_by_trust_ratio
 
 __version__ = "0.1.0"
@@ -137,6 +138,7 @@ __all__ = [
     "sgd",
     "skip_nonfinite",
     "skip_outliers",
+    "soap",
     "state_dict",
     "toolkit",
     "trace",

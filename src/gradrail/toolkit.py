@@ -4,6 +4,7 @@ The functions on numbers take Python's and tensors alike, so that one formula se
 """
 
 from gradrail._base.checks import BELOW_ONE, LARGEST, flag, integer, known_now, leaf_count, real
+from gradrail._base.devices import may_wait_for
 from gradrail._base.numbers import (
     INF,
     Flag,
@@ -58,6 +59,7 @@ __all__ = [
     "leaf_count",
     "masked",
     "maximum",
+    "may_wait_for",
     "minimum",
     "negate",
     "partition",

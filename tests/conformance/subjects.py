@@ -40,7 +40,7 @@ del FACTORIES["shampoo"]
 MUONS = ["muon", "normuon", "scale_by_muon"]
 # These reach a backend only through operations that Adam and the clippers use too.
 FURTHER_SQUARING = ["adadelta", "adafactor", "adagrad", "ademamix", "adopt", "lamb", "nadam"]
-FURTHER_SQUARING += ["prodigy", "radam", "schedule_free_adamw"]
+FURTHER_SQUARING += ["prodigy", "radam", "schedule_free_adamw", "soap"]
 FURTHER = [*FURTHER_SQUARING, "adamax", "add_noise", "average_params", "cautious", "ema"]
 FURTHER += ["identity", "lars", "scale_by_trust_ratio", "set_to_zero"]
 SQUARING = ["adam", "adamw", "rmsprop", "scale_by_adam", "scale_by_rms", *FURTHER_SQUARING]
@@ -64,6 +64,8 @@ _OWN_ARGUMENTS = {
     "cautious": lambda backend: {"inner": gradrail.sgd(0.5, 0.9, backend=backend)},
     "lars": lambda backend: {"trust_coefficient": 0.1},
     "prodigy": lambda backend: {"estim_lr0": 0.1},
+    # The longer axis has a Gram matrix of low rank, whose last eigenvectors rounding would decide.
+    "soap": lambda backend: {"max_precond_dim": 4, "precondition_frequency": 3},
     "radam": lambda backend: {"betas": (0.9, 0.9)},
 }
 

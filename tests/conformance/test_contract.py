@@ -109,7 +109,9 @@ def test_each_mode_keeps_its_promise(name, backend, inplace):
         old_state = without_moments(state) if inplace else state
         before, more = copy([grads, params, old_state]), extras(tx, grads)
         updates, state = tx.update(grads, state, params=params, inplace=inplace, **more)
-        moments = zip(moments_in(state), old_moments, strict=True)
+        moments = list(zip(moments_in(state), old_moments, strict=True))
+        if name == "soap" and not inplace:  # between two refinements it passes its bases on
+            moments = [(new, old) for new, old in moments if not torch.equal(new, old)]
         # Unless it is fused, a wrapper may still skip after `inner`, which so writes new moments.
         assert all((new is old) == inplace for new, old in moments) or name == "cautious"
         assert_same([params, old_state], before[1:])
@@ -212,8 +214,11 @@ def test_the_top_of_the_range_does_not_overflow(name, backend, inplace, dtype, s
     )
     clip = [gradrail.clip_by_global_norm(1.0)] * needs_clip
     wide = converted(doubles, [params, grads])
-    expected, _ = run(gradrail.chain(*clip, build(name)), *wide)
-    outputs, _ = run(gradrail.chain(*clip, build(name, backend)), params, grads, inplace)
+    # Matrices of signs have repeated eigenvalues, and so no one basis.
+    expected, _ = run(gradrail.chain(*clip, build(name, max_precond_dim=0)), *wide)
+    outputs, _ = run(
+        gradrail.chain(*clip, build(name, backend, max_precond_dim=0)), params, grads, inplace
+    )
     assert_close(converted(doubles, outputs), expected, rtol=0.02, atol=1e-3)
 
 
@@ -229,7 +234,7 @@ def test_the_top_of_the_range_does_not_overflow(name, backend, inplace, dtype, s
     ids=["coo", "csr", "transposed", "complex", "float8"],
 )
 def test_unusual_leaves_keep_their_kind(name, way, inplace, convert, rtol, request):
-    are_real = "adafactor", "add_noise", "cautious", "normuon"
+    are_real = "adafactor", "add_noise", "cautious", "normuon", "soap"
     if name in are_real and convert(torch.ones(1)).is_complex():
         pytest.skip("it refuses complex leaves, or counts their imaginary zeros as entries")
     if way == "triton":  # which refuses most of these when it is asked for by name
@@ -241,7 +246,7 @@ def test_unusual_leaves_keep_their_kind(name, way, inplace, convert, rtol, reque
     optree.tree_map(partial(assert_same_kind, name), outputs, grads, none_is_leaf=True)
     plain = converted(lambda x: doubles(x).real, [params, grads])
     actual = converted(lambda x: doubles(x).real, outputs)
-    atol = max(rtol / 100, 1e-5 if name in MUONS else 0)
+    atol = max(rtol / 100, 1e-5 if name in (*MUONS, "soap") else 0)
     assert_close(actual, run(build(name), *plain)[0], rtol=rtol, atol=atol)
 
 

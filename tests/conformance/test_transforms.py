@@ -34,7 +34,8 @@ def unrolled(tx, params, grads):
     return outputs, gradrail.metrics(state)
 
 
-@pytest.mark.parametrize("name", [name for name in WITH_BACKEND if name != "freeze"])
+# SOAP's periodic work waits for the device.
+@pytest.mark.parametrize("name", [name for name in WITH_BACKEND if name not in ("freeze", "soap")])
 @pytest.mark.parametrize("backend", ["foreach", "per_leaf"])
 def test_no_scalar_is_read(name, backend, inplace):
     tx, grads = build(name, backend), steps()
@@ -76,7 +77,10 @@ def test_vmap_equals_a_loop(name, inplace):
     assert_close(torch.vmap(task)(stacked(tasks)), stacked([task(grads) for grads in tasks]))
 
 
-@pytest.mark.parametrize("name", [name for name in FACTORIES if name != "set_to_zero"])
+# SOAP takes its bases as constants, which its own tests allow for.
+@pytest.mark.parametrize(
+    "name", [name for name in FACTORIES if name not in ("set_to_zero", "soap")]
+)
 def test_derivatives_through_several_steps_are_exact(name, way):
     inputs = [tree(0, dtype=torch.float64), steps(torch.float64, bad=False)[:7]]
     flat, structure = optree.tree_flatten(inputs)
@@ -111,7 +115,7 @@ def test_zero_and_bad_steps_leave_the_other_derivatives_finite(name):
 
 @pytest.mark.parametrize("name", [name for name in FACTORIES if name not in WITHIN_OTHERS])
 def test_it_compiles_as_one_graph_and_only_once(name):
-    if "muon" in name and torch.__version__ < "2.13":
+    if ("muon" in name or name == "soap") and torch.__version__ < "2.13":
         pytest.skip("older versions of dynamo cannot ask whether a device has autocast")
     torch.compiler.reset()
     tx, params = build(name), tree(0)

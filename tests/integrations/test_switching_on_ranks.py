@@ -14,7 +14,7 @@ import gradrail
 from tests.integrations.test_zero import zero
 from tests.interop.test_optimizer import BATCHES
 from tests.processes import assert_passed, outcomes_of, serve
-from tests.support import NAN, assert_close, mlp
+from tests.support import NAN, assert_close, assert_same, mlp
 
 KEYWORDS = {"max_grad_norm": 0.2, "skip_nonfinite": True}
 LEGS = [(torch.optim.AdamW, {}), (gradrail.optim.AdamW, KEYWORDS), (torch.optim.AdamW, {})]
@@ -73,6 +73,35 @@ def fsdp2_with_whole_tensors():
     through_fsdp2("whole", StateDictOptions(full_state_dict=True))
 
 
+def matrix_optimizers_under_fsdp2_skip_and_resume_and_step_as_on_one_rank():
+    mesh = init_device_mesh("cpu", (2,))
+    # A longer axis of these weights has a Gram matrix of low rank, and so no one basis.
+    soap = {"precondition_frequency": 3, "max_precond_dim": 4}
+    for name, options in {"Adafactor": {}, "Muon": {}, "NorMuon": {}, "SOAP": soap}.items():
+
+        def start(model):
+            own = [{"params": [x for x in model.parameters() if x.dim() == k]} for k in (2, 1)]
+            own[1] |= {"use_muon": False} if "Muon" in name else {}  # noqa: B023
+            return model, getattr(gradrail.optim, name)(own, 0.02, **options, **KEYWORDS)  # noqa: B023
+
+        alone = start(mlp().double())
+        unbroken, first, second = (start(fully_shard(mlp().double(), mesh=mesh)) for _ in range(3))
+        batches, folder = [x.double() for x in BATCHES], f"{sys.argv[1]}/{name}"
+        for run in (alone, unbroken, first):
+            fit(*run, batches[:5], KEYWORDS)
+        dcp.save(dict(zip("mo", get_state_dict(*first), strict=True)), checkpoint_id=folder)
+        loaded = dict(zip("mo", get_state_dict(*second), strict=True))
+        dcp.load(loaded, checkpoint_id=folder)
+        set_state_dict(*second, model_state_dict=loaded["m"], optim_state_dict=loaded["o"])
+        for run in (alone, unbroken, second):
+            fit(*run, batches[5:], KEYWORDS)
+        found, resumed = (
+            [x.full_tensor() for x in run[0].parameters()] for run in (unbroken, second)
+        )
+        assert_same(resumed, found)
+        assert_close(found, list(alone[0].parameters()))
+
+
 def zero_redundancy_optimizer():
     model, saved = mlp(), None
     for turn, (kind, keywords) in enumerate(LEGS):
@@ -111,6 +140,7 @@ CHECKS = {
     for check in [
         fsdp2_with_a_distributed_checkpoint,
         fsdp2_with_whole_tensors,
+        matrix_optimizers_under_fsdp2_skip_and_resume_and_step_as_on_one_rank,
         zero_redundancy_optimizer,
         a_process_group_joins_the_norms_of_pipeline_stages,
         the_rules_of_before_span_that_group_too,

@@ -26,6 +26,7 @@ CLASSES = {
     "AdEMAMix": (gradrail.ademamix, {**NUMBERS, "betas": (0.5, 0.6, 0.7), "alpha": 2.0}),
     "ADOPT": (gradrail.adopt, {**NUMBERS, "nesterov": True, "use_clipping": False}),
     "NorMuon": (gradrail.normuon, {"lr": 0.1, "momentum": 0.5, "beta2": 0.6, "row_eps": 0.1}),
+    "SOAP": (gradrail.soap, {**NUMBERS, "precondition_frequency": 3, "max_precond_dim": 3}),
     "Prodigy": (gradrail.prodigy, {**NUMBERS, "lr": 2.0, "estim_lr0": 0.01, "beta3": 0.9}),
     "ScheduleFreeAdamW": (gradrail.schedule_free_adamw, {**NUMBERS, "warmup_steps": 3}),
 }

@@ -208,6 +208,7 @@ def reductions_are_those_of_the_whole_leaf():
         (lambda x: x * x.max("leaf"), lambda x, _: x * x.max()),
         (lambda x: x * (x * x).sum(), lambda x, all_: x * sum((y * y).sum() for y in all_)),
         (lambda x: x - x.mean(axis=-1), lambda x, _: x - x.mean(-1, keepdim=True)),
+        (lambda x: x - x.max(axis=-1), lambda x, _: x - x.amax(-1, keepdim=True)),
         (lambda x: x - x.sum(axis=0), lambda x, _: x - x.sum(0, keepdim=True)),
     ]
 
@@ -501,8 +502,7 @@ def each_rank_orthogonalizes_its_share_of_the_matrices_in_two_collectives():
 
 
 @check
-def sharded_adafactor_has_the_whole_leaves_rows_and_columns_in_two_exchanges():
-    # Fewer leaves than ranks, so that one is dealt none.
+def sharded_adafactor_has_the_whole_leaves_rows_and_columns_and_gathers_no_leaf():
     wholes = [torch.randn(shape).double() for shape in [(7, 9), (9, 6), (2, 5, 3)]]
     sharded = [distribute_tensor(x, MESHES["line"], [Shard(i)]) for i, x in enumerate(wholes)]
     ours = gradrail.optim.Adafactor(sharded, 0.1)
@@ -513,14 +513,17 @@ def sharded_adafactor_has_the_whole_leaves_rows_and_columns_in_two_exchanges():
                 param.grad = (param * 3 + step).sin()
             with Operations() as seen:
                 optimizer.step()
-    assert seen.names.count("alltoall_base_") == 2, seen.names
+    assert "alltoall_base_" not in seen.names, seen.names
     found, expected = ([x.param_groups[0]["params"], [*x.state.values()]] for x in (ours, theirs))
     assert_close(whole(found), expected)
 
 
 @check
-def sharded_normuon_and_transformers_adafactor_step_as_on_whole_leaves():
+def sharded_matrix_optimizers_step_as_on_whole_leaves():
     makers = [
+        lambda params: gradrail.optim.SOAP(
+            params, 0.1, precondition_frequency=2, max_precond_dim=6
+        ),
         lambda params: gradrail.optim.NorMuon(params, 0.1, row_blocks=2),
         lambda params: gradrail.optim.Adafactor(params, 0.1, relative_step=False, beta1=0.5),
     ]
@@ -538,6 +541,21 @@ def sharded_normuon_and_transformers_adafactor_step_as_on_whole_leaves():
                 optimizer.step()
         expected, found = ([x.param_groups[0]["params"], [*x.state.values()]] for x in optimizers)
         assert_close(whole(found), expected)
+
+
+@check
+def ranks_that_stream_and_one_that_does_not_make_the_same_collectives():
+    # Several batches, of which the last has fewer leaves than there are ranks.
+    wholes = [torch.randn(shape) for shape in [(6, 9), (9, 6), (5, 4)] * 3]
+    sharded = [distribute_tensor(x, MESHES["line"], [Shard(0)]) for x in wholes]
+    tx = gradrail.chain(gradrail.skip_nonfinite(), gradrail.normuon(0.1))
+    assert gradrail.backend_report(sharded, tx)["fusion"].startswith("fused")
+    expected = tx.step(copy(wholes), copy(wholes), tx.init(wholes))[0]
+    with pytest.MonkeyPatch.context() as monkeypatch:
+        monkeypatch.setattr("gradrail._tensors.wholes._MOST_ENTRIES", 10)
+        with rule_by_rule() if dist.get_rank() == 1 else contextlib.nullcontext():
+            found = tx.step(copy(sharded), copy(sharded), tx.init(sharded))[0]
+    assert_close(whole(found), expected, rtol=1e-4, atol=1e-5)
 
 
 @check

@@ -148,6 +148,15 @@ KEYS: dict[str, dict[str, Unheeded]] = {
     },
     "schedule_free_adamw": _ADAMS | {"decoupling_c": _only(0), "r": _only(0)},
 }
+KEYS["soap"] = _ANY | {
+    "correct_bias": _ON,
+    "max_precondition_dim": _called("max_precond_dim"),
+    "merge_dims": _OFF,
+    "normalize_gradient": _OFF,
+    "normalize_grads": _OFF,
+    "precondition_1d": _OFF,
+    "shampoo_beta": _called("betas[1]", None, -1),
+}
 KEYS["normuon"] = KEYS["muon"] | {"muon_beta2": _called("beta2")}
 # The keywords of our classes, which would do nothing in a group of an `Optimizer`.
 OF_OUR_CLASSES = {

@@ -17,12 +17,14 @@ from gradrail.optim._radam import RAdam
 from gradrail.optim._rmsprop import RMSprop
 from gradrail.optim._schedule_free import ScheduleFreeAdamW
 from gradrail.optim._sgd import SGD
+from gradrail.optim._soap import SOAP
 
 __all__ = [
     "ADOPT",
     "LAMB",
     "LARS",
     "SGD",
+    "SOAP",
     "AdEMAMix",
     "Adadelta",
     "Adafactor",
