@@ -63,11 +63,11 @@ def _burst(contender: Contender, seconds: float) -> float:
     return statistics.median(times)
 
 
-def peak_extra_bytes(contender: Contender) -> int | None:
-    """How far one call raises the resident memory, whoever allocates it. It needs glibc."""
+def peak_extra_bytes(contender: Contender, calls: int = 2) -> int | None:
+    """How far the last call raises the resident memory, whoever allocates it. It needs glibc."""
     if platform.libc_ver()[0] != "glibc":
         return None
-    for _ in range(2):  # the first call pages in code
+    for _ in range(calls):  # the first one pages in code
         contender.reset()
         gc.collect()
         ctypes.CDLL(None).malloc_trim(0)

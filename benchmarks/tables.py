@@ -21,6 +21,7 @@ from benchmarks import (
     inner_loops,
     kernels,
     long_loops,
+    matrices,
     muon,
     optimizers,
     steps,
@@ -155,6 +156,32 @@ def orthogonalizing(workloads: list[str]) -> Iterator[Row]:
         times = race(muon.contenders(shapes))
         ratio = at_least(times["loop"] / times["ours"], target)
         yield {"matrices": name, "Muon": duration(times["ours"]), "loop / Muon": ratio}
+
+
+def rows_and_matrices(workloads: list[str]) -> Iterator[Row]:
+    """A guarded, clipped float32 step, and how many times as long torch's clip and a peer take."""
+    for workload in [name for name in ("lora", "gpt2") if name in workloads]:
+        row = {"workload": workload}
+        for name, entries, target in [
+            ("Adafactor, beside torch's", matrices.adafactors, 3.0),
+            ("a rule by rows, beside fused AdamW", matrices.row_rules, 1.2),
+        ]:
+            times = fastest(race(entries(WORKLOADS[workload]), rounds=7))
+            row[name] = (
+                f"{duration(times['ours'])}, {at_least(times['peer'] / times['ours'], target)}"
+            )
+        times = matrices.soap_seconds(matrices.FOR_SOAP[workload])
+        ratio = at_least(times["peer"] / times["ours"], 1)
+        yield row | {"SOAP, beside pytorch_optimizer's": f"{duration(times['ours'])}, {ratio}"}
+
+
+def matrix_memory(workloads: list[str]) -> Iterator[Row]:
+    """The state, and the peak beyond it, of a guarded, clipped step in bytes per bf16 parameter."""
+    cases = itertools.product(matrices.PEAKS, matrices.STORAGES) if "gpt2" in workloads else ()
+    for name, storage in cases:
+        sizes = dict(matrices.peaks(name, storage))
+        row = {"optimizer": name, "storage": storage, "state": f"{sizes.pop('state'):.2f}"}
+        yield row | {use: f"{x:.2f}{' !' * (x > matrices.PEAKS[name])}" for use, x in sizes.items()}
 
 
 def low_precision_step(workloads: list[str]) -> Iterator[Row]:
@@ -634,6 +661,8 @@ TABLES = [
     classes,
     further,
     orthogonalizing,
+    rows_and_matrices,
+    matrix_memory,
     low_precision_step,
     low_precision_memory,
     any_chain,
