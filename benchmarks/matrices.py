@@ -108,10 +108,16 @@ def peaks(name: str, storage: str) -> Iterator[tuple[str, float]]:
     options = GUARDED | STORAGES[storage]
     if name == "SOAP":  # whose steps need the most when they refine the bases
         options["precondition_frequency"] = 1
-    optimizer = getattr(gradrail.optim, name)(params, RATE, **options)
-    first = peak_extra_bytes(Contender(optimizer.step), calls=1)
+    optimizers = []
+
+    def start() -> None:
+        optimizers.append(getattr(gradrail.optim, name)(params, RATE, **options))
+        optimizers[0].step()
+
+    first = peak_extra_bytes(Contender(start), calls=1)
+    (optimizer,) = optimizers
     state = sum(x.nbytes for own in optimizer.state.values() for x in own.values())
     later = peak_extra_bytes(Contender(optimizer.step), calls=1)
     yield "state", state / count
-    yield "first step", torch.nan if first is None else (first - state) / count
+    yield "start", torch.nan if first is None else (first - state) / count
     yield "later step", torch.nan if later is None else later / count

@@ -21,6 +21,8 @@ RATES = {
     "rmsprop": 3e-3,
     "lion": 2e-3,
     "muon": 3e-2,
+    "normuon": 2e-2,
+    "soap": 3e-2,
     "adafactor": 6e-2,
     "adagrad": 6e-2,
     "adadelta": 9.0,
@@ -36,19 +38,24 @@ RATES = {
     "cautious adamw": 1e-2,
 }
 FACTORS = 1 / 3, 1, 3
-POINTS = 10
+POINTS = 30
 
 
 class Run(NamedTuple):
     rate: float
     losses: dict[int, float]  # on held-out text, by step
     state_bytes: float  # for each parameter
-    step_seconds: float
+    step_seconds: float  # the optimizer's, on average
+    whole_seconds: float  # with the model's
 
     @property
     def final(self) -> float:
         last = self.losses[max(self.losses)]
         return last if math.isfinite(last) else math.inf
+
+    def steps_to(self, loss: float) -> int | None:
+        """The first of the evaluated steps at which it is that good."""
+        return next((step for step, own in self.losses.items() if own <= loss), None)
 
 
 def optimizer_for(name: str, rate: float, steps: int) -> gradrail.GradientTransformation:
@@ -60,9 +67,10 @@ def optimizer_for(name: str, rate: float, steps: int) -> gradrail.GradientTransf
         return gradrail.sgd(schedule, momentum=0.9)
     if name == "cautious adamw":
         return gradrail.cautious(gradrail.adamw(schedule))
-    if name == "muon":
+    if name in ("muon", "normuon"):
+        hidden = getattr(gradrail, name)(schedule)
         rest = optimizer_for("adamw", RATES["adamw"], steps)
-        return gradrail.partition({True: gradrail.muon(schedule), False: rest}, is_hidden)
+        return gradrail.partition({True: hidden, False: rest}, is_hidden)
     return getattr(gradrail, name)(schedule)
 
 
@@ -75,24 +83,27 @@ def train(name: str, rate: float, steps: int) -> Run:
     guarded = gradrail.chain(gradrail.skip_nonfinite(), gradrail.clip_by_global_norm(1.0))
     tx = guarded.chain(optimizer_for(name, rate, steps))
     optimizer = gradrail.Optimizer(model.named_parameters(), tx)
-    losses, times = {}, []
+    losses, times, wholes = {}, [], []
     for step in range(1, steps + 1):
+        begun = time.perf_counter()
         optimizer.zero_grad()
         model(transformer.batch(step)).backward()
         start = time.perf_counter()
         optimizer.step()
         times.append(time.perf_counter() - start)
+        wholes.append(time.perf_counter() - begun)
         if step % math.ceil(steps / POINTS) == 0 or step == steps:
             with optimizer.evaluating():
                 losses[step] = transformer.held_out_loss(model)
     entries = [x for own in optimizer.state.values() for x in own.values() if torch.is_tensor(x)]
     size = sum(x.nbytes for x in entries) / sum(x.numel() for x in model.parameters())
-    return Run(rate, losses, size, statistics.median(times))
+    # The first step traces the chain. A median would miss SOAP's periodic work.
+    return Run(rate, losses, size, *(statistics.mean(x[1:] or x) for x in (times, wholes)))
 
 
 def draw(best: dict[str, Run], path: Path) -> None:
-    figure = Figure(figsize=(11, 5.5), layout="constrained")
-    columns = min(len(best), 6)
+    figure = Figure(figsize=(11, 7), layout="constrained")
+    columns = min(len(best), 5)
     panels = figure.subplots(
         math.ceil(len(best) / columns), columns, sharex=True, sharey=True, squeeze=False
     )
@@ -119,12 +130,22 @@ def main() -> None:
         runs[name].append(train(name, RATES[name] * factor, arguments.steps))
     best = {name: min(own, key=lambda run: run.final) for name, own in runs.items()}
     best = dict(sorted(best.items(), key=lambda pair: pair[1].final))
-    print("| optimizer | state, in bytes for each parameter | step | best rate | held-out loss |")
-    print("|---|---|---|---|---|")
+    goal = best.get("adamw", next(iter(best.values()))).final
+    columns = (
+        "optimizer",
+        "state, in bytes for each parameter",
+        "step",
+        "best rate",
+        "held-out loss",
+    )
+    print(f"| {' | '.join(columns)} | steps to {goal:.2f} | seconds to it |")
+    print("|---" * 7 + "|")
     for name, run in best.items():
         edge = [" (lowest)", "", " (highest)"][runs[name].index(run)]
         cells = f"{run.state_bytes:.1f} | {run.step_seconds * 1e3:.2f} ms | {run.rate:.2g}{edge}"
-        print(f"| {name} | {cells} | {run.final:.2f} |")
+        steps = run.steps_to(goal)
+        reach = "never | never" if steps is None else f"{steps} | {steps * run.whole_seconds:.1f}"
+        print(f"| {name} | {cells} | {run.final:.2f} | {reach} |")
     draw(best, arguments.plot)
 
 

@@ -89,7 +89,9 @@ def test_optimizers_can_be_compared(plot):
     printed = python("examples/compare_optimizers.py", *options)
     sizes = dict(re.findall(r"\| ([\w ]+) \| ([\d.]+) \|", printed))
     assert (sizes["sgd"], sizes["cautious adamw"], sizes["adafactor"]) == ("4.0", "8.0", "0.2")
-    assert max(numbers(r"([\d.]+) \|\n", printed)) < 4.85  # by chance it would be that
+    assert (
+        max(numbers(r"([\d.]+) \| \w+ \| [\w.]+ \|\n", printed)) < 4.85
+    )  # by chance it would be that
 
 
 def test_in_bf16_each_setting_learns_at_a_small_rate_where_plain_bf16_does_not(plot):

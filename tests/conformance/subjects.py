@@ -34,8 +34,10 @@ for _, code in blocks(ROOT / "docs/write-your-own.md"):
     exec(code, vars(own_rules))
 
 FACTORIES = factories_in(gradrail) | factories_in(own_rules)
-# Its eigendecomposition takes no NaN, and has no derivative where eigenvalues repeat.
-del FACTORIES["shampoo"]
+# Their decompositions take no NaN, and have no derivative where values repeat.
+del FACTORIES["shampoo"], FACTORIES["project"]
+# It is an optimizer of the same kind as Adafactor, which stands for it.
+del FACTORIES["row_rms"]
 # Our optimizers and their parts. In place they may be fused, which rounds differently.
 MUONS = ["muon", "normuon", "scale_by_muon"]
 # These reach a backend only through operations that Adam and the clippers use too.

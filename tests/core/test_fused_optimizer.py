@@ -109,8 +109,8 @@ def test_it_fuses_inside_accumulate_and_partition(taken):
         return gradrail.accumulate(chain(guard(), clip(1.0), parts), 2)
 
     # Each of 8 calls adds to the mean. Each of 4 groups then runs the guard and the clip, AdamW,
-    # Muon's momentum, and its decay and rate.
-    check(taken, make, tree(0), steps(bad=False), fused=24)
+    # and Muon as a stream of five kernels.
+    check(taken, make, tree(0), steps(bad=False), fused=36)
 
 
 @pytest.mark.parametrize("method", ["step", "update"])
@@ -228,7 +228,7 @@ ONES = [torch.ones(2, 2)]
         (ONES, chain(guard(), clip(1.0), adam(SCHEDULE)), "^fused: skip_nonfinite, .*; 2 passes$"),
         (ONES, chain(gradrail.clip_by_value(1.0), sgd(1.0)), "^fused: clip_by_value.*; 1 pass$"),
         (ONES * 2, gradrail.partition({0: adam(), 1: lion()}, [0, 1]), "^fused.*; 1 pass$"),
-        (ONES, gradrail.muon(), r"^partly.*but not the end of scale_by_muon \(it runs on real"),
+        (ONES, gradrail.muon(), "^fused: scale_by_muon, "),
         (ONES, chain(custom(lambda g, s: (g, {})), adam()), r"^partly.*custom \(.*fuse=True"),
         ([ONES[0].half()], gradrail.accumulate(adam(), 1), "^fused: accumulate, "),
         (ONES, torchopt.adam(), "^not fused.*not one of gradrail's"),

@@ -296,3 +296,12 @@ def test_a_mistake_is_named(fuse, options, error, message):
     tx = custom(apply, fuse=fuse)
     with pytest.raises(error, match=message):
         once(tx, torch.ones(2, 3))
+
+
+@pytest.mark.parametrize("name", ["adafactor", "muon", "normuon", "soap"])
+@pytest.mark.parametrize("moments", [torch.bfloat16, "8bit"])
+def test_the_matrix_optimizers_are_one_program_in_low_precision(name, moments):
+    tx = getattr(gradrail, name)(**{"beta1": 0.9} if name == "adafactor" else {})
+    tx = guarded(gradrail.low_precision(tx, weights="compensated", moments=moments))
+    params = [torch.ones(64, 128, dtype=torch.bfloat16)]
+    assert gradrail.backend_report(params, tx)["fusion"].startswith("fused")

@@ -56,7 +56,8 @@ def beside_float64(make, params, grads, method="step"):
             assert (update - wanted).norm() <= tolerance * wanted.norm()
 
 
-@pytest.mark.parametrize("name", FACTORIES)
+# SOAP waits in the steps that set up or refine its bases.
+@pytest.mark.parametrize("name", [name for name in FACTORIES if name != "soap"])
 @pytest.mark.parametrize("dtype", DTYPES)
 def test_no_rule_makes_the_host_wait(accelerator, name, inplace, dtype):
     tx, params, grads = build(name), tree(0, dtype=dtype), steps(dtype)[3:5]

@@ -50,6 +50,8 @@ def test_they_do_on_every_backend_and_with_the_same_bits(backend, dtype):
 @pytest.mark.parametrize("name", optim.__all__)
 def test_every_class_moves_as_in_float32(name):
     options = {"Adadelta": {"lr": 0.1}, "LARS": {"lr": 0.03}, "Muon": {"lr": 3e-3}}.get(name)
+    # All the gradients are alike, so rounding would decide all but one vector of a basis.
+    options = {"lr": 5e-4, "max_precond_dim": 0} if name == "SOAP" else options
     options = {"estim_lr0": 1e-4, "estim_lr_coef": 1e-3} if name == "Prodigy" else options
     found, expected = (
         fallen(getattr(optim, name)([ones(dtype)], **options or {"lr": 5e-4}), 60)

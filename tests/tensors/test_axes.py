@@ -186,11 +186,11 @@ NESTINGS = {
 }
 
 
-def trained(tx, inplace, dtype=torch.float64):
-    params = leaves(dtype=dtype, seed=9)
+def trained(tx, inplace, send=lambda tree: tree):
+    params = send(leaves(seed=9))
     state = tx.init(params)
     for step in range(6):
-        grads = leaves(dtype=dtype, seed=step)
+        grads = send(leaves(seed=step))
         grads[0][0, 0] = NAN if step == 2 else 0.5
         grads[1] = None if step in (0, 4) else grads[1]
         params, state = tx.step(params, grads, state, inplace=inplace)

@@ -50,6 +50,7 @@ CHAINS = {
     "sgd": (gradrail.accumulate(guarded(gradrail.sgd(0.1, 0.9)), 2), SINGLE),
     "rmsprop": (guarded(gradrail.rmsprop(momentum=0.9)), SINGLE),
     "lamb": (guarded(gradrail.lamb(), gradrail.average_params()), SINGLE),
+    "adafactor": (guarded(gradrail.adafactor()), [torch.bfloat16]),
     "prodigy": (guarded(gradrail.prodigy()), SINGLE),
     "stochastic, 8 bits": (narrow(weights="stochastic", moments="8bit"), [torch.bfloat16]),
     "compensated, bf16": (narrow(weights="compensated", moments=torch.bfloat16), [torch.float16]),
@@ -138,10 +139,17 @@ def test_it_compiles_with_vector_instructions_and_no_spills(name, gpu, monkeypat
         kernel = compiled_for(gpu, launch)
         assert not flushing_in(gpu, kernel)
         assert spilled_bytes(gpu, kernel, tmp_path) == 0
-        if launch.is_a_pass:
+        if launch.is_a_pass and launch.blocks is None:  # a tile along an axis is no run of memory
             assert count_in_aligned_branches(launch, "load")
             for kind in ("load", "store"):
                 assert count_vectors(gpu, kernel, kind) >= count_in_aligned_branches(launch, kind)
+
+
+@pytest.mark.parametrize("gpu", ["sm_90", "gfx942"])
+def test_a_maximum_along_an_axis_compiles(gpu, monkeypatch, tmp_path):
+    tx = custom(lambda g, s: (g * g.max(axis=-1) + g.max(axis=-2), {}), fuse=True)
+    folds = [launch for launch in launches_of(tx, SINGLE, monkeypatch) if launch.name == "fold"]
+    assert [spilled_bytes(gpu, compiled_for(gpu, launch), tmp_path) for launch in folds] == [0, 0]
 
 
 @pytest.mark.parametrize("gpu", ["sm_90", "gfx942"])

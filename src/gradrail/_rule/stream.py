@@ -45,11 +45,11 @@ class Stream:
         self._leaves = leaves
         self._parts = parts = Parts(program)
         self._head = target.kernel(parts.head, leaves, are_constant)
-        self._kernels = {}
+        self._kernel_for = {}
         for part in parts.programs():
             part.on_device = {i for i in part.inputs if not self._head.is_on_the_host(i)}
-            self._kernels[part] = target.kernel(part, leaves, are_constant)
-        self.passes = self._head.passes + sum(x.passes for x in self._kernels.values())
+            self._kernel_for[part] = target.kernel(part, leaves, are_constant)
+        self.passes = self._head.passes + sum(x.passes for x in self._kernel_for.values())
         self.written = program.written()
         self._countdowns = Countdowns()
         self._may_read = devices.is_host(target.device) and (target.on_host or not target.is_forced)
@@ -84,7 +84,7 @@ class Stream:
         if not self._may_use(local):
             return None
         values = dict(zip(parts.head.exports, done[1], strict=True))
-        step = Step(program, parts, self._kernels, local, whole, values, name)
+        step = Step(program, parts, self._kernel_for, local, whole, values, name)
         step.may_read = self._may_read
         step.inputs = {x: self._inputs(x, values) for x in parts.programs() if x is not parts.tail}
         if not self._are_trusted(step, state):
@@ -96,7 +96,7 @@ class Stream:
             self._try(step, batches)
             for indices in batches:
                 self._merge(values, indices, Batch(step, indices).write())
-        done = self._kernels[parts.tail].run(
+        done = self._kernel_for[parts.tail].run(
             local, state, self._inputs(parts.tail, values), overwrites, []
         )
         self._countdowns.end(self._fields(step.taken(done)[0]))
@@ -141,8 +141,8 @@ class Stream:
             i: examples[i].to(tail.device).contiguous() for i in tail.inputs if i not in step.values
         }
         fields = [trees.at(state, path) for path in tail.fields]
-        return all(self._kernels[x].is_trusted([], own) for x, own in step.inputs.items()) and (
-            self._kernels[tail].is_trusted(fields, self._inputs(tail, late | step.values))
+        return all(self._kernel_for[x].is_trusted([], own) for x, own in step.inputs.items()) and (
+            self._kernel_for[tail].is_trusted(fields, self._inputs(tail, late | step.values))
         )
 
     def _fields(self, state: State) -> list[Tensor]:

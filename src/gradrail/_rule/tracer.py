@@ -196,7 +196,9 @@ class Tracer(Context):
         return self.link.fields_at(path)
 
     def load(self, path: Path, like: Any, kind: Kind = None) -> Traced:
-        if path[-2:-1] == ("moments",) and declared(self.state_at(path[:-2]), "any_shape"):
+        if path[-2:-1] == ("moments",) and path[-1] in declared(
+            self.state_at(path[:-2]), "any_shape"
+        ):
             shapes = self.link.shapes_at(path, like.leaves)
             if shapes != like.shapes:
                 self._reshaped[path] = Reshaped(self.link, like.leaves, shapes, path)

@@ -24,6 +24,7 @@ class Launch(NamedTuple):
         is_a_pass: Whether it works on entries, and not on single values.
         may_fail: Whether it has an assert.
         blocks: How many it takes, or None for one for each piece.
+        is_long: Whether it works on single values, or finds each entry's row or column.
     """
 
     name: str
@@ -31,17 +32,18 @@ class Launch(NamedTuple):
     is_a_pass: bool
     may_fail: bool
     blocks: int | None
+    is_long: bool
 
     @property
     def options(self) -> dict[str, Any]:
-        return dict(_options(self.is_a_pass, self.may_fail))
+        return dict(_options(self.is_a_pass, self.is_long, self.may_fail))
 
 
 @functools.cache
-def _options(is_a_pass: bool, may_fail: bool) -> dict[str, Any]:
+def _options(is_a_pass: bool, is_long: bool, may_fail: bool) -> dict[str, Any]:
     """For the compiler. With fused operations, results could depend on a leaf's alignment."""
-    # One block has no use for occupancy, for which ptxas would otherwise spill.
-    nvidias = {compiler.FLUSHES: False, "maxnreg": None if is_a_pass else 255}
+    # Given no limit, ptxas would spill a long kernel for the sake of its occupancy.
+    nvidias = {compiler.FLUSHES: False, "maxnreg": 255 if is_long else None}
     return {
         "num_warps": passes.WARPS if is_a_pass else values.WARPS,
         "enable_fp_fusion": False,
@@ -61,7 +63,13 @@ class InTorch(NamedTuple):
 def launches_for(kernel: DeviceKernel, memory: Memory) -> list[Launch | InTorch]:
     """Work on single values waits until something needs it, and so mostly ends up in one kernel."""
     found = _Launches(kernel, memory).found
-    return [x if isinstance(x, InTorch) else Launch(x[0].name, x[0].text(), *x[1:]) for x in found]
+    has_axes = kernel.program.shapes is not None
+    return [
+        x
+        if isinstance(x, InTorch)
+        else Launch(x[0].name, x[0].text(), *x[1:], has_axes or not x[1])
+        for x in found
+    ]
 
 
 def _is_along(call: Call) -> bool:
