@@ -108,10 +108,12 @@ def peaks(name: str, storage: str) -> Iterator[tuple[str, float]]:
     options = GUARDED | STORAGES[storage]
     if name == "SOAP":  # whose steps need the most when they refine the bases
         options["precondition_frequency"] = 1
+    kind = getattr(gradrail.optim, name)
+    kind(parameters([(8, 8)], torch.bfloat16), **options).step()  # which imports and pages in code
     optimizers = []
 
     def start() -> None:
-        optimizers.append(getattr(gradrail.optim, name)(params, RATE, **options))
+        optimizers.append(kind(params, RATE, **options))
         optimizers[0].step()
 
     first = peak_extra_bytes(Contender(start), calls=1)

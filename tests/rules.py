@@ -63,14 +63,29 @@ NUMBERS = ["total", "_sizes", "gain", "rate"]
 
 def a_formula(choose, depth):
     """A function from the named operands to `Leaves`."""
-    kind = choose(["one", "two", "two", "reduced", "number"] if depth else ["tree"])
+    kinds = ["one", "two", "two", "reduced", "number", "along", "along", "whole"]
+    kind = choose(kinds if depth else ["tree"])
     if kind == "tree":
         name = choose(TREES)
         return lambda given: given[name] + given["grads"] * 0.125
     first, second = a_formula(choose, depth - 1), a_formula(choose, choose(range(depth)))
     one, two, reduced = choose(OF_ONE), choose(OF_TWO), choose(REDUCTIONS)
     per, number = choose(["tree", "tree", "leaf", "leaf", "unit"]), choose(NUMBERS)
+    fold, axis = choose(["sum", "mean", "max", "min"]), choose([-1, -2, -3])
+    stacked = choose([False, True])
+
+    def along(given):
+        rows = getattr(second(given), fold)(axis=axis).tanh()
+        return first(given) * two(rows, (rows * as_double(given[number]).cos()).mean(axis=-2))
+
+    def whole(given):
+        return first(given).map_whole(
+            torch.atan2, constant_size(second(given)), stacked=stacked, may_raise=False
+        )
+
     return {
+        "along": along,
+        "whole": whole,
         "one": lambda given: one(first(given)),
         "two": lambda given: two(first(given), second(given)),
         "reduced": lambda given: first(given) * reduced(second(given), per).sigmoid(),

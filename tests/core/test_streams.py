@@ -136,7 +136,7 @@ def test_leaves_that_lie_transposed(rule):
 
 
 @pytest.mark.parametrize("rule", [with_matrices, with_later_reductions])
-def test_the_whole_step_is_one_program(rule, taken):
+def test_the_whole_step_is_one_program(rule):
     report = gradrail.backend_report(leaves(0), guarded(rule()))
     assert report["fusion"].startswith("fused")
     assert "for each batch:" in report["program"]
@@ -159,6 +159,15 @@ def test_low_precision_rounds_as_it_does_on_tensors(settings):
     with rule_by_rule():
         expected = run(False, "per_leaf")
     assert_same(run(True, "auto"), expected)
+
+
+@pytest.mark.parametrize("rule", [with_matrices, with_later_reductions])
+def test_a_step_in_inference_mode(rule):
+    tx, params, grads = guarded(rule()), leaves(0), leaves(1)
+    state = tx.init(params)
+    expected = tx.step(params, grads, state, inplace=False)
+    with torch.inference_mode():
+        assert_close(tx.step(params, grads, state), expected)
 
 
 def test_only_one_batch_of_tensors_is_alive_at_a_time():

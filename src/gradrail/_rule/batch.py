@@ -167,13 +167,7 @@ class Batch:
         slots = {
             slot: {i: lists[slot][i] for i in indices} for slot in (UPDATES, PARAMS) if lists[slot]
         }
-        used = {
-            x.data_ptr()
-            for own in lists
-            if own
-            for i in indices
-            if (x := own[i]) is not None and not x.is_sparse
-        }
+        used = {x.data_ptr() for own in lists if own for i in indices if (x := own[i]) is not None}
         for slot in step.parts.loaded[part] & self._made.keys():
             made = self._made[slot]
             slots[slot] = {i: self._for_a_kernel(slot, i, used) for i in indices if i in made}

@@ -27,7 +27,7 @@ from gradrail._tensors.wholes import batches_of
 
 # The results of a function that may raise wait for the sweep if they take no more than this share
 # of the gradients' entries. The others are computed again.
-_SHARE_KEPT = 0.25
+_SHARE_KEPT = 1 / 16
 
 
 class Stream:
@@ -92,14 +92,16 @@ class Stream:
 
         self._countdowns.begin(self._fields(state))
         batches = self._batches(step)
-        with torch.no_grad():
+        with torch.inference_mode(False), torch.no_grad():  # or no kernel would fill a new tensor
             self._try(step, batches)
             for indices in batches:
                 self._merge(values, indices, Batch(step, indices).write())
         done = self._kernel_for[parts.tail].run(
             local, state, self._inputs(parts.tail, values), overwrites, []
         )
-        self._countdowns.end(self._fields(step.taken(done)[0]))
+        following, _ = step.taken(done)
+        if not self._may_read:  # where the host can, it reads them anew at each step
+            self._countdowns.end(self._fields(following))
         return done
 
     # Before anything is written

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+from collections.abc import Iterator
 from typing import Any, TypeAlias
 
 import torch
@@ -9,8 +10,9 @@ from torch import Tensor
 
 from gradrail._base.numbers import Number, as_tensor, is_zero, move
 from gradrail._base.reals import as_reals, from_reals
-from gradrail._base.torch_internals import foreach, has_foreach, is_eager, needs_grad
+from gradrail._base.torch_internals import PLAIN_TYPES, foreach, has_foreach, is_eager, needs_grad
 from gradrail._program import operations
+from gradrail._program.entries import HALVES
 from gradrail._targets import bulk
 from gradrail._tensors import ranks, shards, sparse
 from gradrail._tensors.grouping import Present, repack
@@ -80,6 +82,26 @@ def widened(leaves: Present, reduced: Present) -> Present:
         elif leaf.dtype != dtype or leaf.layout != torch.strided:
             copies[index] = (leaf if leaf.layout == torch.strided else leaf.to_dense()).to(dtype)
     return copies
+
+
+def plain_halves(leaves: Present) -> Present:
+    """The ordinary half-precision tensors among some leaves."""
+    plain = {
+        i: x for i, x in leaves.items() if type(x) in PLAIN_TYPES and x.layout == torch.strided
+    }
+    return {index: leaf for index, leaf in plain.items() if leaf.dtype in HALVES}
+
+
+def widened_in_turn(halves: Present) -> Iterator[tuple[int, Tensor]]:
+    """Wide copies, each of which overwrites the last.
+
+    Were each freed while a small result stays, glibc could reuse the memory of none of them.
+    """
+    memory = torch.empty(0, dtype=torch.float32)
+    for index, leaf in halves.items():
+        if memory.numel() < leaf.numel() or memory.device != leaf.device:
+            memory = torch.empty(leaf.numel(), dtype=torch.float32, device=leaf.device)
+        yield index, memory[: leaf.numel()].view(leaf.shape).copy_(leaf)
 
 
 def narrowed_like(wide: Tensor, original: Tensor) -> Tensor:

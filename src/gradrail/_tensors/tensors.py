@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import itertools
 from collections.abc import Callable, Collection, ItemsView, Sequence
 from numbers import Real
 from typing import Any
@@ -14,7 +15,7 @@ from gradrail._base import trees
 from gradrail._base.checks import integer, leaf_fault
 from gradrail._base.devices import CPU, may_wait_for
 from gradrail._base.numbers import Flag, Number, constants, move, where, widen
-from gradrail._base.torch_internals import is_transformed, needs_grad
+from gradrail._base.torch_internals import is_eager, is_transformed, needs_grad
 from gradrail._base.trees import Tree
 from gradrail._program.entries import LeafSet, every_leaf, has, leaf_set, members
 from gradrail._targets.norm import Factor, Norm, Per
@@ -360,9 +361,12 @@ class Tensors(TreeValue):
                 raise ValueError(
                     f"{self.name(index)} has no axis {axis}; count from the end, as in axis=-1."
                 )
-        result = self.like(
-            {i: arithmetic.along(operation, self._wide_for([i])[i], axis) for i in self.tensors}
-        )
+        is_plain = is_eager() and not (self._wide or self.has_slopes())
+        halves = arithmetic.plain_halves(self.tensors) if is_plain else {}
+        rest = self._wide_for([index for index in self.tensors if index not in halves])
+        leaves = itertools.chain(rest.items(), arithmetic.widened_in_turn(halves))
+        found = {index: arithmetic.along(operation, leaf, axis) for index, leaf in leaves}
+        result = self.like({index: found[index] for index in self.tensors})
         result.is_reshaped = True
         return result
 

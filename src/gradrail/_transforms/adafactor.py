@@ -217,9 +217,10 @@ def _factored(
     grads: Leaves, state: Values, decay: Any, eps: Any, adds_eps: bool
 ) -> tuple[Leaves, Values]:
     """As `_direction`, with a mean square that is the product of a row's share and a column's."""
+    squares = grads.square()
     moments = {}
     for name, axis in [("rows", -1), ("columns", -2)]:
-        mean = grads.square().mean(axis=axis)
+        mean = squares.mean(axis=axis)
         moments[name] = state[name] * decay + (mean + eps if adds_eps else mean) * (1 - decay)
     rows, columns = moments.values()
     shares = rows / rows.mean(axis=-2).clamp(min=_TINY if adds_eps else eps)

@@ -73,7 +73,8 @@ def soap(
 
     def init(params: Leaves) -> Values:
         real_leaves(params, "SOAP")
-        matrices = {name: params.map_whole(partial(_zeros, longest)) for name in ("grams", "bases")}
+        grams = params.map_whole(partial(_zeros, longest))
+        matrices = {"grams": grams, "bases": grams.zeros()}
         return {"mu": params.zeros(), "nu": params.zeros(), "_counts": params.full(0), **matrices}
 
     def apply(

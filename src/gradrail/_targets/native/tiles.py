@@ -21,6 +21,10 @@ _STORING = {
     "nearest_bf16": torch.bfloat16,
     "rounded_f16": torch.float16,
 }
+# Those that have a form whose second operand is a single value.
+_WITH_A_SINGLE = {"add": "a_plus_s", "mul": "a_times_s", "div": "a_over_s"}
+_WITH_A_SINGLE |= dict.fromkeys(["clamp_min", "maximum"], "a_at_least_s")
+_WITH_A_SINGLE |= dict.fromkeys(["clamp_max", "minimum"], "a_at_most_s")
 
 
 class Slot(int):
@@ -174,7 +178,7 @@ class Code(Work):
         is_masked = operation == "where" and operands[2] is self.graph.zero
         if is_masked and tuple(map(type, operands[:2])) == (Single, Entry):
             return Instruction("a_if_s", entry, operands[1:2], operands[:1])
-        with_single = {"add": "a_plus_s", "mul": "a_times_s", "div": "a_over_s"}.get(operation)
+        with_single = _WITH_A_SINGLE.get(operation)
         if with_single and isinstance(operands[0], Entry) and isinstance(operands[1], Single):
             return Instruction(with_single, entry, operands[:1], operands[1:])
         if operation == "add":

@@ -87,6 +87,7 @@ typedef struct {
 #define TILE_OPERATIONS(X)                                                                           \
     ELEMENTWISE(X) X(load, ) X(store, ) X(fill, ) X(narrow, ) X(hold, ) X(scale, ) X(a_times_s, )    \
     X(a_plus_s, ) X(a_over_s, ) X(as_plus_bt, ) X(as_plus_btc, ) X(a_over_root, ) X(a_if_s, )        \
+    X(a_at_least_s, ) X(a_at_most_s, )                                                               \
     X(dither, ) X(rounded_bf16, ) X(rounded_f16, ) X(nearest_bf16, ) X(nearest_f16, ) X(high_bf16, ) \
     X(high_f16, ) X(low_bf16, ) X(low_f16, ) X(extended_bf16, ) X(extended_f16, )                    \
     X(rounded_bf16_stored, ) X(nearest_bf16_stored, ) X(change, ) X(rounded_f16_stored, )            \

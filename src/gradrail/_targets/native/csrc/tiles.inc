@@ -68,6 +68,8 @@ TARGET static ALWAYS_INLINE void NAME(run_tile)(const Tiles *job, char *const *r
             EACH(a_times_s, x * s)
             EACH(a_plus_s, x + s)
             EACH(a_over_s, x / s)
+            EACH(a_at_least_s, (x != x) | (x > s) ? x : s)
+            EACH(a_at_most_s, (x != x) | (x < s) ? x : s)
             EACH(as_plus_bt, x * s + y * t)
             EACH(as_plus_btc, x * s + y * t * z)
             EACH(a_over_root, x / (MATH(sqrt)(y + s) + t))
