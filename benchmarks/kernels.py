@@ -137,7 +137,8 @@ def count(
     params = parameters(shapes, dtype)
     with as_a_device():
         call = prepare(params)
-        call()
+        # Were the first state freed, the second might get its addresses, and save a copy by luck.
+        _first = call()
         # A function of the parameters gets them at new addresses, and the others as they were.
         for param in params:
             param.grad = param.grad.fill_(2.0).clone()
