@@ -111,7 +111,8 @@ def test_each_mode_keeps_its_promise(name, backend, inplace):
         updates, state = tx.update(grads, state, params=params, inplace=inplace, **more)
         moments = list(zip(moments_in(state), old_moments, strict=True))
         if name == "soap" and not inplace:  # between two refinements it passes its bases on
-            moments = [(new, old) for new, old in moments if not torch.equal(new, old)]
+            bases = optree.tree_leaves(state["moments"]["bases"])
+            moments = [(new, old) for new, old in moments if all(new is not x for x in bases)]
         # Unless it is fused, a wrapper may still skip after `inner`, which so writes new moments.
         assert all((new is old) == inplace for new, old in moments) or name == "cautious"
         assert_same([params, old_state], before[1:])

@@ -209,6 +209,7 @@ def reductions_are_those_of_the_whole_leaf():
         (lambda x: x * (x * x).sum(), lambda x, all_: x * sum((y * y).sum() for y in all_)),
         (lambda x: x - x.mean(axis=-1), lambda x, _: x - x.mean(-1, keepdim=True)),
         (lambda x: x - x.max(axis=-1), lambda x, _: x - x.amax(-1, keepdim=True)),
+        (lambda x: x - x.min(axis=0), lambda x, _: x - x.amin(0, keepdim=True)),
         (lambda x: x - x.sum(axis=0), lambda x, _: x - x.sum(0, keepdim=True)),
     ]
 

@@ -209,8 +209,9 @@ def along(operation: str, leaf: Tensor, axis: int) -> Tensor:
     """The sum, mean or max of a wide leaf along an axis, which is kept with a length of 1."""
     if axis < -leaf.dim():
         return leaf.clone()
-    reals = _reals(leaf)
     axis %= leaf.dim()
+    # DTensor's own maximum fails on a rank whose shard is empty, and its collective drops a NaN.
+    reals = _reals(shards.whole_along(leaf, axis) if operation == "max" else leaf)
     if operation == "max" and leaf.shape[axis]:
         reduced = reals.amax(axis, keepdim=True)
     else:

@@ -131,6 +131,15 @@ def whole(leaf: Any) -> Tensor:
     return leaf.full_tensor() if is_dtensor(leaf) else leaf
 
 
+def whole_along(leaf: Any, axis: int) -> Tensor:
+    """The same leaf, no longer cut along one axis."""
+    if axis not in cut_axes(leaf):
+        return leaf
+    replicated = sys.modules[_MODULE].Replicate()
+    placements = [replicated if getattr(x, "dim", None) == axis else x for x in leaf.placements]
+    return leaf.redistribute(placements=placements)
+
+
 def spread_like(tensor: Tensor, leaf: Any) -> Tensor:
     """The inverse of `whole`, which needs no collective. Another shape is replicated."""
     if not is_dtensor(leaf):
