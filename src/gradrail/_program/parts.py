@@ -15,7 +15,7 @@ from torch import Tensor
 from gradrail._base.devices import CPU
 from gradrail._program.axes import Axes, gather
 from gradrail._program.entries import Entry, LeafSet, Single, reachable
-from gradrail._program.passes import Pass, needed
+from gradrail._program.passes import Pass, needed, needs_of
 from gradrail._program.program import Program, Reduction, Store, UnfitError
 from gradrail._program.steps import TYPES, is_entrywise
 from gradrail._program.tape import Call
@@ -72,8 +72,10 @@ class Parts:
 
     def programs(self) -> list[Program]:
         """All but the head."""
-        fillers = [own.program for own in [*self.arguments, *self.otherwise] if own.program]
-        return [*fillers, self.body, self.tail]
+        return [*self._fillers(), self.body, self.tail]
+
+    def _fillers(self) -> list[Program]:
+        return [own.program for own in [*self.arguments, *self.otherwise] if own.program]
 
     # What is late
 
@@ -159,7 +161,7 @@ class Parts:
             wanted,
             lambda call: False,
         )
-        used = {*wanted, *(index for call in part.tape.calls for index in _needs(call))}
+        used = {*wanted, *(index for call in part.tape.calls for index in needs_of(call))}
         part.constants = {key: index for key, index in part.constants.items() if index in used}
         known = {*part.constants.values(), program.present.index, program.sizes.index}
         part.inputs = sorted(used - own - known)
@@ -196,8 +198,7 @@ class Parts:
         return head
 
     def _operand_slots(self) -> set[int]:
-        fillers = [own.program for own in [*self.arguments, *self.otherwise] if own.program]
-        return {store.slot for program in fillers for store in program.stores}
+        return {store.slot for program in self._fillers() for store in program.stores}
 
 
 def is_made(program: Program, entry: Entry) -> bool:
@@ -206,8 +207,3 @@ def is_made(program: Program, entry: Entry) -> bool:
     return bool(made) and any(
         x.operation == "load" and x.detail in made for x in reachable([entry])
     )
-
-
-def _needs(call: Call) -> list[int]:
-    own = call.function.entry.needs if isinstance(call.function, Reduction) else call.inputs()
-    return [*own, *([] if call.condition is None else [call.condition])]

@@ -65,10 +65,14 @@ def needed(calls: list[Call], wanted: Iterable[int], is_root: Callable[[Call], b
     for call in reversed(calls):
         if is_root(call) or not values.isdisjoint(call.results):
             found.append(call)
-            is_a_reduction = isinstance(call.function, Reduction)
-            values.update(call.function.entry.needs if is_a_reduction else call.inputs())
-            values.update([] if call.condition is None else [call.condition])
+            values.update(needs_of(call))
     return found[::-1]
+
+
+def needs_of(call: Call) -> list[int]:
+    """The values that a call reads, with its condition."""
+    own = call.function.entry.needs if isinstance(call.function, Reduction) else call.inputs()
+    return [*own, *([] if call.condition is None else [call.condition])]
 
 
 def _level(call: Call, levels: dict[int, int]) -> int:
