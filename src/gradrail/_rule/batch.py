@@ -120,7 +120,7 @@ class Batch:
         for index, tensors in others.items() if whole.otherwise else ():
             is_due = index in due
             results[index] = (
-                like_the_others(results[index], tensors, step.name(index)) if is_due else tensors
+                like_the_others(results[index], tensors, index, step.name) if is_due else tensors
             )
         for place, slot in enumerate(whole.results):
             self._made[slot] = {index: tensors[place] for index, tensors in results.items()}

@@ -401,7 +401,7 @@ class Tensors(TreeValue):
             results |= mapper.results({index: [x[index] for x in columns] for index in batch})
         for index in shared if job.otherwise else ():
             olds = [value.wide()[index] for value in job.otherwise]
-            news = wholes.like_the_others(results.get(index, olds), olds, self.name(index))
+            news = wholes.like_the_others(results.get(index, olds), olds, index, self.name)
             results[index] = [where(due[index], *pair) for pair in zip(news, olds, strict=True)]
 
         values = [self.like({i: results[i][k] for i in shared}) for k in range(mapper.count or 1)]

@@ -183,13 +183,15 @@ class Mapper:
         return [result.to(stack.dtype) for result, stack in zip(results, stacks, strict=False)]
 
 
-def like_the_others(results: list[Tensor], others: list[Tensor], name: str) -> list[Tensor]:
+def like_the_others(
+    results: list[Tensor], others: list[Tensor], index: int, name: Callable[[int], str]
+) -> list[Tensor]:
     """A leaf's results, in the dtypes of those that it would have if it were not due."""
     for result, other in zip(results, others, strict=True):
         if result.shape != other.shape:
             raise ValueError(
                 f"the function given to map_whole made a tensor of shape {tuple(result.shape)} "
-                f"for {name}, but otherwise has one of shape {tuple(other.shape)}."
+                f"for {name(index)}, but otherwise has one of shape {tuple(other.shape)}."
             )
     return [result.to(other.dtype) for result, other in zip(results, others, strict=True)]
 
