@@ -14,7 +14,7 @@ from benchmarks import muon, steps
 from benchmarks.contenders import LIMITS, Gradients
 from benchmarks.measure import ROUNDS, Contender, race
 from benchmarks.tables import DTYPES, Row, at_least, duration, fastest, in_markdown
-from benchmarks.workloads import WORKLOADS, Shapes
+from benchmarks.workloads import WORKLOADS, Shapes, parameters
 
 LIMIT = LIMITS["active"]
 TARGETS = {("gpt2", "float32"): 1.25, ("many-small", "float32"): 5}
@@ -73,7 +73,7 @@ def step(bench: Bench) -> Iterator[Row]:
 def low_precision(bench: Bench) -> Iterator[Row]:
     """AdamW on gpt2 in bf16, beside torch's fused one, whose moments are bf16."""
     with torch.device(bench.device):
-        params = low.parameters(bench.shapes(WORKLOADS["gpt2"]))
+        params = parameters(bench.shapes(WORKLOADS["gpt2"]), torch.bfloat16)
     theirs = torch.optim.AdamW(params, steps.RATE, fused=True)
     for name in low.SETTINGS:
         pair = {"torch": theirs, "ours": low.ours(name, params)}

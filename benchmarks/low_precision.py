@@ -11,7 +11,6 @@ import torch
 import gradrail
 from benchmarks.measure import Contender, peak_extra_bytes
 from benchmarks.steps import RATE
-from benchmarks.workloads import Shapes
 
 PLAIN, DEFAULT = "float32 moments", "stochastic"
 SETTINGS: dict[str, dict[str, Any]] = {
@@ -27,13 +26,6 @@ SETTINGS: dict[str, dict[str, Any]] = {
 }
 # The least speed beside the plain step. The default may take 1.15 times as long.
 SPEEDS = dict.fromkeys(SETTINGS, 0.7) | {DEFAULT: 1 / 1.15}
-
-
-def parameters(shapes: Shapes) -> list[Any]:
-    params = [torch.nn.Parameter(torch.randn(shape, dtype=torch.bfloat16)) for shape in shapes]
-    for param in params:
-        param.grad = torch.randn_like(param)
-    return params
 
 
 def ours(name: str, params: list[Any]) -> torch.optim.Optimizer:

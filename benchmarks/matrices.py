@@ -11,7 +11,7 @@ from torch.nn.utils import clip_grad_norm_
 import gradrail
 from benchmarks.measure import Contender, peak_extra_bytes
 from benchmarks.steps import RATE
-from benchmarks.workloads import WORKLOADS, Shapes
+from benchmarks.workloads import WORKLOADS, Shapes, parameters
 
 GUARDED = {"skip_nonfinite": True, "max_grad_norm": 1.0}
 PERIOD = 10
@@ -25,13 +25,6 @@ STORAGES: dict[str, dict[str, Any]] = {
 }
 # A period of all gpt2 would take minutes and, beside the peer's, 9 GB of state.
 FOR_SOAP = {"lora": WORKLOADS["lora"][:72], "gpt2": WORKLOADS["gpt2"][2:14]}
-
-
-def parameters(shapes: Shapes, dtype: torch.dtype = torch.float32) -> list[Any]:
-    params = [torch.nn.Parameter(torch.randn(shape, dtype=dtype)) for shape in shapes]
-    for param in params:
-        param.grad = torch.randn_like(param)
-    return params
 
 
 @gradrail.factory

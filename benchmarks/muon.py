@@ -6,7 +6,7 @@ from torch import Tensor
 import gradrail
 from benchmarks.measure import Contender
 from benchmarks.steps import RATE
-from benchmarks.workloads import WORKLOADS, Shapes
+from benchmarks.workloads import WORKLOADS, Shapes, parameters
 
 # The shapes, and how many times as fast as the loop ours should be.
 CASES = {"lora": (WORKLOADS["lora"], 2.0), "twelve of 256 x 1024": ([(256, 1024)] * 12, 1.2)}
@@ -15,9 +15,7 @@ _DECAY = 0.1
 
 
 def contenders(shapes: Shapes) -> dict[str, Contender]:
-    params = [torch.nn.Parameter(torch.randn(shape)) for shape in shapes]
-    for param in params:
-        param.grad = torch.randn_like(param)
+    params = parameters(shapes)
     means = [torch.zeros_like(param) for param in params]
 
     @torch.no_grad()

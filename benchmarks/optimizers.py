@@ -8,7 +8,7 @@ import torch
 import gradrail
 from benchmarks.measure import Contender
 from benchmarks.steps import RATE
-from benchmarks.workloads import Shapes
+from benchmarks.workloads import Shapes, parameters
 
 IN_TORCH = "Adafactor", "Adagrad", "Adadelta", "Adamax", "NAdam", "RAdam"
 # Our class, and the name that pytorch_optimizer has for it.
@@ -19,9 +19,7 @@ SPEEDUPS = {"many-small": 3.0, "lora": 3.0, "resnet50": 1.2}
 
 def contenders(name: str, shapes: Shapes) -> dict[str, Contender]:
     """They share the parameters and the gradients, and each has its own state."""
-    params = [torch.nn.Parameter(torch.randn(shape)) for shape in shapes]
-    for param in params:
-        param.grad = torch.randn_like(param)
+    params = parameters(shapes)
     sources = [param.grad.clone() for param in params]
 
     def refill() -> None:

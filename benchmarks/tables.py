@@ -29,7 +29,7 @@ from benchmarks import (
 from benchmarks import low_precision as low
 from benchmarks.contenders import LIMITS, Gradients, guarded_clip
 from benchmarks.measure import Contender, peak_extra_bytes, race
-from benchmarks.workloads import WORKLOADS
+from benchmarks.workloads import WORKLOADS, parameters
 from gradrail._targets.triton.compiler import is_interpreting
 
 Row = dict[str, str]
@@ -186,7 +186,9 @@ def matrix_memory(workloads: list[str]) -> Iterator[Row]:
 
 def low_precision_step(workloads: list[str]) -> Iterator[Row]:
     """AdamW's step on bf16 parameters, and its speed as a multiple of that with float32 moments."""
-    chosen = {name: low.parameters(WORKLOADS[name]) for name in LARGE if name in workloads}
+    chosen = {
+        name: parameters(WORKLOADS[name], torch.bfloat16) for name in LARGE if name in workloads
+    }
     makers = {name: functools.partial(low.ours, name) for name in low.SETTINGS if name != low.PLAIN}
     if importlib.util.find_spec("torchao"):
         makers["torchao's `AdamW8bit`"] = low.torchaos
@@ -203,7 +205,7 @@ def low_precision_step(workloads: list[str]) -> Iterator[Row]:
 def low_precision_memory(workloads: list[str]) -> Iterator[Row]:
     """AdamW's state on gpt2 in bf16, and the peak extra memory of its uses, in bytes per entry."""
     for name in low.SETTINGS if "gpt2" in workloads else ():
-        params = low.parameters(WORKLOADS["gpt2"])
+        params = parameters(WORKLOADS["gpt2"], torch.bfloat16)
         count = sum(param.numel() for param in params)
         sizes = {use: torch.nan if x is None else x / count for use, x in low.peaks(name, params)}
         yield {"setting": name} | {use: f"{size:.2f}" for use, size in sizes.items()}

@@ -1,4 +1,8 @@
-"""The shapes of the gradients of six models."""
+"""The shapes of the gradients of six models, and random parameters of such shapes."""
+
+from typing import Any
+
+import torch
 
 Shapes = list[tuple[int, ...]]
 
@@ -36,3 +40,10 @@ WORKLOADS: dict[str, Shapes] = {
     "resnet50": _resnet50(),
     "gpt2": _gpt2(),
 }
+
+
+def parameters(shapes: Shapes, dtype: torch.dtype = torch.float32) -> list[Any]:
+    params = [torch.nn.Parameter(torch.randn(shape, dtype=dtype)) for shape in shapes]
+    for param in params:
+        param.grad = torch.randn_like(param)
+    return params
