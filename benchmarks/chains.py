@@ -1,5 +1,6 @@
 """Chains that `Optimizer` takes a step with, and two FSDP2 ranks that take one."""
 
+import os
 import tempfile
 from collections.abc import Callable
 from pathlib import Path
@@ -82,7 +83,9 @@ def _rank(rank: int, shapes: Shapes, store: str, results: Any) -> None:
     times = race(entries, rounds=60, in_lockstep=True)
     if rank == 0:
         results.put(times)
+    dist.barrier()
     dist.destroy_process_group()
+    os._exit(0)  # for the reason that examples/sharded.py gives
 
 
 def _sharded(shapes: Shapes) -> list[torch.Tensor]:

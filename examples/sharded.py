@@ -3,6 +3,8 @@
 torchrun --nproc-per-node 2 examples/sharded.py
 """
 
+import os
+
 import digits
 import torch
 import torch.distributed as dist
@@ -30,10 +32,13 @@ def main() -> None:
     metrics = handle.metrics()
     skipped, norm = metrics["skip_nonfinite/skipped_steps"], metrics["clip_by_global_norm/norm"]
     summary = f"skipped {skipped}, last norm {norm:.6f}, accuracy {digits.accuracy(model):.1%}"
-    print(f"rank {rank}: {summary}\n", end="")  # in one write, so that the ranks' lines stay whole
-    dist.barrier()  # gloo aborts if a rank exits while its last collective is being released
+    print(f"rank {rank}: {summary}\n", end="", flush=True)  # in one write, to keep the line whole
+    dist.barrier()
     dist.destroy_process_group()
 
 
 if __name__ == "__main__":
     main()
+    # A device mesh keeps gloo's threads alive after `destroy_process_group`, and torch aborts if
+    # one of them frees a tensor while Python shuts down. So the process ends without that shutdown.
+    os._exit(0)
