@@ -102,6 +102,7 @@ def scale_by_adam(
     eps_root: Schedulable = 0.0,
     *,
     amsgrad: bool = False,
+    eps_hat: bool = False,
     backend: str = "auto",
 ) -> Rule:
     """Adam's direction (Kingma and Ba 2015): `mean / (sqrt(mean square + eps_root) + eps)`.
@@ -115,6 +116,8 @@ def scale_by_adam(
         eps_root: Is added under the root.
         amsgrad: Divide by the largest mean square so far (Reddi et al. 2018). As in torch, that
             is chosen before the correction.
+        eps_hat: Add `eps` to the root before that is corrected, as the paper's "epsilon hat" and
+            torch's `SparseAdam` do.
         backend: `"auto"`, `"native"`, `"triton"`, `"foreach"` or `"per_leaf"`.
 
     Examples:
@@ -123,6 +126,7 @@ def scale_by_adam(
         tensor([ 1.0000, -1.0000,  0.0000])
     """
     names = ("mu", "nu", "nu_max") if toolkit.flag("amsgrad", amsgrad) else ("mu", "nu")
+    eps_hat = toolkit.flag("eps_hat", eps_hat)
 
     def init(params: Leaves) -> Values:
         return {name: params.zeros() for name in names} | {"_counts": params.full(0)}
@@ -139,7 +143,7 @@ def scale_by_adam(
         count = widen(state["_counts"] + 1)
         first, second = 1 - b1**count, 1 - b2**count
         square = nu if is_zero(eps_root) else nu + eps_root * second
-        size = square.sqrt() + eps * second**0.5
+        size = square.sqrt() + (eps if eps_hat else eps * second**0.5)
         direction = mu / size * (second**0.5 / first)
         return direction, moments | counted(state, grads)
 
