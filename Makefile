@@ -7,7 +7,7 @@ PYTEST := -m pytest -q --numprocesses auto --maxprocesses 4 --dist loadgroup
 CORE_SUITE := src --ignore src/gradrail/integrations \
 	tests/interop tests/backends tests/transforms tests/conformance \
 	tests/tensors tests/core tests/derivative tests/optimizers tests/optim \
-	tests/low_precision tests/test_arguments.py tests/test_layers.py
+	tests/low_precision tests/sparse tests/test_arguments.py tests/test_layers.py
 # The tests that start whole programs or trainers, which are slow.
 WHOLE_PROGRAMS := tests/test_examples.py tests/test_docs.py tests/integrations
 NO_PROGRAMS := $(addprefix --ignore ,$(WHOLE_PROGRAMS))
@@ -67,8 +67,8 @@ build/sanitized/.built: .venv/.dev $(shell find src -name '*.py' -o -path '*/csr
 sanitize: build/sanitized/.built
 	LD_PRELOAD="$$(gcc -print-file-name=libasan.so) $$(gcc -print-file-name=libstdc++.so)" \
 		ASAN_OPTIONS=detect_leaks=0 PYTHONMALLOC=malloc PYTHONPATH=$(CURDIR)/build/sanitized \
-		$(BIN)/python $(PYTEST) --capture=sys tests/backends tests/transforms \
-		tests/core/test_fus*.py tests/core/test_random_chains.py tests/core/test_rule.py \
+		$(BIN)/python $(PYTEST) --capture=sys tests/backends tests/transforms tests/sparse/test_kernel.py \
+		tests/sparse/test_together.py tests/core/test_fus*.py tests/core/test_random_chains.py tests/core/test_rule.py \
 		tests/tensors/test_operations.py $(addprefix tests/low_precision/test_,weights.py moments.py routes.py) \
 		tests/optimizers/test_inputs.py tests/tensors/test_applying.py tests/tensors/test_aliasing.py \
 		tests/tensors/test_trees.py tests/interop/test_dropins.py \

@@ -3,6 +3,7 @@
 from gradrail import optim, toolkit
 from gradrail._combinators.accumulate import accumulate
 from gradrail._combinators.freeze import freeze
+from gradrail._combinators.lazy import lazy
 from gradrail._combinators.low_precision import low_precision
 from gradrail._combinators.partition import masked, partition
 from gradrail._loops.unroll import unroll
@@ -108,6 +109,7 @@ __all__ = [
     "join_schedules",
     "lamb",
     "lars",
+    "lazy",
     "linear_schedule",
     "lion",
     "load_state_dict",

@@ -51,7 +51,15 @@ def test_the_formulas_import_only_public_names_and_use_no_private_attribute(path
 
 def test_all_but_the_combinators_are_formulas():
     others = {x for x, own in subjects.FACTORIES.items() if subjects.is_built_in(own)} - {*NAMES}
-    assert others == {"accumulate", "chain", "freeze", "low_precision", "masked", "partition"}
+    assert others == {
+        "accumulate",
+        "chain",
+        "freeze",
+        "lazy",
+        "low_precision",
+        "masked",
+        "partition",
+    }
 
 
 def run(tx, inplace):

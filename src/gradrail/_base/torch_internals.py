@@ -66,9 +66,9 @@ def multiply_by_float32_(tensors: list[Tensor], factor: Tensor) -> None:
 
 def extension_hooks() -> tuple[object, ...]:
     """What the C extension calls, in the order that `meet_torch` in csrc/torch.c takes them."""
-    names = "requires_grad", "_version", "is_leaf", "is_neg"
+    names = "requires_grad", "_version", "is_leaf", "is_sparse", "is_neg"
     members = (getattr(torch._C.TensorBase, name) for name in names)
-    return torch, increment_versions, torch._C._from_dlpack, *members
+    return torch, increment_versions, stored_in, torch._C._from_dlpack, *members
 
 
 def header_of(tensor: Tensor) -> tuple[int, int, int]:
@@ -335,6 +335,11 @@ def is_flat_shard(param: Any) -> bool:
 
 def count_stored(sparse: Tensor) -> int:
     return sparse._nnz()
+
+
+def stored_in(sparse: Tensor) -> tuple[Tensor, Tensor]:
+    """The indices and values of a COO tensor, in which an index may come more than once."""
+    return sparse._indices(), sparse._values()
 
 
 def shard_of(dtensor: Any) -> Tensor:

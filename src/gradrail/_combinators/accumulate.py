@@ -15,6 +15,8 @@ from gradrail._base.checks import leaf_fault
 from gradrail._base.numbers import Flag, Number, as_tensor, both, detached, where
 from gradrail._base.torch_internals import on_host_if_shared
 from gradrail._base.trees import Path, State
+from gradrail._combinators import group_rows
+from gradrail._program.entries import leaf_set
 from gradrail._rule.context import Context, Flow, Row
 from gradrail._rule.declaration import record
 from gradrail._rule.fields import first_fields, next_fields
@@ -50,6 +52,7 @@ def accumulate(inner: Pair, every: Every, *, backend: str = "auto") -> Stage:
     After another `accumulate`, each of that one's groups weighs as much as its micro-batches do.
 
     A `None` leaf adds nothing, and one that was `None` for a whole group takes no part in the step.
+    For a later `lazy`, the mean of sparse gradients lists the rows that any of them has listed.
 
     Metrics: `emitted`, `emitted_steps`, `pending` (micro-batches in the open group).
 
@@ -161,11 +164,13 @@ class _Mean(Stage):
             None if leaf_fault(x) else torch.empty(0, dtype=x.dtype, device=x.device)
             for x in params.flat()
         ]
+        rows, counts = group_rows.first_record(params, notes.lazy)
         return {
-            self.name: first_fields(values | {"_weight": 0.0, "_seen": seen}, params),
+            self.name: first_fields(values | {"_weight": 0.0, "_seen": seen} | counts, params),
             "means": params.zeros().flat(),
             "dtypes": dtypes,
-            **record(self.name, ["_seen"]),
+            **rows,
+            **record(self.name, ["_seen", *counts]),
         }
 
     def check(self, context: Any, flow: Flow, path: Path) -> Flow:
@@ -196,10 +201,20 @@ class _Mean(Stage):
         presence = flow.presence.unless_not(emits)
         if self.is_buffered:
             given = flow.presence.restricted(updates.present(), updates)
-            seen = old["_seen"] | (given & (weight > 0))
+            counts_for = given & (weight > 0)
+            seen = old["_seen"] | counts_for
             new |= {"_weight": total * ~is_closing, "_seen": seen & ~is_closing}
             share = weight / torch.where(total > 0, total, 1.0)
-            updates, absent = self._with_this_one(context, flow, path, share, is_closing)
+            run = partial(self._with_this_one, context, path, share, is_closing)
+            if group_rows.ROWS in context.state_at(path):
+                means, rows = group_rows.on_the_groups_rows(
+                    context, flow, path, old, counts_for, run
+                )
+                new |= {name: value * ~is_closing for name, value in rows.items()}
+            else:
+                means = run(flow)
+            absent = leaf_set(means.updates.forms().keys() - updates.forms().keys())
+            updates = means.updates
             # A leaf that has a gradient with some weight just now is known to have been seen.
             unsure = absent if is_weighty and not flow.presence.exceptions else updates.leaves
             presence = _of_a_group(both(keep, emits), unsure, seen, updates)
@@ -207,20 +222,20 @@ class _Mean(Stage):
         return Flow(updates, presence, total, flow.remainders)
 
     def _with_this_one(
-        self, context: Context, flow: Flow, path: Path, share: Tensor, is_closing: Tensor
-    ) -> tuple[Any, int]:
-        """The means after a micro-batch that has `share` of the weight, and the leaves it lacks."""
+        self, context: Context, path: Path, share: Tensor, is_closing: Tensor, flow: Flow
+    ) -> Flow:
+        """The means after a micro-batch that has `share` of the weight."""
         old = context.load_all((*path, "means"), flow.updates)
         context.require_absent(flow.updates.part(~old.leaves))
         given = flow.presence.masked(flow.updates.rounded())
-        given, absent = given.completed(old, context.state_at(path)["dtypes"])
+        given = given.completed(old, context.state_at(path)["dtypes"])
         turn = Turn(self.settings)
         # A micro-batch without weight, such as an empty one, may well be NaN.
         term = Leaves(given.kept(context.known(share > 0)), turn)
         mean = value_of(Leaves(old, turn) * (1 - share) + term * share)
         following = mean.kept(context.known(~is_closing))
         context.store((*path, "means"), following, Presence(flow.presence.keep), is_a_moment=False)
-        return mean.as_updates(given).rounded(), absent
+        return flow.with_updates(mean.as_updates(given).rounded())
 
 
 def _of_a_group(emits: Flag, unsure: int, seen: Tensor, updates: Any) -> Presence:

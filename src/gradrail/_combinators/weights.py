@@ -109,6 +109,9 @@ class Weights(Stage):
         fields = context.fields_at((*path, self.name))
         if not self._served:
             return flow
+        return context.sparsely(flow, partial(self._fitted, context, path, fields))
+
+    def _fitted(self, context: Context, path: Path, fields: Any, flow: Flow) -> Flow:
         context.index_entries()
         updates = flow.updates
         context.seen |= updates.leaves

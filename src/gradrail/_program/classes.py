@@ -146,7 +146,7 @@ class Work:
         if operation == "either":
             chosen = (x for x, own in zip(operands, detail, strict=True) if own >> self._index & 1)
             return next(chosen, graph.zero)
-        if operation == "detach":
+        if operation in ("detach", "listed"):
             return operands[0]
         if operation == "narrow":
             detail = self._program.rounded_to[self._index]

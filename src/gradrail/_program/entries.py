@@ -74,6 +74,7 @@ class Entry:
     - `zero`: 0, whatever else is added to it or multiplied.
     - `either`: for each leaf, the operand whose set in `detail` has it.
     - `kept`: the first operand if a flag holds, and otherwise 0.
+    - `listed`: the operand in the rows that a sparse gradient lists, and 0 in the others.
     - `narrow`: the operand, rounded to the gradient's dtype.
     - `dither`: 16 random bits, which are a function of a key, the leaf and the entry.
     - `rounded_bf16`: a value of that dtype, which lies above the first operand if a dither says so.

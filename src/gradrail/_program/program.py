@@ -39,6 +39,7 @@ class Reduction(NamedTuple):
             `"norm"`, whose results are the magnitude and the total.
         per: As in `Single`. Along an axis there are only sums and maxima.
         is_plain: Whether a norm is known to stay in range, so that its value is its one result.
+        is_lazy: Whether it covers only the rows that a sparse gradient lists.
     """
 
     operation: str
@@ -47,6 +48,7 @@ class Reduction(NamedTuple):
     entry: Entry
     p: float = 2.0
     is_plain: bool = False
+    is_lazy: bool = False
 
 
 class Store(NamedTuple):
@@ -114,7 +116,11 @@ class Program:
         present, sizes: The vectors that say whether each leaf has a gradient, and of what size.
         exports: The values that are handed back after each step.
         splits_complex: Whether it is right on complex entries that are given as pairs of reals.
-        ignores_zeros: Whether it is right on a sparse leaf that is given as a dense one.
+        takes_sparse: Whether it may be right on a sparse leaf, in its listed rows or made dense.
+        stays_sparse: The leaves that are not to be made dense for it, such as those of a `lazy`.
+        lazy_slots: The moments within a `lazy`, whose unlisted rows stay as they are.
+        sized: The leaves whose number of entries it needs, listed or not.
+        update_slots: Those that hold updates, which are sparse wherever the gradient is.
         repeats_exactly: Whether an entry must have the same bits in every pass that computes it.
         counts_entries: Whether the entries of a leaf must lie in memory in their order.
         narrow: The slots that keep their dtypes in new tensors, and may hold bytes.
@@ -147,7 +153,11 @@ class Program:
         self.stores: list[Store] = []
         self.exports: list[int] = []
         self.splits_complex = True
-        self.ignores_zeros = True
+        self.takes_sparse = True
+        self.stays_sparse: LeafSet = 0
+        self.lazy_slots: set[int] = set()
+        self.sized: LeafSet = 0
+        self.update_slots = {UPDATES}
         self.repeats_exactly = False
         self.counts_entries = False
         self.narrow: set[int] = set()

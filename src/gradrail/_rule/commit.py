@@ -9,6 +9,7 @@ from gradrail._base.trees import State, Tree
 from gradrail._program.entries import has
 from gradrail._rule.context import Flow, Output
 from gradrail._rule.eager import Eager
+from gradrail._tensors import aliasing
 from gradrail._tensors.applying import Parameters
 from gradrail._tensors.grouping import Present
 from gradrail._tensors.tensors import Tensors
@@ -24,10 +25,16 @@ def commit(
         forms: Tensors like the updates that there would be if nothing were withheld.
     """
     if parameters:
-        tree = parameters.replaced(context.results, context.overwrites())
+        patched = {
+            x.leaf: x.applied(context.overwrites() and parameters.stands_alone(x.leaf))
+            for x in context.patches
+            if x.path is None
+        }
+        tree = parameters.replaced(context.results | patched, context.overwrites())
     else:
         tree = _updates(context, flow, forms, output)
-    return tree, _with_old_moments(context) if context.overwrites() else context.state
+    state = _with_old_moments(context) if context.overwrites() else context.state
+    return tree, _patched(context, state)
 
 
 def _updates(context: Eager, flow: Flow, forms: Tensors, output: Output) -> Tree:
@@ -69,4 +76,15 @@ def _with_old_moments(context: Eager) -> State:
         news = {index: x for index, x in enumerate(trees.flatten(tree)) if x is not olds[index]}
         flat = list({**olds, **overwrite(olds, news)}.values())
         state = trees.with_entry(state, path, trees.rebuild(tree, flat))
+    return state
+
+
+def _patched(context: Eager, state: State) -> State:
+    for patch in context.patches:
+        if patch.path is not None:
+            is_writable = not (patch.table.requires_grad or aliasing.is_unwritable(patch.table))
+            tree = trees.at(state, patch.path)
+            flat = trees.flatten(tree)
+            flat[patch.leaf] = patch.applied(context.overwrites() and is_writable)
+            state = trees.with_entry(state, patch.path, trees.rebuild(tree, flat))
     return state

@@ -71,6 +71,21 @@ class Context(ABC):
         """Applies some stages in turn."""
 
     @abstractmethod
+    def lazily(self, flow: Flow, run: Callable[[Flow], Flow]) -> Flow:
+        """Calls `run` on only the rows that each sparse gradient lists.
+
+        Meanwhile the updates and all that is loaded or stored have just those rows.
+        """
+
+    def sparsely(self, flow: Flow, run: Callable[[Flow], Flow]) -> Flow:
+        """Calls a `run` that changes nothing where the updates are 0, so it may leave those out."""
+        return run(flow)
+
+    def is_lazy_for(self, updates: TreeValue) -> bool:
+        """Whether some of these leaves are known to have only their listed rows just now."""
+        return False
+
+    @abstractmethod
     def is_in_doubt(self, flow: Flow) -> bool:
         """Whether a stage that gets a flow will run even if the step turns out to be withheld."""
 
@@ -89,6 +104,10 @@ class Context(ABC):
     @abstractmethod
     def require_absent(self, updates: TreeValue) -> None:
         """Leaves a step that has these leaves to the stages' checks, which say what is wrong."""
+
+    @abstractmethod
+    def require_dense(self) -> None:
+        """Leaves a step that has a sparse gradient to real tensors."""
 
     # Reading
 

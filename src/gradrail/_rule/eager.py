@@ -27,13 +27,15 @@ from gradrail._rule.context import Context, Flow, Output, Row
 from gradrail._rule.declaration import declared
 from gradrail._rule.ending import end
 from gradrail._rule.leaves import mark_units
-from gradrail._rule.selecting import entry_if, state_if
-from gradrail._tensors import aliasing, shards, stored
+from gradrail._rule.patches import Patch
+from gradrail._rule.selecting import entry_if, resolved, selected, state_if
+from gradrail._targets.listing import Listing
+from gradrail._tensors import aliasing, shards, sparse, stored
 from gradrail._tensors.arithmetic import ByLeaf, carries_grad
 from gradrail._tensors.call import Call
 from gradrail._tensors.grouping import Present, form_of
 from gradrail._tensors.origin import Origin
-from gradrail._tensors.presence import Case, Presence
+from gradrail._tensors.presence import Presence
 from gradrail._tensors.stored import SCALES, Formula, Kind
 from gradrail._tensors.tensors import Tensors
 from gradrail._tracing.inputs import Fixed
@@ -46,6 +48,8 @@ class Eager(Context):
         state: The next state, as far as the stages have come.
         moments: The paths of the trees in it whose new tensors may be copied into the old ones.
         results: The new parameters, or else the updates, once the stages are done.
+        patches: What is to be written to the tables of which a stage has had only some rows.
+        listings: Those rows, for the leaves that have only them just now.
         held: The tensors that are not this call's own, or that are in the next state already.
         is_checking: Whether `run` only checks the stages.
         differentiates: Whether autograd may have saved the caller's tensors, or may yet.
@@ -56,6 +60,8 @@ class Eager(Context):
         self.state = call.state
         self.moments: list[Path] = []
         self.results: Present = {}
+        self.patches: list[Patch] = []
+        self.listings: dict[int, Listing] = {}
         self.held: dict[Tensor, None] = dict.fromkeys(given.tensors.values())
         self.is_checking = False
         self.differentiates = given.has_slopes()
@@ -133,6 +139,29 @@ class Eager(Context):
         filled = presence.masked(flow.updates, 1.0, wholly=True)
         return flow.with_updates(filled.with_the_norms_of(flow.updates))
 
+    def lazily(self, flow: Flow, run: Callable[[Flow], Flow]) -> Flow:
+        if self.is_checking:
+            return run(flow)
+        return self.on_rows(sparse.listings_in(flow.updates.as_passed()), flow, run)
+
+    def sparsely(self, flow: Flow, run: Callable[[Flow], Flow]) -> Flow:
+        return self.on_rows(sparse.listings_in(flow.updates.tensors), flow, run)
+
+    def on_rows(
+        self, listings: dict[int, Listing], flow: Flow, run: Callable[[Flow], Flow]
+    ) -> Flow:
+        """Calls `run` with only some rows of some leaves. Their updates are sparse afterwards."""
+        if not listings:
+            return run(flow)
+        outer = self.listings
+        self.listings = outer | listings
+        following = run(flow.with_updates(flow.updates.gathered(listings)))
+        self.listings = outer
+        return following.with_updates(following.updates.scattered(listings, flow.updates))
+
+    def is_lazy_for(self, updates: Any) -> bool:
+        return any(index in updates.tensors for index in self.listings)
+
     def is_in_doubt(self, flow: Flow) -> bool:
         return isinstance(flow.presence.keep, Tensor)
 
@@ -147,6 +176,9 @@ class Eager(Context):
 
     def require_absent(self, updates: Any) -> None:
         pass  # the checks have run
+
+    def require_dense(self) -> None:
+        pass  # these are real
 
     # What may be written before the end
 
@@ -202,7 +234,25 @@ class Eager(Context):
     def fields_at(self, path: Path) -> dict[str, Tensor]:
         return self.state_at(path)
 
+    def _listed(self, tables: dict[int, Any]) -> dict[int, Any]:
+        """Some leaves' tensors, with only the rows that the stage is to see."""
+        found = dict(tables)
+        for index, listing in self.listings.items():
+            table = tables.get(index)
+            if not (isinstance(table, Tensor) and table.dim()):
+                continue
+            if not listing.fits(table):
+                raise ValueError(
+                    f"lazy needs a row of state for each row of {self._given.name(index)}, whose "
+                    f"sparse axes are {tuple(listing.shape[: len(listing.indices)])}, but finds a "
+                    f"shape of {tuple(table.shape)}; use an entrywise rule, and with 8-bit "
+                    f"moments a gradient with one sparse axis."
+                )
+            found[index] = sparse.rows_of(table, listing)
+        return found
+
     def _holding(self, tensors: Present, like: Tensors, is_constant: bool) -> Tensors:
+        tensors = self._listed(tensors)
         if is_constant:
             tensors = {index: x.detach() if needs_grad(x) else x for index, x in tensors.items()}
         self.held |= dict.fromkeys(tensors.values())
@@ -286,7 +336,13 @@ class Eager(Context):
         # An `accumulate` may have brought in leaves that were None when the masks were asked.
         by_leaf = [x.values for x in found.values() if isinstance(x, ByLeaf)]
         is_stale = any(index not in own for own in by_leaf for index in like.tensors)
-        return self.evaluated(rule, path, like) or {} if is_stale else found
+        found = self.evaluated(rule, path, like) or {} if is_stale else found
+        if not self.listings:
+            return found
+        return {
+            k: ByLeaf(self._listed(x.values)) if isinstance(x, ByLeaf) else x
+            for k, x in found.items()
+        }
 
     def labels(self, stage: Any, labels: Any, like: Any) -> dict[int, Any]:
         key = labels, like.count
@@ -333,24 +389,36 @@ class Eager(Context):
     def store(self, path: Path, value: Any, presence: Presence, is_a_moment: bool = True) -> None:
         tree = trees.at(self.state, path)
         flat = trees.flatten(tree)
-        is_narrow = any(getattr(flat[i], "itemsize", 4) < 4 for i in value.tensors)
+        olds = self._listed({index: flat[index] for index in value.tensors})
+        is_narrow = any(getattr(old, "itemsize", 4) < 4 for old in olds.values())
         news = value.tensors if is_narrow else value.wide()
-        for index in [index for index, new in news.items() if new.shape != flat[index].shape]:
+        for index in [index for index, new in news.items() if new.shape != olds[index].shape]:
             raise ValueError(
                 f"apply returned {path[-1]!r} for {self._given.name(index)} with shape "
                 f"{tuple(news[index].shape)}, but init gave it {tuple(flat[index].shape)}; a state "
                 f"keeps its shapes."
             )
         self.differentiates |= value.has_slopes()
-        for index, new in _selected(news, flat, presence, value.leaves).items():
+        chosen = selected(news, olds, presence, value.leaves)
+        for index, new in self._unless_patched(path, flat, chosen).items():
             flat[index] = new if new is flat[index] else self._unshared(new)
             self.held[flat[index]] = None
         self.replace_state(path, trees.rebuild(tree, flat))
         self.moments += [path] * is_a_moment
 
+    def _unless_patched(self, path: Path | None, tables: list[Any], news: Present) -> Present:
+        """Notes the new tensors that have only some rows as patches, and returns the others."""
+        for index, listing in self.listings.items():
+            if index in news:
+                self.patches.append(Patch(path, index, tables[index], listing, news[index]))
+        return {index: new for index, new in news.items() if index not in self.listings}
+
     def undoing(self, path: Path) -> Callable[[Flag], None]:
+        since = len(self.patches)
+
         def undo(keep: Flag) -> None:
             keep = self.known(keep) if isinstance(keep, Tensor) else keep
+            self.patches[since:] = [patch.only_if(keep) for patch in self.patches[since:]]
             self.replace_state(
                 path, state_if(keep, trees.at(self.state, path), self.state_at(path))
             )
@@ -359,47 +427,21 @@ class Eager(Context):
 
     def write_params(self, value: Any, presence: Presence) -> None:
         self.differentiates |= value.has_slopes()
-        olds = self._given.origin.flat_params()
+        flat = self._given.origin.flat_params()
         news = {
             index: x for index, x in value.tensors.items() if index not in self._given.elsewhere()
         }
-        self.results = _selected(news, olds, presence, value.leaves)
+        olds = self._listed({index: flat[index] for index in news})
+        self.results = self._unless_patched(
+            None, flat, selected(news, olds, presence, value.leaves)
+        )
 
     def write_updates(self, value: Any, presence: Presence, output: Output) -> None:
         self.differentiates |= value.has_slopes()
         news = value.rounded().tensors
         olds = self._given.tensors
         alike = {i: x for i, x in news.items() if i in olds and form_of(x) == form_of(olds[i])}
-        self.results = {**news, **_selected(alike, olds, presence, value.leaves)}
-
-
-def resolved(presence: Presence, read: Callable[[Tensor], Any]) -> Presence:
-    """With what `read` makes of each tensor: itself, a bool, or for a vector a list of them."""
-    keep = read(presence.keep) if isinstance(presence.keep, Tensor) else presence.keep
-    cases = []
-    for leaves, own, mask in presence.exceptions:
-        own = keep if own is presence.keep else read(own) if isinstance(own, Tensor) else own
-        flags = None if mask is None else read(mask)
-        if isinstance(flags, list):
-            unseen = leaves & leaf_set(index for index, flag in enumerate(flags) if not flag)
-            cases += [Case(unseen, False), Case(leaves & ~unseen, own)]
-        else:
-            cases.append(Case(leaves, own, mask))
-    kept = [x for x in cases if x.leaves and (x.keep is not keep or x.mask is not None)]
-    return Presence(keep, tuple(kept))
-
-
-def _selected(news: Present, olds: Any, presence: Presence, leaves: LeafSet) -> Present:
-    """The new tensors of the leaves that may take part, in the old ones' dtypes."""
-    found = {}
-    for own, keep, mask in presence.cases(leaves):
-        for index in [index for index in news if keep is not False and has(own, index)]:
-            old = olds[index]
-            new = news[index] if news[index].dtype == old.dtype else news[index].to(old.dtype)
-            if keep is not True and new is not old:
-                new = entry_if(keep, new, old)
-            found[index] = new if mask is None else entry_if(mask[index], new, old)
-    return found
+        self.results = {**news, **selected(alike, olds, presence, value.leaves)}
 
 
 def _dense(value: Tensors, index: int) -> Tensor:

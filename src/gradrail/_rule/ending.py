@@ -14,11 +14,16 @@ from gradrail._tensors.stored import Operate
 
 def end(context: Context, flow: Flow, output: Output) -> None:
     if output == "params":
-        context.write_params(_new_params(context, flow), flow.presence)
+        context.sparsely(flow, partial(_add_to_params, context))
     elif output == "updates":
         context.write_updates(flow.presence.masked(flow.updates, wholly=True), Presence(), output)
     else:
         context.write_updates(flow.updates, flow.presence, output)
+
+
+def _add_to_params(context: Context, flow: Flow) -> Flow:
+    context.write_params(_new_params(context, flow), flow.presence)
+    return flow
 
 
 def _new_params(context: Context, flow: Flow) -> Any:

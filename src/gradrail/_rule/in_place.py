@@ -3,7 +3,8 @@
 from __future__ import annotations
 
 from collections.abc import Callable
-from functools import partial
+from functools import cache, partial
+from itertools import repeat
 from typing import Any
 
 import torch
@@ -13,15 +14,17 @@ from gradrail._base import trees
 from gradrail._base.interrupts import uninterrupted
 from gradrail._base.torch_internals import increment_versions
 from gradrail._base.trees import State
-from gradrail._program.entries import members
+from gradrail._program.entries import has, members
 from gradrail._program.printer import printed
 from gradrail._program.program import PARAMS, UPDATES
+from gradrail._program.unlisted import Sparse, way_for
 from gradrail._rule.context import Row
 from gradrail._rule.outcome import Outcome
 from gradrail._rule.packing import Packing
 from gradrail._rule.stream import Stream
 from gradrail._rule.tracer import Mode, Tracer
 from gradrail._targets import bulk
+from gradrail._targets.native.assembler import Kernel
 from gradrail._targets.staging import Staging
 from gradrail._tensors import aliasing, shards
 from gradrail._tensors.call import Call
@@ -62,6 +65,11 @@ class InPlace:
         self.is_stepwise = target.is_stepwise
         make = partial(Stream, target) if program.wholes else target.kernel
         self.kernel: Any = make(program, mode.routed(program.count), mode.are_constant)
+        self._way_for = way = cache(partial(way_for, program))
+        # It writes no sparse tensor. A backend that is asked for by name takes none at all.
+        writes_updates = not program.update_slots.isdisjoint(self.kernel.written)
+        if isinstance(self.kernel, Kernel) and not (writes_updates or target.is_forced):
+            self.kernel.by_rows = lambda index: way(index) is Sparse.BY_ROWS
         self._needs_lists = link.renewed or link.packed or program.wholes or mode.across_ranks
 
     def text(self) -> str:
@@ -79,16 +87,23 @@ class InPlace:
         except (DeclinedError, LookupError, TypeError):
             return None
         inputs = [*call.numbers, *inputs]
+        done = None
         if not self._needs_lists:
             done = self.kernel.run(slots, call.state, inputs, self._mode.owns_state, call.receipt)
             if type(done) is tuple:
                 return Outcome(done[0], done[1], self._ending)
             if done is not NotImplemented and type(done) is not list:
                 return done
-        return self._run_on_lists(slots, call, inputs)
+        return self._run_on_lists(slots, call, inputs, done if type(done) is list else None)
 
-    def _run_on_lists(self, slots: list[Any], call: Call, inputs: list[Any]) -> Any:
-        """For any kind of tree, for new results, for shards, and for leaves that need a copy."""
+    def _run_on_lists(
+        self, slots: list[Any], call: Call, inputs: list[Any], odd: list[int] | None
+    ) -> Any:
+        """For any kind of tree, for new results, for shards, and for leaves that need a copy.
+
+        Args:
+            odd: The leaves that need a copy, if the kernel has already said which they are.
+        """
         mode = self._mode
         alike = [None if slot in self._flat_slots else x for slot, x in enumerate(slots)]
         lists = trees.flatten_alike(alike[0], alike[1:])
@@ -97,6 +112,8 @@ class InPlace:
         if len(lists[0]) != self.program.count:
             return STALE
         lists = [slots[slot] if slot in self._flat_slots else x for slot, x in enumerate(lists)]
+        if self._renewed and self._refuses_a_sparse_leaf(lists[UPDATES]):
+            return None
         for old, new in self._renewed.items():
             lists[new] = self._new_tensors(lists[UPDATES], lists[old], new)
         if mode.across_ranks and _have_history(lists, mode.are_constant):
@@ -118,7 +135,7 @@ class InPlace:
             return self.kernel.run(own, state, inputs, mode.owns_state, [])
 
         with uninterrupted():
-            done = launch(local)
+            done = odd or launch(local)
             if type(done) is list:
                 done = self._run_on_copies(local, done, launch)
             if type(done) is not tuple:
@@ -142,7 +159,7 @@ class InPlace:
         # A backend that is asked for by name must have the chance to refuse such leaves.
         if (self._mode.is_whole and self._mode.target.is_forced) or _share_memory(lists, odd):
             return None
-        staging = Staging(lists, odd, self.program, self.kernel.written)
+        staging = Staging(lists, odd, self.program, self.kernel.written, way_for=self._way_for)
         if not staging.is_possible:
             return None
         done = launch(staging.lists)
@@ -150,14 +167,23 @@ class InPlace:
             staging.copy_back()
         return None if type(done) is list else done
 
+    def _refuses_a_sparse_leaf(self, grads: list[Any]) -> bool:
+        """The kernel would find that too, but only after tensors of a table's size were made."""
+        layouts = enumerate(map(getattr, grads, repeat("layout"), repeat(torch.strided)))
+        found = [index for index, layout in layouts if layout is not torch.strided]
+        routed = self._mode.routed(len(grads))
+        return any(has(routed, i) and self._way_for(i) is Sparse.NOT_AT_ALL for i in found)
+
     def _new_tensors(self, grads: list[Any], olds: list[Any], slot: int) -> list[Any]:
         news: list[Any] = [None] * len(grads)
         leaves = 0
         for store in self.program.stores:
             leaves |= store.leaves if store.slot == slot else 0
         for index in members(leaves):
-            if grads[index] is not None and isinstance(olds[index], Tensor):
-                news[index] = _empty_like(olds[index], self.program.dtypes[slot][index])
+            old = olds[index]
+            if grads[index] is not None and isinstance(old, Tensor):
+                is_sparse = old.layout != torch.strided and self._way_for(index) is Sparse.BY_ROWS
+                news[index] = _empty_like(old, self.program.dtypes[slot][index], is_sparse)
         return news
 
     def _with_new_tensors(
@@ -181,10 +207,11 @@ class InPlace:
         return outcome
 
 
-def _empty_like(leaf: Tensor, dtype: torch.dtype) -> Tensor:
+def _empty_like(leaf: Tensor, dtype: torch.dtype, is_sparse: bool) -> Tensor:
     dtype = dtype.to_complex() if leaf.is_complex() else dtype
     if leaf.layout != torch.strided:
-        return torch.empty(leaf.shape, dtype=dtype, device=leaf.device)
+        layout = torch.sparse_coo if is_sparse else torch.strided
+        return torch.empty(leaf.shape, dtype=dtype, layout=layout, device=leaf.device)
     return torch.empty_like(leaf, dtype=dtype)
 
 

@@ -36,6 +36,7 @@ class Turn:
         has_decided: Whether it has been asked to, by `keep_if_`.
         scopes: Each `per` for which it has been given a vector.
         by_leaf: The vectors that `full` has made for it.
+        lazy_rule: Its name, if some of its leaves have only the rows that a sparse gradient lists.
     """
 
     def __init__(
@@ -48,6 +49,18 @@ class Turn:
         self.has_decided = False
         self.scopes: set[str] = set()
         self.by_leaf: list[Tensor] = []
+        self.lazy_rule: str | None = None
+
+    def require_all_rows(self, use: str) -> None:
+        if self.lazy_rule is not None:
+            raise not_lazy(self.lazy_rule, f"it {use}")
+
+
+def not_lazy(name: str, reason: str) -> ValueError:
+    return ValueError(
+        f"{name} cannot be lazy, since {reason}. Put it before lazy, or use partition to give the "
+        f"leaves with sparse gradients an entrywise rule, such as lazy(adam(...))."
+    )
 
 
 class Leaves(Operations):
@@ -263,6 +276,7 @@ class Leaves(Operations):
             otherwise: With `due_in`, the results for the leaves that are not due.
         """
         turn = self._turn
+        turn.require_all_rows("uses map_whole")
         job, given = checked_job(self, function, others, stacked, may_raise, due_in, otherwise)
 
         def operand(x: Any) -> Any:
@@ -306,6 +320,7 @@ class Leaves(Operations):
         )
 
     def _along(self, operation: str, axis: int) -> Leaves:
+        self._turn.require_all_rows("reduces along an axis")
         return self._with(self._value.along(operation, axis, self._turn.settings))
 
     def _random(self, distribution: str, seed: Any, step: Any) -> Leaves:

@@ -61,12 +61,16 @@ def moments_in(state: State, owner: str) -> dict[str, Moment]:
     return {name: Moment(state, owner, name) for name in names}
 
 
-def first(name: str, start: Constant, wanted: Mapping[Format, LeafSet]) -> dict[str, Tree]:
+def first(
+    name: str, start: Constant, wanted: Mapping[Format, LeafSet], lazy: LeafSet
+) -> dict[str, Tree]:
     """The trees of a first moment, given the leaves that want each narrow format."""
     leaves = start.model.tensors
     forms: dict[int, Format] = dict.fromkeys(leaves, "wide")
     for form, own in wanted.items():
-        forms |= {i: stored.format_for(x, form) for i, x in leaves.items() if has(own, i)}
+        forms |= {
+            i: stored.format_for(x, form, has(lazy, i)) for i, x in leaves.items() if has(own, i)
+        }
     parts = {i: [x] for i, x in start.made_for([i for i in forms if forms[i] == "wide"]).items()}
     for index in [index for index in forms if index not in parts]:
         parts[index] = stored.filled(forms[index], leaves[index], start.value)

@@ -5,6 +5,8 @@ from __future__ import annotations
 from collections.abc import Collection
 from typing import Any
 
+from gradrail._program.entries import LeafSet
+
 
 class Notes:
     """It is passed down the chain with the parameters.
@@ -15,15 +17,17 @@ class Notes:
         storage: Within `low_precision`, the leaves that want each format of moments, and the seed.
         dithers: How many tensors so far are to be rounded at random.
         rounded: The leaves whose updates have been fitted to their weights.
+        lazy: The leaves that meet a `lazy` anywhere in the chain.
         weights: The parameters, if the tree has their gradients' dtypes in place of their own.
     """
 
-    def __init__(self, weights: list[Any] | None = None) -> None:
+    def __init__(self, weights: list[Any] | None, lazy: LeafSet) -> None:
         self.positional: list[Any] = []
         self.finished: dict[int, str] = {}
         self.storage: tuple[Any, int] | None = None
         self.dithers = 0
         self.rounded: set[int] = set()
+        self.lazy = lazy
         self.weights = weights
 
     def changed(self, leaves: Collection[int], name: str) -> None:

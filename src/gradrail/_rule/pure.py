@@ -190,7 +190,7 @@ def _as_function(link: Link, mode: Mode, inputs: list[Port], values: list[int]) 
     program = link.program
     program.fields = {}
     program.containers = {}
-    program.splits_complex = program.ignores_zeros = False
+    program.splits_complex = program.takes_sparse = False
     outputs = [Port(False, index) for index in values]
     outputs += [Port(True, slot) for slot in link.renewed.values()]
     models = {new: old for old, new in link.renewed.items()}

@@ -83,6 +83,7 @@ class Rule(Stage):
         watches: Whether it changes nothing. First in a chain, it then also sees the steps that a
             `GradScaler` skips.
         waits: Whether `apply` reads a tensor where it can, and so makes the host wait for a device.
+        needs_all_rows: Whether it is wrong on only some rows of a leaf, so that `lazy` refuses it.
         any_shard: Whether it is right on any piece of the gradients, such as FSDP1 gives a rank.
         batch_axis: For gradients that have one for the examples: `"kept"` or `"reduced"`, as it is
             in the updates.
@@ -115,6 +116,7 @@ class Rule(Stage):
         comes_last: bool = False,
         watches: bool = False,
         waits: bool = False,
+        needs_all_rows: bool = False,
         any_shard: bool = False,
         batch_axis: Literal["kept", "reduced"] | None = None,
         norm_type: float | str = 2.0,
@@ -146,6 +148,7 @@ class Rule(Stage):
         self.watches = watches
         self.waits = waits
         self._has_examples = batch_axis is not None
+        self.needs_all_rows = needs_all_rows or self._has_examples
         self.reshapes = batch_axis == "reduced"
         p = checks.norm_order(norm_type)
         self.settings = Settings(
@@ -237,7 +240,7 @@ class Rule(Stage):
         for name, value in values.items():
             if notes.storage and name not in self._precise and isinstance(value, Constant):
                 forms, seed = notes.storage
-                found |= narrow.first(name, value, forms)
+                found |= narrow.first(name, value, forms, notes.lazy)
                 keys[narrow.dither_field(name)] = narrow.first_key(notes, seed)
             else:
                 own = {i: x.clone() if x in held else x for i, x in value.wide().items()}
@@ -310,6 +313,7 @@ class Rule(Stage):
         fields = context.fields_at((*path, self.name))
         context.seen |= updates.leaves
         turn = Turn(self.settings, flow.presence, context.is_in_doubt(flow))
+        turn.lazy_rule = self.name if context.is_lazy_for(updates) else None
         if declaration.declared(state, "by_leaf"):
             turn.scopes.add("leaf")
         moments = {

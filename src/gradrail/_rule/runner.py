@@ -23,7 +23,7 @@ from gradrail._base.torch_internals import (
     vmap_levels,
 )
 from gradrail._base.trees import ReorderedError, State, Tree
-from gradrail._program.entries import has
+from gradrail._program.entries import has, leaf_set
 from gradrail._rule import pairing
 from gradrail._rule.commit import commit
 from gradrail._rule.context import Flow, Output, Row
@@ -67,11 +67,13 @@ class Runner:
         self.process_group: Any = None
         self.backend = "auto"
         self._needs_step = False
+        self._has_lazy = False
         has_a_rate = False
         for inner in stage.walk():
             has_a_rate |= inner.has_a_rate()
             self.extras.update(inner.extras)
             self._needs_step |= inner.needs_step
+            self._has_lazy |= inner.is_lazy
             self._guards += [inner] if inner.skips else []
             if self.backend == "auto":
                 self.backend = inner.settings.backend
@@ -98,7 +100,9 @@ class Runner:
         """The first state with no record of the keys, and the stages that have a use for one."""
         leaves = Tensors.of(params, "params")
         leaves.origin.names = names
-        notes = Notes(weights)
+        reach = self.stage.reach(leaves) if self._has_lazy else ()
+        lazy = {index for stage, own, _ in reach if stage.is_lazy for index in own.tensors}
+        notes = Notes(weights, leaf_set(lazy))
         state = self.stage.init(leaves, notes)
         require_guards_first(self.stage, leaves, state)
         return state, notes.positional

@@ -20,7 +20,7 @@ from gradrail._rule.outcome import Outcome, filled_in, with_holes
 from gradrail._rule.planner import Planner
 from gradrail._rule.tracer import Mode
 from gradrail._targets.choice import Target, differentiating_target, target_for
-from gradrail._tensors import shards
+from gradrail._tensors import arithmetic, shards, sparse
 from gradrail._tensors.call import Call
 from gradrail._tensors.presence import Presence
 from gradrail._tensors.tensors import Tensors
@@ -78,7 +78,11 @@ class Segments(Eager):
         updates: Tensors = flow.updates
         is_pure = self.differentiates or updates.has_slopes()
         target = _target_for(flow, backend, is_pure)
-        if target is None or not updates.tensors:
+        if target is None or not updates.tensors or self.is_lazy_for(updates):
+            return None
+        # A program would take the rows that the updates list for those of the gradients.
+        has_lazy = any(stage.is_lazy for stage in stages)
+        if has_lazy and not sparse.list_the_same(updates.tensors, updates.as_passed()):
             return None
         overwrites = not is_pure and self.may_write_early(stages)
         are_callers = overwrites and self._are_the_callers(updates)
@@ -142,7 +146,9 @@ class Segments(Eager):
         updates: Tensors = flow.updates
         if outcome.news is not None:
             news = dict(sorted((updates.part(ending.passing).tensors | outcome.news).items()))
-            gradients = news if ending.is_unrounded else updates.as_passed()
+            gradients = updates.as_passed()
+            if ending.is_unrounded:
+                gradients = news | arithmetic.widened_sparse(gradients)
             updates = Tensors(updates.origin, news, ending.leaves, gradients)
         elif not ending.is_unchanged:
             updates = updates.part(ending.leaves)

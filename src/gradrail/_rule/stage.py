@@ -43,6 +43,8 @@ class Stage(ABC):
         skips: Whether it is known to skip bad steps.
         watches: Whether it changes nothing, and is to see the steps that a `GradScaler` skips.
         waits: Whether it reads a tensor where it can, which no program on a device can do.
+        is_lazy: Whether the stages inside see only the rows that a sparse gradient lists.
+        needs_all_rows: Whether it is known to be wrong on only those.
         reshapes: Whether it changes the shapes of the leaves.
         comes_last: Whether it takes the updates that it sees for those that the parameters get.
         needs_step: Whether its updates are right only if they reach the parameters unrounded.
@@ -59,6 +61,8 @@ class Stage(ABC):
     skips = False
     watches = False
     waits = False
+    is_lazy = False
+    needs_all_rows = False
     reshapes = False
     comes_last = False
     needs_step = False

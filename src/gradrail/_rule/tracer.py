@@ -115,8 +115,8 @@ class Tracer(Context):
             self.link.ask_ranks = None  # a cycle, which would keep the step's tensors alive
         end(self, flow, self.mode.output)
         self.link.require_units_if_mixed(given.updates.leaves)
-        # Complex and sparse leaves are copied for a kernel, which a mere clip does not need.
-        program.ignores_zeros &= self.link.has_arithmetic
+        # On tensors, a mere clip would need no dense copy of a sparse leaf.
+        program.stays_sparse |= 0 if self.link.has_arithmetic else every_leaf(program.count)
         values = [flow.is_applied()]
         form = with_holes(flow.presence, flow.weight, values)
         program.exports = list(map(program.index_of, [*values, *self.exports]))
@@ -170,6 +170,17 @@ class Tracer(Context):
         tape.condition = outer
         return flow
 
+    def lazily(self, flow: Flow, run: Callable[[Flow], Flow]) -> Flow:
+        outer = self.link.is_lazy
+        self.link.is_lazy = True
+        self.program.stays_sparse |= flow.updates.leaves
+        following = run(flow)
+        self.link.is_lazy = outer
+        # A pure program takes no sparse leaf.
+        return (
+            following if self.mode.is_pure else following.with_updates(following.updates.listed())
+        )
+
     def is_in_doubt(self, flow: Flow) -> bool:
         return isinstance(flow.presence.keep, Tensor) and not self.mode.target.on_host
 
@@ -186,6 +197,9 @@ class Tracer(Context):
     def require_absent(self, updates: Any) -> None:
         if updates.leaves:
             require(~updates.present().any(), "a leaf does not fit its state")
+
+    def require_dense(self) -> None:
+        self.program.takes_sparse = False
 
     # Reading
 
@@ -326,6 +340,7 @@ class Tracer(Context):
             self._store_reshaped(path, value, presence)
             return
         slot = self._slots[path]
+        self.program.lazy_slots.update([slot] * self.link.is_lazy)
         overwrites = self.mode.overwrites_moments if is_a_moment else self.mode.owns_state
         for leaves, entry, keep in self._cases(slot, value, presence):
             self.link.write_slot(slot, leaves, entry, keep, overwrites)

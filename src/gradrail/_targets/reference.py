@@ -208,6 +208,7 @@ def _doubles(value: Any) -> Tensor:
 
 _OWN: dict[str, Any] = {
     "zero": lambda: _doubles(0.0),
+    "listed": lambda a: a,  # a kernel is given no other rows
     "kept": lambda a, flag: torch.where(flag != 0, a, 0.0),
     **narrowing.ENTRYWISE,
 }

@@ -70,11 +70,19 @@ class Parameters:
         unchanged = all(new is old for new, old in zip(results, self._flat, strict=True))
         return self._params if unchanged and self._inplace else trees.rebuild(self._params, results)
 
+    def stands_alone(self, index: int) -> bool:
+        """Whether one may be overwritten, and shares no memory with another."""
+        return not (aliasing.is_unwritable(self._flat[index]) or index in self._overlapping())
+
+    def _overlapping(self) -> set[int]:
+        distinct = [None if index in self._repeats else x for index, x in enumerate(self._flat)]
+        return set(aliasing.overlapping_any(distinct, []))
+
     def _overwritten(self, news: Present) -> list[int]:
         olds = self._flat
-        distinct = [None if index in self._repeats else x for index, x in enumerate(olds)]
-        shared = set(aliasing.overlapping_any(distinct, []))
-        writable = [index for index in news if not aliasing.is_unwritable(olds[index])]
+        shared = self._overlapping()
+        changed = [index for index, new in news.items() if new is not olds[index]]
+        writable = [index for index in changed if not aliasing.is_unwritable(olds[index])]
         # Parameters that overlap must each add their own step.
         steps = {index: news[index] - olds[index] for index in writable if index in shared}
         copy_all([(olds[index], news[index]) for index in writable if index not in shared])

@@ -80,8 +80,14 @@ def widened(leaves: Present, reduced: Present) -> Present:
             shard = reduced[index].to(dtype)
             copies[index] = shards.with_local(leaf, shard, shards.whole_placements(leaf))
         elif leaf.dtype != dtype or leaf.layout != torch.strided:
-            copies[index] = (leaf if leaf.layout == torch.strided else leaf.to_dense()).to(dtype)
+            dense = leaf if leaf.layout == torch.strided else sparse.canonical(leaf).to_dense()
+            copies[index] = dense.to(dtype)
     return copies
+
+
+def widened_sparse(leaves: Present) -> Present:
+    """The sparse ones among some leaves, in float32 at least and still sparse."""
+    return {i: leaves[i].to(working_dtype(leaves[i])) for i in sparse.indices_in(leaves)}
 
 
 def plain_halves(leaves: Present) -> Present:
@@ -108,7 +114,9 @@ def narrowed_like(wide: Tensor, original: Tensor) -> Tensor:
     dense = shards.local_like(wide, original).to(original.dtype)
     if shards.is_dtensor(original):
         return repack(original, dense)
-    return sparse.in_layout_of(original, dense) if dense.layout == torch.strided else dense
+    if dense.layout == torch.strided:
+        return sparse.in_layout_of(original, dense)
+    return sparse.compressed_like(original, dense)
 
 
 def elementwise(operation: str, operands: list[Any], models: Present, broadcasts: bool) -> Present:

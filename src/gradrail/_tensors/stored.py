@@ -36,15 +36,19 @@ _LEAST_CODED = 4096
 _STRETCH = 1 << 20
 
 
-def format_for(leaf: Tensor, wanted: Format) -> Format:
-    """That of a parameter's moment. Blocks must not depend on how many ranks share the leaf."""
+def format_for(leaf: Tensor, wanted: Format, is_lazy: bool) -> Format:
+    """That of a parameter's moment.
+
+    Blocks must not depend on how many ranks share the leaf. Under `lazy` none may span two rows,
+    since a new scale for one would round the other again.
+    """
     if leaf.is_complex() or leaf.dtype == torch.float64:
         return "wide"
     if wanted != "8bit":
         return wanted
     if leaf.numel() < _LEAST_CODED:
         return "wide"
-    rests = [math.prod(leaf.shape[axis + 1 :]) for axis in shards.cut_axes(leaf)]
+    rests = [math.prod(leaf.shape[axis + 1 :]) for axis in [*shards.cut_axes(leaf), *[0] * is_lazy]]
     return "bf16" if any(rest % BLOCK for rest in rests) else "8bit"
 
 

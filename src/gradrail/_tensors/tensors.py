@@ -18,6 +18,7 @@ from gradrail._base.numbers import Flag, Number, constants, move, where, widen
 from gradrail._base.torch_internals import is_eager, is_transformed, needs_grad
 from gradrail._base.trees import Tree
 from gradrail._program.entries import LeafSet, every_leaf, has, leaf_set, members
+from gradrail._targets.listing import Listing
 from gradrail._targets.norm import Factor, Norm, Per
 from gradrail._tensors import (
     arithmetic,
@@ -108,6 +109,8 @@ class Tensors(TreeValue):
             fault = leaf_fault(leaf)
             if fault:
                 raise TypeError(f"{self.name(index)} {fault}")
+        for index in sparse.indices_in(self.tensors):
+            sparse.require_in_range(self.tensors[index], self.name(index))
 
     @property
     def device(self) -> torch.device:
@@ -184,14 +187,39 @@ class Tensors(TreeValue):
         return updates
 
     def unrounded(self) -> Tensors:
-        wide = self.wide()
+        stay_sparse = arithmetic.widened_sparse(self.tensors)
+        dense = self.without(leaf_set(stay_sparse)) if stay_sparse else self
+        found = dense.wide() | stay_sparse
+        wide = {index: found[index] for index in self.tensors}
         return Tensors(self.origin, wide, self.leaves, wide)
 
-    def completed(self, others: Tensors, dtypes: list[Any]) -> tuple[Tensors, LeafSet]:
+    def gathered(self, listings: dict[int, Listing]) -> Tensors:
+        """These updates, of which some have only their listed rows, as dense tensors."""
+        own = {i: sparse.rows_of(x, listings[i]) for i, x in self.tensors.items() if i in listings}
+        passed = self.as_passed()
+        models = {i: torch.empty_like(rows, dtype=passed[i].dtype) for i, rows in own.items()}
+        result = Tensors(self.origin, self.tensors | own, self.leaves, passed | models)
+        if all(self.tensors[index] is passed[index] for index in own):
+            # The ranks may have met for these already.
+            result.norms = {key: norm for key, norm in self.norms.items() if key[0] != "unit"}
+        return result
+
+    def scattered(self, listings: dict[int, Listing], before: Tensors) -> Tensors:
+        """The inverse of `gathered`, given the updates before that. Those leaves are sparse."""
+        tensors = dict(self.tensors)
+        gradients = self.as_passed()
+        passed = before.as_passed()
+        for index in listings.keys() & tensors.keys():
+            tensors[index] = listings[index].as_sparse(tensors[index])
+            gradient = listings[index].as_sparse(gradients[index])
+            gradients[index] = sparse.compressed_like(passed.get(index, gradient), gradient)
+        return Tensors(self.origin, tensors, self.leaves, gradients)
+
+    def completed(self, others: Tensors, dtypes: list[Any]) -> Tensors:
         absent = [index for index in others.tensors if index not in self.tensors]
         zeros = {i: torch.zeros_like(others.tensors[i], dtype=dtypes[i].dtype) for i in absent}
         added = Tensors(self.origin, zeros, 0, zeros)
-        return self.joined([self, added]), leaf_set(absent)
+        return self.joined([self, added])
 
     # Vectors with a value for each leaf
 

@@ -73,8 +73,8 @@ class TreeValue(ABC):
         """These updates, which from now on are never rounded to less than float32."""
 
     @abstractmethod
-    def completed(self: Self, others: Self, dtypes: list[Any]) -> tuple[Self, LeafSet]:
-        """These updates with zeros for the leaves that only `others` has, and which those are.
+    def completed(self: Self, others: Self, dtypes: list[Any]) -> Self:
+        """These updates with zeros for the leaves that only `others` has.
 
         Args:
             dtypes: For each leaf, a tensor in the dtype of its gradient.

@@ -18,9 +18,9 @@ from gradrail._combinators.partition import Partition
 from gradrail._program.entries import every_leaf, members
 from gradrail._rule import pairing
 from gradrail._rule.context import Output
-from gradrail._rule.eager import resolved
 from gradrail._rule.rule import Rule
 from gradrail._rule.runner import Runner
+from gradrail._rule.selecting import resolved
 from gradrail._rule.stage import Stage
 from gradrail._rule.states import states_in
 from gradrail._rule.transformation import Pair, stage_of

@@ -71,6 +71,7 @@ class Link:
         packed: The moments that are read as one vector each, and their layouts.
         has_arithmetic: Whether any rule does more than measure, clip and skip.
         is_unrounded: Whether the updates have ceased to be rounded to the gradients' dtypes.
+        is_lazy: Whether the stage being traced sees only the rows that a sparse gradient lists.
         ask_ranks: While the ranks can still meet before the kernel starts, a function that gives
             the norm for which they would, or else None.
     """
@@ -112,6 +113,7 @@ class Link:
         self.fed: list[int] = []
         self.has_arithmetic = False
         self.is_unrounded = False
+        self.is_lazy = False
         self.reads_params = False
         self.ask_ranks: Callable[[Any, Settings], list[Any] | None] | None = None
         self.state_at(())
@@ -381,7 +383,7 @@ class Link:
         self.slots.append(None)
         name = f"new {self.program.names[slot]}"
         self.renewed[slot] = self.program.new_slot(dtypes or self.program.dtypes[slot], name)
-        for kind in (self.program.narrow, self.program.by_block):
+        for kind in (self.program.narrow, self.program.by_block, self.program.update_slots):
             if slot in kind:
                 kind.add(self.renewed[slot])
         return self.renewed[slot]

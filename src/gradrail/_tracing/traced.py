@@ -95,10 +95,14 @@ class Traced(TreeValue):
         self.link.is_unrounded = self.link.has_arithmetic = True
         return self
 
-    def completed(self, others: Traced, dtypes: list[Any]) -> tuple[Traced, LeafSet]:
+    def completed(self, others: Traced, dtypes: list[Any]) -> Traced:
         # A kernel visits only the leaves that have a gradient.
         require(self.within(others.leaves, self.link.program.present, True).all(), "a leaf is None")
-        return self, 0
+        return self
+
+    def listed(self) -> Traced:
+        """These updates in the rows that a sparse gradient lists, and 0 in the others."""
+        return self._replaced(self.link.program.graph.entry("listed", self.entry), self.is_rounded)
 
     # Vectors with a value for each leaf
 
@@ -111,6 +115,7 @@ class Traced(TreeValue):
     def sizes(self, settings: Settings) -> Tensor:
         self._require_one_rank("leaf", settings)
         self.link.program.splits_complex = False
+        self.link.program.sized |= 0 if self.link.is_lazy else self.leaves
         return self.within(self.leaves, self.link.program.sizes, 0.0)
 
     def is_double(self) -> Flag:
@@ -199,7 +204,7 @@ class Traced(TreeValue):
 
     def clamped(self, low: Number, high: Number) -> tuple[Traced, Flag]:
         program = self.link.program
-        program.ignores_zeros = False
+        program.takes_sparse &= self.link.is_lazy
         entry = self.rounded().entry
         choices = []
         for dtype in dict.fromkeys(program.rounded_to[i] for i in members(self.leaves)):
@@ -212,7 +217,8 @@ class Traced(TreeValue):
 
     def mapped(self, function: Callable[[Any], Any]) -> Traced:
         program = self.link.program
-        program.splits_complex = program.ignores_zeros = False
+        program.splits_complex = False
+        program.takes_sparse &= self.link.is_lazy
         return self._replaced(function(self.like(self.rounded().entry)).entry, False)
 
     # Reductions
@@ -255,7 +261,9 @@ class Traced(TreeValue):
         # The exact factor of a norm in two parts takes twenty operations.
         is_plain = operation == "norm" and self.link.target.is_stepwise and p in (1, 2, INF)
         is_plain = is_plain and not any(torch.float64 in own for own in program.dtypes)
-        return program.reduce(Reduction(operation, per, self.leaves, self.entry, p, is_plain))
+        return program.reduce(
+            Reduction(operation, per, self.leaves, self.entry, p, is_plain, self.link.is_lazy)
+        )
 
     def _require_one_rank(self, per: Per, settings: Settings) -> None:
         if self.link.across_ranks or (per == "tree" and settings.process_group is not None):

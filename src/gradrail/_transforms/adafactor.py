@@ -197,6 +197,7 @@ def step_by_adafactor(
         needs=["params"],
         backend=backend,
         fuse="static",
+        needs_all_rows=True,
     )
 
 

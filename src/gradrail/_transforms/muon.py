@@ -82,6 +82,7 @@ def scale_by_muon(
         options={"momentum": "momentum"},
         backend=backend,
         fuse="static",
+        needs_all_rows=True,
         needs_a_rate=True,
     )
 

@@ -132,6 +132,7 @@ def scale_by_normuon(
         options={"momentum": "momentum", "beta2": "beta2"},
         backend=backend,
         fuse="static",
+        needs_all_rows=True,
         needs_a_rate=True,
     )
 

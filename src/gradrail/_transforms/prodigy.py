@@ -131,6 +131,7 @@ def prodigy(
         process_group=process_group,
         backend=backend,
         fuse="static",
+        needs_all_rows=True,
     )
 
 

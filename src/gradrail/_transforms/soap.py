@@ -135,6 +135,7 @@ def soap(
         needs={"params": "weight_decay"},
         backend=backend,
         fuse="static",
+        needs_all_rows=True,
     )
 
 

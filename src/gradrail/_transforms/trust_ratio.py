@@ -66,5 +66,6 @@ def scale_by_trust_ratio(
         needs=["params"],
         backend=backend,
         fuse="static",
+        needs_all_rows=True,
         needs_a_rate=True,
     )

@@ -95,12 +95,15 @@ def gather(kernel: DeviceKernel, given: list[Tree]) -> Any:
         if any(lists[slot] is None for slot in used):
             return False
         slots = {slot: [lists[slot][index] for index in indices] for slot in used}
-        if not _are_usual(slots, own, program):
-            if not _have_the_dtypes(slots, own, program):
-                return False
+        are_usual = _are_usual(slots, own, program)
+        if not (are_usual or _have_the_dtypes(slots, own, program)):
+            return False
+        if _have_history(slots, kernel.params_are_constant):
+            return None
+        if not are_usual:
             odd += _odd_among(indices, slots, own, program)
             continue
-        if _have_history(slots, kernel.params_are_constant) or not _scales_fit(slots, program):
+        if not _scales_fit(slots, program):
             return None
         filled = list(map(Tensor.numel, slots[UPDATES]))
         for index, size in zip(indices, filled, strict=True):

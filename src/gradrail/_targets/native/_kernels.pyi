@@ -24,6 +24,7 @@ def operations() -> tuple[str, str, int, int, int]:
 
 def run(
     compiled: tuple[bytes, bytes, tuple[Any, ...], Callable[[int, bytearray], bool]],
+    by_rows: Callable[[int], bool],
     trees: list[Any],
     state: Any,
     inputs: list[float | Tensor],
@@ -32,6 +33,7 @@ def run(
 ) -> Any:
     """Takes a step with what `assembler.py` made, given a tree or None for each slot.
 
+    A sparse gradient is taken if `by_rows` holds for its index. Only its rows are then visited.
     With `overwrites`, the state's fields are written in place.
 
     Returns:

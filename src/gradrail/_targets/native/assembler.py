@@ -5,6 +5,7 @@ from __future__ import annotations
 import itertools
 from array import array
 from collections import defaultdict
+from collections.abc import Callable
 from typing import Any
 
 import torch
@@ -33,12 +34,14 @@ class Kernel:
     Attributes:
         passes: How many times it goes over the entries, at most.
         written: The slots that it may write.
+        by_rows: Whether the leaf at an index may be sparse, and have only its listed rows visited.
     """
 
     def __init__(self, program: Program, leaves: LeafSet, params_are_constant: bool) -> None:
         assembler = _Assembler(program, leaves)
         self.passes = sum(isinstance(step, Pass) for step in assembler.steps)
         self.written = program.written()
+        self.by_rows: Callable[[int], bool] = lambda index: False
         words, constants, keys = assembler.assembled(params_are_constant)
         callbacks = assembler.callbacks
         self._compiled = words, constants, keys, lambda number, memory: callbacks[number](memory)
@@ -52,7 +55,7 @@ class Kernel:
         receipt: list[Any],
     ) -> Any:
         """As `run` in _kernels.pyi. It also appends the result to `receipt`."""
-        arguments = self._compiled, trees, state, inputs, overwrites
+        arguments = self._compiled, self.by_rows, trees, state, inputs, overwrites
         # Python could raise a KeyboardInterrupt after a call, but not within this statement.
         receipt.extend(itertools.starmap(native._kernels.run, [arguments]))
         return receipt[-1]

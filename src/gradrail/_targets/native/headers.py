@@ -24,7 +24,7 @@ class Layout(NamedTuple):
 
     Attributes:
         header: In the Python object, the address of the header. The rest are in that.
-        storage: The address of the storage, which is only prefetched.
+        storage: The address of the storage, which a sparse tensor lacks.
         autograd: The address of autograd's data, which a tensor needs to require grad.
         version: The address of the version counter, which an inference tensor lacks.
         keys: The dispatch keys. On any device, a negative view has the bits of `negative_keys`.

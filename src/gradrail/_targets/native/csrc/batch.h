@@ -9,8 +9,11 @@
 /* What one norm or one factor covers. The values match `_PER` in ../assembler.py. */
 typedef enum { PER_TREE, PER_LEAF, PER_UNIT, PER_AXES } Per;
 
+typedef struct Listing Listing;
+
 typedef struct {
     char *data;
+    Listing *listing; /* for a sparse gradient, whose `size` is then that of its distinct rows */
     size_t size; /* entries */
     size_t axis; /* length of axis 0 */
     size_t least_piece; /* entries, in the pass that is running */

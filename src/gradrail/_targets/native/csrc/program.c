@@ -2,6 +2,7 @@
  * costs a small tree little, and Ctrl-C finds the step either whole or not begun. */
 #include <stdlib.h>
 
+#include "listing.h"
 #include "scan.h"
 #include "state.h"
 #include "trees.h"
@@ -10,6 +11,9 @@ typedef struct {
     const Program *program;
     PyObject **lists; /* the leaves of each tree, or NULL for one that was not given */
     PyObject *callback, *memory, *odd;
+    PyObject *by_rows; /* says whether the leaf at an index may be sparse, unless it is NULL */
+    Listing **listings;
+    size_t listed;
     double *arena;
     Operands operands;
     int is_pure; /* whether it writes only to new tensors, of which autograd knows nothing yet */
@@ -50,12 +54,25 @@ static int may_serve(PyObject *tensor, Word role) {
     return !(role & IS_WRITTEN && is_inference(tensor));
 }
 
+/* Describes a leaf whose gradient is sparse, if the program can do with its listed rows. */
+static int describe_by_rows(Run *run, Word index, PyObject *const *tensors, int has_scales, Leaf *leaves) {
+    if (!run->by_rows || !is_plain(tensors[0]) || !is_sparse(tensors[0])) return 0;
+    PyObject *answer = PyObject_CallFunction(run->by_rows, "L", (long long)index);
+    Py_XDECREF(answer);
+    if (answer != Py_True) return 0;
+    if (!run->listings) run->listings = malloc((size_t)run->program->count * sizeof *run->listings);
+    if (!run->listings || !describe_listed(tensors, leaves, (size_t)run->program->slots)) return 0;
+    run->listings[run->listed++] = leaves->listing;
+    return !has_scales || leaves->listing->width % CODE_BLOCK == 0;
+}
+
 /* Describes a leaf's tensors, in the slots that its class has a use for. */
 static Outcome describe_leaf(Run *run, Word index, Word class, Leaf *leaves) {
     const Program *program = run->program;
     const Word *formats = AT(program, Word, program->formats_at) + class * program->slots;
     const Word *sources = sources_of(program, class);
     PyObject *tensors[MOST_SLOTS];
+    int has_scales = 0;
     for (Word slot = 0; slot < program->slots; slot++) {
         PyObject *list = run->lists[sources[slot]];
         tensors[slot] = NULL;
@@ -64,21 +81,27 @@ static Outcome describe_leaf(Run *run, Word index, Word class, Leaf *leaves) {
         fetch_tensors(list, index);
         if (!run->is_pure && !may_serve(tensors[slot], role_of(program, sources[slot]))) return DECLINED;
         if (formats[slot] == SCALES) tensors[slot] = NULL;
+        has_scales |= formats[slot] == SCALES;
     }
     const int must_be_in_order = role_of(program, 0) & MUST_BE_IN_ORDER;
     const int odd_flags = (program->rows_at >= 0 ? SCATTERED_ROWS : 0) | (must_be_in_order ? PERMUTED : 0);
     int flags = 0;
-    if (!describe_alike(tensors, run->place, leaves, (size_t)program->slots, &flags) || flags & odd_flags) {
+    const int is_dense = describe_alike(tensors, run->place, leaves, (size_t)program->slots, &flags);
+    if (is_dense ? flags & odd_flags : !describe_by_rows(run, index, tensors, has_scales, leaves)) {
+        if (PyErr_Occurred()) return FAILED;
         PyObject *number = PyLong_FromLongLong(index);
         int status = number && (run->odd || (run->odd = PyList_New(0))) ? PyList_Append(run->odd, number) : -1;
         Py_XDECREF(number);
         memset(leaves, 0, (size_t)program->slots * sizeof *leaves);
         return status < 0 ? FAILED : READY;
     }
+    size_t size = 0; /* of a whole table, if the gradient is sparse */
+    for (Word slot = !is_dense; has_scales && slot < program->slots; slot++)
+        size = leaves[slot].size > size ? leaves[slot].size : size;
     for (Word slot = 0; slot < program->slots; slot++) {
         if (formats[slot] == SCALES) {
             PyObject *scales = PyList_GetItem(run->lists[sources[slot]], index);
-            if (!describe_scales(scales, run->place, leaves->size, &leaves[slot])) return DECLINED;
+            if (!describe_scales(scales, run->place, size, &leaves[slot])) return DECLINED;
         } else if (formats[slot] >= 0 && (Word)leaves[slot].format != formats[slot]) {
             return STALE;
         }
@@ -121,18 +144,20 @@ static Outcome gather_into(Run *run, Batch *all, Idle *idle) {
         if (outcome != READY) return outcome;
         for (size_t i = 0; i < idle->count; i++)
             if (idle->data[i] == leaves[1].data) return DECLINED;
+        Leaf visited = *leaves;
+        if (visited.listing) visited.size = visited.listing->count * visited.listing->width;
         for (Word slot = 0; slot < program->slots; slot++) {
-            const size_t bytes = leaves[slot].size * format_size(leaves[slot].format);
+            const size_t bytes = leaves[slot].size ? bytes_of(leaves[slot].format, visited.size) : 0;
             operands->data[all->count++] = leaves[slot].data;
             operands->all_bytes += bytes;
             if (run->is_pure && role_of(program, sources_of(program, class)[slot]) & IS_WRITTEN)
                 expect_writes(leaves[slot].data, bytes);
         }
-        run->arena[program->sizes + index] = (double)leaves->size;
+        run->arena[program->sizes + index] = (double)visited.size;
         operands->indices[batch->count] = index;
-        batch->leaves[batch->count++] = *leaves;
-        batch->size += leaves->size;
-        batch->bytes += leaves->size * format_size(leaves->format);
+        batch->leaves[batch->count++] = visited;
+        batch->size += visited.size;
+        batch->bytes += bytes_of(visited.format, visited.size);
     }
     return batch->count && !run->odd && (run->is_pure || !batch_overlaps(all)) ? READY : DECLINED;
 }
@@ -250,6 +275,8 @@ static PyObject *refusal(const Run *run, Outcome outcome) {
 static void release_run(Run *run) {
     for (Word tree = 0; run->lists && tree < run->program->trees; tree++) Py_XDECREF(run->lists[tree]);
     free(run->lists);
+    for (size_t i = 0; i < run->listed; i++) free_listing(run->listings[i]);
+    free(run->listings);
     Py_XDECREF(run->memory);
     Py_XDECREF(run->odd);
     free(run->operands.batch);
@@ -260,8 +287,8 @@ DEFINE(run) {
     State state = {.program = NULL};
     PyObject *words, *constants, *trees, *root, *inputs, *result = NULL;
     int overwrites;
-    if (!PyArg_ParseTuple(args, "(SSO!O)O!OO!p", &words, &constants, &PyTuple_Type, &state.keys, &run.callback,
-                          &PyList_Type, &trees, &root, &PyList_Type, &inputs, &overwrites))
+    if (!PyArg_ParseTuple(args, "(SSO!O)OO!OO!p", &words, &constants, &PyTuple_Type, &state.keys, &run.callback,
+                          &run.by_rows, &PyList_Type, &trees, &root, &PyList_Type, &inputs, &overwrites))
         return NULL;
     state.program = run.program = (const Program *)PyBytes_AsString(words);
     Outcome outcome = flatten_slots(&run, trees);

@@ -2,6 +2,8 @@
 
 #include <stdlib.h>
 
+#include "listing.h"
+
 /* Whether the entries fill one run of memory, in any order of the axes. */
 static int is_dense(const View *view, size_t size) {
     int64_t filled = 1;
@@ -37,6 +39,7 @@ static int leaf_of_view(const View *view, Leaf *leaf, int *flags) {
     leaf->size = 1;
     for (int axis = 0; axis < view->dims; axis++) leaf->size *= (size_t)view->shape[axis];
     leaf->data = NULL;
+    leaf->listing = NULL;
     if (leaf->size == 0) return 1;
     if (!view->data) return 0;
     leaf->data = (char *)view->data + view->byte_offset;
@@ -47,7 +50,8 @@ static int leaf_of_view(const View *view, Leaf *leaf, int *flags) {
 
 /* The view is good until `*owner` is released. */
 static int look_at(PyObject *tensor, Place place, View *view, PyObject **owner, Leaf *leaf, int *flags) {
-    return is_plain(tensor) && view_of(tensor, view, owner) && view->device_type == place.device_type &&
+    return is_plain(tensor) && !is_sparse(tensor) && view_of(tensor, view, owner) &&
+           view->device_type == place.device_type &&
            (place.device_type == DL_CPU || view->device_id == place.device_id) && select_task(view, place.task) &&
            leaf_of_view(view, leaf, flags) && !is_negative_view(tensor);
 }
@@ -89,6 +93,52 @@ int describe_scales(PyObject *tensor, Place place, size_t entries, Leaf *leaf) {
     int flags = 0;
     return describe_alike(&tensor, place, leaf, 1, &flags) && !(flags & PERMUTED) && leaf->format == F32 &&
            leaf->size == (entries + CODE_BLOCK - 1) / CODE_BLOCK;
+}
+
+/* The rows of a gradient's table, or -1 if that is not the shape of `table`, which may be NULL. */
+static Py_ssize_t length_of(PyObject *gradient, PyObject *table) {
+    PyObject *shape = PyObject_GetAttrString(gradient, "shape");
+    PyObject *other = shape && table ? PyObject_GetAttrString(table, "shape") : NULL;
+    const int fits = shape && (!table || (other && PyObject_RichCompareBool(shape, other, Py_EQ) == 1));
+    const Py_ssize_t length = fits ? PyLong_AsSsize_t(PyTuple_GetItem(shape, 0)) : -1;
+    Py_XDECREF(shape);
+    Py_XDECREF(other);
+    PyErr_Clear();
+    return length;
+}
+
+static int describe_stored(PyObject *pair, Stored *stored) {
+    View view;
+    PyObject *owner = NULL;
+    int flags = 0;
+    const int ok = describe_alike(&(PyObject *){PyTuple_GetItem(pair, 1)}, ON_THE_CPU, &stored->values, 1, &flags) &&
+                   !(flags & PERMUTED) && view_of(PyTuple_GetItem(pair, 0), &view, &owner) && view.bits == 64 &&
+                   view.dims == 2 && view.shape[0] == 1 && (size_t)view.shape[1] == stored->values.axis;
+    if (ok) {
+        stored->indices = view.shape[1] ? (const int64_t *)(void *)((char *)view.data + view.byte_offset) : NULL;
+        stored->stride = view.strides ? view.strides[1] : 1;
+    }
+    Py_XDECREF(owner);
+    return ok;
+}
+
+int describe_listed(PyObject *const *tensors, Leaf *leaves, size_t count) {
+    size_t first = 1;
+    while (first < count && !tensors[first]) leaves[first++] = (Leaf){.data = NULL};
+    const Leaf *table = first < count ? &leaves[first] : NULL;
+    int flags = 0;
+    if (table && !describe_alike(tensors + first, ON_THE_CPU, leaves + first, count - first, &flags)) return 0;
+    if (flags & PERMUTED) return 0;
+    /* The gradient keeps the memory of these two alive. */
+    PyObject *pair = stored_in(tensors[0]);
+    Stored stored;
+    const int is_usual = pair && describe_stored(pair, &stored);
+    const Py_ssize_t length = is_usual ? length_of(tensors[0], table ? tensors[first] : NULL) : -1;
+    Py_XDECREF(pair);
+    if (length < 0 || !are_in_range(&stored, (size_t)length)) return 0;
+    if (table && stored.values.size * table->axis != table->size * stored.values.axis) return 0;
+    leaves[0] = stored.values;
+    return (leaves[0].listing = new_listing(&stored, (size_t)length, count)) != NULL;
 }
 
 int are_writable(PyObject *list) {

@@ -25,6 +25,10 @@ typedef struct {
  * which counts as empty, or hold bytes. */
 int describe_alike(PyObject *const *tensors, Place place, Leaf *leaves, size_t count, int *flags);
 
+/* Likewise on the CPU, where the first is a sparse gradient and the others are whole tables. The first
+ * leaf describes the stored values, and gets a listing, which the caller must free. */
+int describe_listed(PyObject *const *tensors, Leaf *leaves, size_t count);
+
 /* Describes the scales for some entries, or gives 0. */
 int describe_scales(PyObject *tensor, Place place, size_t entries, Leaf *leaf);
 

@@ -5,7 +5,7 @@
 #ifndef GRADRAIL_SWEEP_H
 #define GRADRAIL_SWEEP_H
 
-#include "batch.h"
+#include "listing.h"
 
 typedef struct {
     size_t leaf, row, slot; /* indices within the whole batch */
@@ -18,6 +18,7 @@ typedef void Visit(void *job, const Piece *piece);
 /* Entries in a piece. A large batch has room for four long streams in each, within the L2 cache. A
  * small one has short pieces, which the threads can share evenly. */
 static inline size_t piece_size(const Batch *batch, const Leaf *leaf) {
+    if (leaf->listing) return leaf->listing->piece;
     const size_t usual = batch->size < (size_t)1 << 22 ? 8192 : ((size_t)1 << 18) / format_size(leaf->format);
     return usual > leaf->least_piece ? usual : leaf->least_piece;
 }

@@ -13,6 +13,7 @@ typedef struct {
     const Instruction *start, *first, *end, *stop;
     size_t registers;
     uint64_t touched; /* a bit for each register that they may use, so that no other is prefetched */
+    uint32_t written; /* and for each slot that they write */
 } Active;
 
 typedef struct {
@@ -47,7 +48,7 @@ uint32_t written_by(const Program *program, const Pass *pass, Word class, const 
 /* Copies the active instructions to `free`. */
 static Active activate(const Program *program, const Code *code, const double *arena, Instruction *free) {
     const Instruction *all = AT(program, Instruction, code->instructions_at);
-    Active active = {code, free, free, free, free, 0, 0};
+    Active active = {code, free, free, free, free, 0, 0, 0};
     Word sinks = 0;
     for (Word k = 0; k < code->sinks; k++)
         sinks |= (Word)holds(arena, AT(program, Sink, code->sinks_at)[k].condition) << k;
@@ -95,22 +96,12 @@ static void run_on_piece(const Job *job, const Tiles *tiles, const Instruction *
     }
 }
 
-static void visit(void *data, const Piece *piece) {
-    const Job *job = data;
+/* Runs a class's code on a piece, whose entries in each slot are at `pointers`. */
+static void run_code(const Job *job, const Active *active, const Piece *piece, size_t start, const Word *formats,
+                     char **pointers) {
     const Program *program = job->program;
-    const Word class = class_of(program, job->operands, piece->leaf);
-    const Active *active = &job->active[class];
     const size_t slots = (size_t)program->slots;
     Norm *accumulators = job->accumulators + piece->slot * (size_t)job->pass->accumulators;
-    if (active->start == active->stop) return;
-
-    const Word *formats = AT(program, Word, program->formats_at) + (size_t)class * slots;
-    const size_t start = piece->offset / format_size(job->operands->batch->leaves[piece->leaf].format);
-    char *pointers[MOST_SLOTS];
-    for (size_t k = 0; k < slots; k++) {
-        char *whole = formats[k] >= 0 && active->touched >> k & 1 ? job->operands->data[piece->leaf * slots + k] : NULL;
-        pointers[k] = whole ? whole + bytes_of((Format)formats[k], start) : NULL;
-    }
     const Single *places = AT(program, Single, active->code->singles_at);
     const size_t row = job->first_rows ? piece->row - job->first_rows[piece->leaf] : 0;
     double singles[MOST_SINGLES];
@@ -131,6 +122,46 @@ static void visit(void *data, const Piece *piece) {
     }
     if (active->first < active->end) kernels[active->code->is_double ? F64 : F32].tiles(&tiles, piece->size);
     for (const Instruction *op = active->end; op < active->stop; op++) run_on_piece(job, &tiles, op, piece);
+}
+
+/* Likewise on a copy of some listed rows, which stays in the cache until it is written back. */
+static void run_on_rows(const Job *job, const Active *active, const Piece *piece, size_t start, const Word *formats) {
+    const Listing *listing = job->operands->batch->leaves[piece->leaf].listing;
+    const size_t slots = (size_t)job->program->slots;
+    char *const *tables = job->operands->data + piece->leaf * slots;
+    _Alignas(64) char copies[LISTED_BYTES];
+    char *pointers[MOST_SLOTS];
+    for (size_t k = 0; k < slots; k++) {
+        pointers[k] = formats[k] >= 0 && active->touched >> k & 1 ? copies + k * listing->piece * sizeof(double) : NULL;
+        if (pointers[k])
+            gather_rows(listing, (Format)formats[k], k ? tables[k] : NULL, start, piece->size, pointers[k]);
+    }
+    run_code(job, active, piece, start, formats, pointers);
+    for (size_t k = 1; k < slots; k++)
+        if (active->written >> k & 1)
+            scatter_rows(listing, (Format)formats[k], tables[k], start, piece->size, pointers[k]);
+}
+
+static void visit(void *data, const Piece *piece) {
+    const Job *job = data;
+    const Program *program = job->program;
+    const Word class = class_of(program, job->operands, piece->leaf);
+    const Active *active = &job->active[class];
+    if (active->start == active->stop) return;
+
+    const Leaf *leaf = &job->operands->batch->leaves[piece->leaf];
+    const size_t slots = (size_t)program->slots, start = piece->offset / format_size(leaf->format);
+    const Word *formats = AT(program, Word, program->formats_at) + (size_t)class * slots;
+    if (leaf->listing) {
+        run_on_rows(job, active, piece, start, formats);
+        return;
+    }
+    char *pointers[MOST_SLOTS];
+    for (size_t k = 0; k < slots; k++) {
+        char *whole = formats[k] >= 0 && active->touched >> k & 1 ? job->operands->data[piece->leaf * slots + k] : NULL;
+        pointers[k] = whole ? whole + bytes_of((Format)formats[k], start) : NULL;
+    }
+    run_code(job, active, piece, start, formats, pointers);
 }
 
 /* Until a maximum is finished, its `second` says whether it has met an entry. */
@@ -192,6 +223,7 @@ int run_pass(const Program *program, const Pass *pass, const Operands *operands,
     int has_work = 0;
     for (Word class = 0; class < program->classes; class++) {
         active[class] = activate(program, code_for(program, pass, class), arena, spare);
+        active[class].written = written_by(program, pass, class, arena);
         has_work |= active[class].stop != spare;
         spare += active[class].stop - spare;
     }

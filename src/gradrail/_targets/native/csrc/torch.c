@@ -5,10 +5,10 @@
 
 static const Exchange *exchange;
 static PyObject *tensor_type, *parameter_type, *to_dlpack, *from_dlpack;
-static PyObject *get_num_threads, *increment_all, *is_neg;
+static PyObject *get_num_threads, *increment_all, *is_neg, *get_stored;
 
 /* Tensor's getters, called directly: looking them up would cost as much as running them. */
-static PyObject *requires_grad_getter, *version_getter, *is_leaf_getter;
+static PyObject *requires_grad_getter, *version_getter, *is_leaf_getter, *is_sparse_getter;
 static descrgetfunc call_getter;
 
 static PyObject *attribute(PyObject *owner, const char *name) {
@@ -27,8 +27,8 @@ static const uintptr_t *header_of(PyObject *tensor) { return ((const uintptr_t *
 int meet_torch(PyObject *hooks, PyObject *shortcuts) {
     PyObject *torch;
     unsigned long long bump;
-    if (!PyArg_ParseTuple(hooks, "OOOOOOO", &torch, &increment_all, &from_dlpack,
-                          &requires_grad_getter, &version_getter, &is_leaf_getter, &is_neg) ||
+    if (!PyArg_ParseTuple(hooks, "OOOOOOOOO", &torch, &increment_all, &get_stored, &from_dlpack,
+                          &requires_grad_getter, &version_getter, &is_leaf_getter, &is_sparse_getter, &is_neg) ||
         !PyArg_ParseTuple(shortcuts, "nnnnnKK", &at.header, &at.storage, &at.autograd, &at.version,
                           &at.keys, &at.negative_keys, &bump))
         return -1;
@@ -43,7 +43,7 @@ int meet_torch(PyObject *hooks, PyObject *shortcuts) {
     if (PyErr_Occurred()) return -1;
     PyTypeObject *kind = &PyGetSetDescr_Type;
     if (Py_TYPE(requires_grad_getter) != kind || Py_TYPE(version_getter) != kind ||
-        Py_TYPE(is_leaf_getter) != kind) {
+        Py_TYPE(is_leaf_getter) != kind || Py_TYPE(is_sparse_getter) != kind) {
         PyErr_SetString(PyExc_TypeError, "torch.Tensor's attributes are not the expected getters");
         return -1;
     }
@@ -119,6 +119,17 @@ int requires_grad(PyObject *tensor) {
 
 int is_computed(PyObject *tensor) {
     return !is_answer(call_getter(is_leaf_getter, tensor, NULL), Py_True);
+}
+
+int is_sparse(PyObject *tensor) {
+    if (at.header && header_of(tensor)[at.storage]) return 0;
+    return !is_answer(call_getter(is_sparse_getter, tensor, NULL), Py_False);
+}
+
+PyObject *stored_in(PyObject *sparse) {
+    PyObject *pair = PyObject_CallFunctionObjArgs(get_stored, sparse, NULL);
+    if (!pair) PyErr_Clear();
+    return pair;
 }
 
 int is_negative_view(PyObject *tensor) {

@@ -25,6 +25,10 @@ int view_of(PyObject *tensor, View *view, PyObject **owner);
 int select_task(View *view, int64_t task);
 int requires_grad(PyObject *tensor);
 int is_computed(PyObject *tensor); /* whether autograd recorded how it was made */
+/* Ask this before `view_of`, since torch takes a millisecond to refuse such a tensor there. */
+int is_sparse(PyObject *tensor);
+/* Its indices and values, as a new tuple, or NULL. */
+PyObject *stored_in(PyObject *sparse);
 int is_negative_view(PyObject *tensor);
 int is_inference(PyObject *tensor);
 
