@@ -18,6 +18,7 @@ from gradrail.optim._rmsprop import RMSprop
 from gradrail.optim._schedule_free import ScheduleFreeAdamW
 from gradrail.optim._sgd import SGD
 from gradrail.optim._soap import SOAP
+from gradrail.optim._sparse_adam import SparseAdam
 
 __all__ = [
     "ADOPT",
@@ -39,4 +40,5 @@ __all__ = [
     "RAdam",
     "RMSprop",
     "ScheduleFreeAdamW",
+    "SparseAdam",
 ]

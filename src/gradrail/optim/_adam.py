@@ -14,13 +14,13 @@ from gradrail._transforms.aliases import adam
 from gradrail.optim._base import TorchClass
 from gradrail.optim._lineup import Form, Group
 
-_KEYS = {"_counts": "step", "mu": "exp_avg", "nu": "exp_avg_sq"}
+KEYS = {"_counts": "step", "mu": "exp_avg", "nu": "exp_avg_sq"}
 _SWITCHES = "amsgrad", "maximize", "decoupled_weight_decay"
 
 
 def adam_form(group: Group) -> Form:
     switches = {key: bool(group[key]) for key in _SWITCHES}
-    keys = _KEYS | ({"nu_max": "max_exp_avg_sq"} if switches["amsgrad"] else {})
+    keys = KEYS | ({"nu_max": "max_exp_avg_sq"} if switches["amsgrad"] else {})
     return Form(adam, ("lr", "betas", "eps", "weight_decay"), switches, keys)
 
 
