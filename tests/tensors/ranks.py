@@ -483,6 +483,15 @@ def sharded_muon_beside_adamw_shares_one_norm_and_one_skip():
 
 
 @check
+def a_rank_that_is_dealt_no_matrix_still_gets_its_shard():
+    matrix = torch.randn(8, 6)
+    sharded = distribute_tensor(matrix, MESHES["line"], [Shard(0)])
+    tx = gradrail.scale_by_muon()
+    expected, found = (tx.update([x], tx.init([x]))[0] for x in (matrix.clone(), sharded))
+    assert_close(whole(found), expected, rtol=1e-4, atol=1e-5)
+
+
+@check
 def each_rank_orthogonalizes_its_share_of_the_matrices_in_two_collectives():
     shapes = [(6, 9), (9, 6), (3, 18), (2, 27)] * WORLD
     wholes = [torch.randn(shape) for shape in shapes]
