@@ -24,6 +24,7 @@ from benchmarks import (
     matrices,
     muon,
     optimizers,
+    sparse,
     steps,
 )
 from benchmarks import low_precision as low
@@ -182,6 +183,37 @@ def matrix_memory(workloads: list[str]) -> Iterator[Row]:
         sizes = dict(matrices.peaks(name, storage))
         row = {"optimizer": name, "storage": storage, "state": f"{sizes.pop('state'):.2f}"}
         yield row | {use: f"{x:.2f}{' !' * (x > matrices.PEAKS[name])}" for use, x in sizes.items()}
+
+
+def sparse_step(workloads: list[str]) -> Iterator[Row]:
+    """A table of 1 M x 64: how many times as long torch's class takes, with no guard or clip."""
+    for name, listed in (
+        itertools.product(sparse.SPEEDUPS, [256, 4096, 65536]) if "gpt2" in workloads else ()
+    ):
+        times = race(sparse.contenders(name, 1_000_000, listed))
+        row = {"class": name, "rows": str(listed), "our step": duration(times["ours"])}
+        row["alone"] = at_least(times["torch"] / times["ours"], sparse.SPEEDUPS[name])
+        yield row | {"with a guard and a clip": at_least(times["torch"] / times["guarded"])}
+
+
+def sparse_growth(workloads: list[str]) -> Iterator[Row]:
+    """4096 rows of a table of 1 M and not 100,000: the ratio of the times, and our peak memory."""
+    for name in sparse.SPEEDUPS if "gpt2" in workloads else ():
+        entries = {
+            f"{key} {length}": contender
+            for length in (100_000, 1_000_000)
+            for key, contender in sparse.contenders(name, length, 4096).items()
+        }
+        times = race(entries)
+        row = {"class": name}
+        for key, label in {
+            "ours": "ours",
+            "guarded": "with a guard and a clip",
+            "torch": "torch's",
+        }.items():
+            row[label] = at_least(times[f"{key} 1000000"] / times[f"{key} 100000"])
+        peak = peak_extra_bytes(entries["guarded 1000000"])
+        yield row | {"peak": f"{torch.nan if peak is None else peak / 1e6:.1f} MB"}
 
 
 def low_precision_step(workloads: list[str]) -> Iterator[Row]:
@@ -665,6 +697,8 @@ TABLES = [
     orthogonalizing,
     rows_and_matrices,
     matrix_memory,
+    sparse_step,
+    sparse_growth,
     low_precision_step,
     low_precision_memory,
     any_chain,
