@@ -9,6 +9,7 @@ nav:
   - Switching from torch.optim: switching.md
   - Optimizers: optimizers.md
   - Low precision: low-precision.md
+  - Sparse gradients: sparse.md
   - Recipes: recipes.md
   - Trainers: trainers.md
   - Seeing what happened: monitoring.md

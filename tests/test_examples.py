@@ -122,6 +122,13 @@ def test_the_transformer_learns_at_real_rates_and_resumes_bit_for_bit(tmp_path):
     assert numbers(r"held-out loss ([\d.]+)", whole)[0] < 4  # by chance it would be 4.85
 
 
+def test_word_vectors_are_learnt_in_sparse_tables():
+    printed = python("examples/word_vectors.py", "--steps", "300", "--rows", "10000")
+    first, last = numbers(r"held-out loss ([\d.]+)", printed)
+    assert first == pytest.approx(6 * 0.693, abs=0.01)
+    assert last < 2.6  # a model that knew only the share of true pairs would get 2.70
+
+
 def test_under_torchrun_both_ranks_skip_and_agree():
     with socket.create_server(("127.0.0.1", 0)) as probe:
         port = str(probe.getsockname()[1])
