@@ -12,7 +12,7 @@ CORE_SUITE := src --ignore src/gradrail/integrations \
 WHOLE_PROGRAMS := tests/test_examples.py tests/test_docs.py tests/integrations
 NO_PROGRAMS := $(addprefix --ignore ,$(WHOLE_PROGRAMS))
 
-.PHONY: demo test test-slow test-programs lint bench docs sanitize test-packages \
+.PHONY: demo test test-slow test-programs lint bench bench-peers docs sanitize test-packages \
 	test-free-threaded test-floors test-core test-xla test-triton test-triton-ends
 
 demo: .venv/.demo .venv/.built
@@ -52,6 +52,16 @@ lint: .venv/.dev .venv/.built
 
 bench: .venv/.dev .venv/.built
 	$(BIN)/python -m benchmarks $(ARGS)
+
+# The same, with DeepSpeed and bitsandbytes. The first compiles its kernel with g++ when it starts.
+bench-peers: export PYTHONPATH = $(CURDIR)/build/peers
+bench-peers: export PATH := $(CURDIR)/build/peers/bin:$(PATH)
+bench-peers: build/peers/.installed bench
+
+build/peers/.installed: requirements/peers.txt .venv/.dev
+	rm -rf $(@D)
+	$(BIN)/pip install --quiet --no-deps --no-build-isolation --target $(@D) -r requirements/peers.txt
+	touch $@
 
 docs: .venv/.dev .venv/.built
 	$(BIN)/mkdocs build --strict

@@ -13,6 +13,7 @@ import gradrail
 from benchmarks.measure import steady_the_allocator
 from benchmarks.tables import PEERS, TABLES, Row, in_markdown
 from benchmarks.workloads import WORKLOADS
+from gradrail._targets.native import _kernels
 
 
 def draw(rows: list[Row], path: Path) -> None:
@@ -39,6 +40,9 @@ def main() -> None:
     parser.add_argument("--workloads", nargs="+", choices=list(WORKLOADS), default=list(WORKLOADS))
     parser.add_argument("--out", type=Path, default=Path("out"))
     arguments = parser.parse_args()
+    # With ATEN_CPU_CAPABILITY=avx2, torch and gradrail both leave AVX-512 unused.
+    capability = torch.backends.cpu.get_cpu_capability()
+    simd = _kernels.choose_simd({"DEFAULT": "baseline", "AVX2": "avx2"}.get(capability))
     arguments.out.mkdir(parents=True, exist_ok=True)
     torch.manual_seed(0)
     steady_the_allocator()
@@ -48,8 +52,8 @@ def main() -> None:
         print(line, flush=True)
         lines.append(line)
 
-    (backend,) = gradrail.backend_report([torch.ones(1)]).values()
-    say(f"{platform.machine()}, {os.cpu_count()} cores, torch {torch.__version__}, {backend}")
+    say(f"{platform.machine()}, {os.cpu_count()} cores, torch {torch.__version__} on {capability}")
+    say(f"gradrail {gradrail.__version__} on {simd}")
     say("A ratio marked ! falls short of its target.")
     for table in [table for table in TABLES if table.__name__ in arguments.tables]:
         shown, kept = itertools.tee(table(arguments.workloads))

@@ -1,4 +1,4 @@
-"""AdamW on bf16 parameters in each setting of `low_precision`, and torchao's 8-bit one."""
+"""AdamW on bf16 parameters in each setting of `low_precision`, and others' 8-bit ones."""
 
 import functools
 import tempfile
@@ -25,7 +25,7 @@ SETTINGS: dict[str, dict[str, Any]] = {
     "stochastic, 8-bit moments": {"moments": "8bit"},
 }
 # The least speed beside the plain step. The default may take 1.15 times as long.
-SPEEDS = dict.fromkeys(SETTINGS, 0.7) | {DEFAULT: 1 / 1.15}
+SPEEDS = dict.fromkeys(SETTINGS, 0.7) | {DEFAULT: 1 / 1.15, "compensated": 0.8}
 
 
 def ours(name: str, params: list[Any]) -> torch.optim.Optimizer:
@@ -37,6 +37,12 @@ def torchaos(params: list[Any]) -> torch.optim.Optimizer:
     from torchao.optim import AdamW8bit
 
     return AdamW8bit(params, RATE, bf16_stochastic_round=True)
+
+
+def bitsandbytes(params: list[Any]) -> torch.optim.Optimizer:
+    from bitsandbytes.optim import AdamW8bit
+
+    return AdamW8bit(params, RATE)
 
 
 def peaks(name: str, params: list[Any]) -> Iterator[tuple[str, int | None]]:

@@ -1,6 +1,7 @@
 """Each way of taking a whole step: guard, clip and AdamW. Each has parameters of its own."""
 
 import functools
+import importlib.util
 from collections.abc import Callable
 from typing import Any
 
@@ -92,6 +93,21 @@ def of_torch(grads: Gradients, limit: float, compiled: bool = False) -> dict[str
     if compiled:
         return {"compiled": grads.contender(torch.compile(functools.partial(call, False)))}
     return {f"torch/{x}": grads.contender(functools.partial(call, x)) for x in (True, False)}
+
+
+def unclipped(grads: Gradients) -> dict[str, Contender]:
+    """AdamW alone: ours, torch's fused one and, if it is installed, DeepSpeed's."""
+    makers = {
+        "ours": gradrail.optim.AdamW,
+        "torch": functools.partial(torch.optim.AdamW, fused=True),
+    }
+    if importlib.util.find_spec("deepspeed"):
+        from deepspeed.ops.adam import DeepSpeedCPUAdam
+
+        makers["DeepSpeed"] = functools.partial(DeepSpeedCPUAdam, weight_decay=0.01)
+    return {
+        name: Contender(make(_own_parameters(grads), RATE).step) for name, make in makers.items()
+    }
 
 
 def of_torchopt(grads: Gradients, limit: float) -> Contender:

@@ -18,9 +18,11 @@ from benchmarks import (
     chains,
     contenders,
     counts,
+    functions,
     inner_loops,
     kernels,
     long_loops,
+    maml,
     matrices,
     muon,
     optimizers,
@@ -30,20 +32,21 @@ from benchmarks import (
 from benchmarks import low_precision as low
 from benchmarks.contenders import LIMITS, Gradients, guarded_clip
 from benchmarks.measure import Contender, peak_extra_bytes, race
-from benchmarks.workloads import WORKLOADS, parameters
+from benchmarks.workloads import WORKLOADS, Shapes, parameters
 from gradrail._targets.triton.compiler import is_interpreting
 
 Row = dict[str, str]
 DTYPES = {"float32": torch.float32, "bf16": torch.bfloat16}
 GPU_DTYPES = {**DTYPES, "fp16": torch.float16}
 PEERS = ("torch", "torchopt", "optax", "compiled")
-LARGE = ("resnet50", "gpt2")
-SPEEDUPS = {"maml-mlp": 3, "conv4": 3, "many-small": 5, "lora": 3, "resnet50": 1, "gpt2": 1}
+LARGE = ("large-matrices", "resnet50", "gpt2")
+SPEEDUPS = {"maml-mlp": 3, "conv4": 3, "many-small": 5, "lora": 3} | dict.fromkeys(LARGE, 1)
 STEP_SPEEDUPS = {
     "maml-mlp": 5,
     "conv4": 5,
-    "many-small": 8,
-    "lora": 3,
+    "many-small": 10,
+    "lora": 4,
+    "large-matrices": 1.4,
     "resnet50": 1.3,
     "gpt2": 1.3,
 }
@@ -122,6 +125,25 @@ def step(workloads: list[str]) -> Iterator[Row]:
             "tx.step / limit": at_most(ours / floor, most) if floor else "",
             "Optimizer / limit": at_most(as_optimizer / floor, most) if floor else "",
         }
+
+
+def unclipped(workloads: list[str]) -> Iterator[Row]:
+    """AdamW in float32 with no guard and no clip: how many times as long each peer takes."""
+    for workload in workloads:
+        times = race(steps.unclipped(Gradients(WORKLOADS[workload], torch.float32)))
+        ours = times.pop("ours")
+        ratios = {name: at_least(seconds / ours, 1) for name, seconds in times.items()}
+        yield {"workload": workload, "ours": duration(ours), **ratios}
+
+
+def transcendental(workloads: list[str]) -> Iterator[Row]:
+    """A rule with each function: how many times as long the formula takes as torch operations."""
+    for workload in [name for name in workloads if name in ("lora", "large-matrices")]:
+        row = {"workload": workload}
+        for name in functions.FORMULAS:
+            times = race(functions.contenders(name, WORKLOADS[workload]))
+            row[name] = at_least(times["torch"] / times["ours"], 1)
+        yield row
 
 
 def classes(workloads: list[str]) -> Iterator[Row]:
@@ -224,6 +246,8 @@ def low_precision_step(workloads: list[str]) -> Iterator[Row]:
     makers = {name: functools.partial(low.ours, name) for name in low.SETTINGS if name != low.PLAIN}
     if importlib.util.find_spec("torchao"):
         makers["torchao's `AdamW8bit`"] = low.torchaos
+    if importlib.util.find_spec("bitsandbytes"):
+        makers["bitsandbytes' `AdamW8bit`"] = low.bitsandbytes
     for name, make in makers.items() if chosen else ():
         row = {"setting": name}
         for workload, params in chosen.items():
@@ -459,6 +483,14 @@ def many_parts(workloads: list[str]) -> Iterator[Row]:
         yield {"side": str(side), "2 parts": duration(times["2"]), **ratios}
 
 
+def outer_step(workloads: list[str]) -> Iterator[Row]:
+    """MAML's whole outer step: how many times as long torchopt takes, with no guard or clip."""
+    for name, target in [("sgd", 1), ("adam", 1.5)] if "maml-mlp" in workloads else ():
+        times = race(maml.contenders(name))
+        ratio = at_least(times["torchopt"] / times["ours"], target)
+        yield {"inner optimizer": name, "ours": duration(times["ours"]), "torchopt": ratio}
+
+
 def inner_peers(workloads: list[str]) -> Iterator[Row]:
     """The first of those loops beside torchopt's, and the bytes that are saved for going back."""
     ours, plain, _ = inner_loops.LOOPS["step"]
@@ -615,19 +647,24 @@ def window(workloads: list[str]) -> Iterator[Row]:
 
 
 def scaling(workloads: list[str]) -> Iterator[Row]:
-    """Ten times the leaves or the elements, out of cache: the ratio of the times."""
-    pairs = {
-        "leaves, 50,000 to 500,000 of 512": ([(512,)] * 50_000, [(512,)] * 500_000),
-        "elements, 40 M to 400 M": ([(400_000,)] * 100, [(4_000_000,)] * 100),
-    }
-    for name, sizes in pairs.items() if "gpt2" in workloads else ():
-        row = {"growing": name}
-        for label, dtype in DTYPES.items():
-            small, large = (Gradients(shapes, dtype) for shapes in sizes)
-            tx = gradrail.clip_by_global_norm(0.01)
-            times = race({"small": small.update(tx), "large": large.update(tx)})
-            row[label] = at_most(times["large"] / times["small"], 12)
-        yield row
+    """Guard, clip and AdamW on ten times the leaves, or leaves of ten times the size."""
+    usual = {name: WORKLOADS[name] for name in ("many-small", "resnet50") if name in workloads}
+    for name, shapes in usual.items():
+        grown = {"leaves": shapes * 10, "size": [(10 * first, *rest) for first, *rest in shapes]}
+        for what, larger in grown.items():
+            small, large = (functools.partial(_guarded_step, x) for x in (shapes, larger))
+            peaks = [
+                peak_extra_bytes(Contender(lambda make=x: make().call())) for x in (small, large)
+            ]
+            times = race({"small": small(), "large": large()})
+            row = {"workload": name, "ten times the": what}
+            row["time"] = at_most(times["large"] / times["small"], 12)
+            yield row | {"memory": at_most((peaks[1] or torch.nan) / (peaks[0] or 1), 12)}
+
+
+def _guarded_step(shapes: Shapes) -> Contender:
+    optimizer = gradrail.optim.AdamW(parameters(shapes), steps.RATE, **matrices.GUARDED)
+    return Contender(optimizer.step)
 
 
 def training_step(workloads: list[str]) -> Iterator[Row]:
@@ -692,6 +729,8 @@ def gpu_counts(workloads: list[str]) -> Iterator[Row]:
 
 TABLES = [
     step,
+    unclipped,
+    transcendental,
     classes,
     further,
     orthogonalizing,
@@ -711,6 +750,7 @@ TABLES = [
     compiled_loop,
     starting,
     many_parts,
+    outer_step,
     inner_peers,
     long_loop,
     global_rules,

@@ -1,4 +1,4 @@
-"""The shapes of the gradients of six models, and random parameters of such shapes."""
+"""The shapes of the gradients of seven models, and random parameters of such shapes."""
 
 from typing import Any
 
@@ -37,6 +37,7 @@ WORKLOADS: dict[str, Shapes] = {
     "conv4": _conv4(),
     "many-small": [(256,)] * 2000,
     "lora": [(8, 768)] * 288,
+    "large-matrices": [(768, 3072)] * 30 + [(768,)] * 90,
     "resnet50": _resnet50(),
     "gpt2": _gpt2(),
 }
