@@ -18,6 +18,7 @@ class BuildKernels(build_ext):
         else:
             ext.extra_compile_args = ["-O3", "-std=gnu11", "-fno-math-errno", "-fvisibility=hidden"]
             ext.extra_compile_args += ["-fno-plt"]  # each leaf takes several calls into Python
+            ext.extra_compile_args += ["-g1"]  # tracking variables would take a third of the build
             ext.libraries = ["m"]
         super().build_extension(ext)
 

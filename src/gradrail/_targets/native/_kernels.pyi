@@ -10,6 +10,12 @@ def setup(
 ) -> None:
     """Takes what `loader.py` found out about torch. The last two may be zeros."""
 
+def borrow(find: Callable[[str, int, int], int], /) -> None:
+    """Asks for the address of each vector function, or 0.
+
+    `find` gets its name, whether it is for AVX-512 and not AVX2, and whether it is for doubles.
+    """
+
 def choose_simd(widest: str | None = None, /) -> str:
     """Switches to the widest instruction set that the CPU has, up to `widest`, and names it."""
 

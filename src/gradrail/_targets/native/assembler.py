@@ -282,7 +282,7 @@ class _Assembler:
                 self._tile_codes[op.operation],
                 result,
                 *operands,
-                *[*own, 0, 0][:2],
+                *[*own, 0, 0, 0, 0][:4],
                 op.sinks,
             ]
         if len(singles) > most_singles or len(code.sinks) > _MOST_SINKS:

@@ -23,6 +23,13 @@ def _find_functions(*names: str) -> tuple[int, ...]:
 OPENMP = _find_functions("GOMP_parallel", "omp_get_thread_num", "omp_get_num_threads")
 
 
+def _find_vector_function(name: str, is_wide: int, is_double: int) -> int:
+    """One of SLEEF's, which torch contains. `u10` stands for an error of 1.0 in the last place."""
+    lanes = 8 * (1 + is_wide) // (1 + is_double)
+    kind = "d" if is_double else "f"
+    return _find_functions(f"Sleef_{name}{kind}{lanes}_u10{'avx512f' if is_wide else 'avx2'}")[0]
+
+
 def shortcuts() -> tuple[int, ...]:
     """Where the extension may read a tensor's header and bump its version without Python."""
     return (*find_layout(), *_find_functions(BUMP_VERSION))
@@ -36,6 +43,7 @@ def _load() -> tuple[str | None, str]:
         import gradrail._targets.native._kernels as kernels
 
         kernels.setup(extension_hooks(), shortcuts(), OPENMP)
+        kernels.borrow(_find_vector_function)
     except (ImportError, AttributeError, TypeError) as error:
         return (
             f"the C extension is not built or cannot be loaded ({error}); "

@@ -21,6 +21,7 @@ _STORING = {
     "nearest_bf16": torch.bfloat16,
     "rounded_f16": torch.float16,
 }
+_SPLIT = "nearest_bf16_stored", "high_bf16", "low_bf16"
 # Those that have a form whose second operand is a single value.
 _WITH_A_SINGLE = {"add": "a_plus_s", "mul": "a_times_s", "div": "a_over_s"}
 _WITH_A_SINGLE |= dict.fromkeys(["clamp_min", "maximum"], "a_at_least_s")
@@ -63,6 +64,16 @@ class Code(Work):
 
     def word(self, operand: Any) -> Any:
         return self.places[operand] if type(operand) is Slot else operand
+
+    def _simplified(self, operation: str, operands: list[Any], detail: Any) -> Entry:
+        if operation != "sigmoid":
+            return super()._simplified(operation, operands, detail)
+        # SLEEF has no such function, but it has the exponential.
+        node = self.graph.entry
+        return node(
+            "reciprocal",
+            node("add", node("exp", node("neg", *operands)), self._program.single(1.0)),
+        )
 
     # Choosing instructions
 
@@ -193,6 +204,13 @@ class Code(Work):
     def _sum(self, entry: Entry) -> Instruction:
         terms = [self._split(x, "mul", 1.0) for x in entry.operands]
         for (a, s), (b, t) in (terms, terms[::-1]):
+            # The divider is so slow that other arithmetic in the same loop is free.
+            quotient = self._chosen(b) if self._is_private(b, "div") else None
+            if quotient and quotient.operation == "a_over_root":
+                registers = *quotient.registers, a
+                return Instruction(
+                    "a_over_root_plus_c", entry, registers, (*quotient.singles, t, s)
+                )
             if self._is_private(b, "mul") and all(isinstance(x, Entry) for x in b.operands):
                 first, second = b.operands
                 if t == self._one:
@@ -242,7 +260,28 @@ class Code(Work):
                 copy = Entry("copy", (), None, 0)
                 found.append(Instruction("copy", copy, op.registers, (), op.sinks))
                 ending[place] = op._replace(registers=(copy,))
-        return found + ending
+        return self._with_one_split(found) + ending
+
+    def _with_one_split(self, found: list[Instruction]) -> list[Instruction]:
+        """A bf16 weight and the two bytes of its remainder are mostly the same work."""
+        parts = [next((op for op in found if op.operation == name), None) for name in _SPLIT]
+        ops = [op for op in parts if op and op.result in self.homes and self._uses[op.result] == 1]
+        sinks = sum(op.sinks for op in ops)
+        if (
+            len(ops) < 3
+            or len({op.registers for op in ops}) > 1
+            or len(self._conditions(sinks)) > 1
+        ):
+            return found
+        weight, high, low = ops
+        slots = (Slot(self.homes[op.result]) for op in (high, low))
+        split = Instruction("split_bf16", weight.result, (*weight.registers, *slots), (), sinks)
+        last = max(map(found.index, ops))
+        return [
+            split if place == last else op
+            for place, op in enumerate(found)
+            if place == last or op not in ops
+        ]
 
     def _may_store_itself(self, entry: Entry, slot: int) -> bool:
         """Whether an instruction has a form that writes its result in a slot's narrow dtype."""

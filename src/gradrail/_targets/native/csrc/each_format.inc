@@ -1,4 +1,6 @@
-/* Instantiates loops.inc for every format, under the current ISA, TARGET and MOST_STREAMS. */
+/* Instantiates loops.inc for every format, under the settings that kernels.c has for one ISA. */
+
+#include "packing.inc"
 
 #define FORMAT f32
 #define STORED float
@@ -53,3 +55,6 @@ static Kernels JOIN(kernels, for, ISA)[FORMATS] = {ROW(f32, f32, f32), ROW(f64, 
 #undef ISA
 #undef MOST_STREAMS
 #undef TARGET
+#undef PACKS_BY_HAND
+#undef VECTOR_BYTES
+#undef FETCHES_TILES

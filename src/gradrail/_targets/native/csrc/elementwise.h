@@ -4,7 +4,9 @@
 #ifndef GRADRAIL_ELEMENTWISE_H
 #define GRADRAIL_ELEMENTWISE_H
 
-#define ELEMENTWISE(X)                                                                     \
+#define ELEMENTWISE(X) WITH_A_LOOP(X) BORROWED(X)
+
+#define WITH_A_LOOP(X)                                                                     \
     X(copy, x)                                                                             \
     X(add, x + y)                                                                          \
     X(sub, x - y)                                                                          \
@@ -16,21 +18,13 @@
     X(abs, MATH(fabs)(x))                                                                  \
     X(sign, (x > 0) - (x < 0))                                                             \
     X(sqrt, MATH(sqrt)(x))                                                                 \
-    X(exp, MATH(exp)(x))                                                                   \
-    X(log, MATH(log)(x))                                                                   \
-    X(log1p, MATH(log1p)(x))                                                               \
-    X(expm1, MATH(expm1)(x))                                                               \
     X(sigmoid, 1 / (1 + MATH(exp)(-x)))                                                    \
     X(relu, x < 0 ? 0 : x)                                                                 \
     X(reciprocal, 1 / x)                                                                   \
-    X(log2, MATH(log2)(x))                                                                 \
-    X(cos, MATH(cos)(x))                                                                   \
-    X(tanh, MATH(tanh)(x))                                                                 \
     X(floor, MATH(floor)(x))                                                               \
     X(ceil, MATH(ceil)(x))                                                                 \
     X(trunc, MATH(trunc)(x))                                                               \
     X(detach, x)                                                                           \
-    X(atan2, MATH(atan2)(x, y))                                                            \
     X(maximum, (x != x) | (x > y) ? x : y)                                                 \
     X(minimum, (x != x) | (x < y) ? x : y)                                                 \
     X(clamp_min, (x != x) | (x > y) ? x : y)                                               \
@@ -47,6 +41,17 @@
     X(isnan, x != x)                                                                       \
     X(isfinite, MATH(fabs)(x) < INFINITY)                                                  \
     X(where, x != 0 ? y : z)
+
+/* On tiles, these go to the vector functions that torch has from SLEEF, where it has them. */
+#define BORROWED(X) \
+    X(exp, MATH(exp)(x)) \
+    X(log, MATH(log)(x)) \
+    X(log1p, MATH(log1p)(x)) \
+    X(expm1, MATH(expm1)(x)) \
+    X(log2, MATH(log2)(x)) \
+    X(cos, MATH(cos)(x)) \
+    X(tanh, MATH(tanh)(x)) \
+    X(atan2, MATH(atan2)(x, y))
 
 /* A remainder has the sign of the divisor, as in torch. */
 #define WITH_THE_SIGN_OF(divisor, rest) ((rest) != 0 && ((rest) < 0) != ((divisor) < 0) ? (rest) + (divisor) : (rest))

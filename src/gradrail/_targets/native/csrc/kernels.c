@@ -34,7 +34,8 @@ static inline void fetch_ahead(const void *block, size_t bytes, size_t streams) 
     (void)block, (void)bytes, (void)streams;
 }
 
-/* Entries in a tile, which is one block of codes, and how many tiles ahead the interpreter prefetches. */
+/* Entries in a tile, which is one block of codes, and how many tiles ahead the interpreter prefetches.
+ * It does so only if FETCHES_TILES: a Zen 5 gains from that, but a Zen 3 is a tenth faster without. */
 #define TILE CODE_BLOCK
 #define TILES_AHEAD 4
 
@@ -45,6 +46,9 @@ static inline void fetch_tile(const char *tile, size_t bytes) {
 #endif
     (void)tile, (void)bytes;
 }
+
+/* Entries that go between narrow integers and wide ones together. */
+#define CHUNK 32
 
 /* So that a full tile gets loops of a known length. */
 #ifdef __GNUC__
@@ -62,25 +66,34 @@ static inline double sum_lanes(const double *lanes) {
     return ((eight[0] + eight[4]) + (eight[2] + eight[6])) + ((eight[1] + eight[5]) + (eight[3] + eight[7]));
 }
 
+AnyFunction borrowed_functions[2][2][BORROWED_COUNT];
+
 #define PASTE(a, b, c) a##_##b##_##c
 #define JOIN(a, b, c) PASTE(a, b, c)
 
 #define ISA baseline
 #define MOST_STREAMS 4
 #define TARGET
+#define FETCHES_TILES 0
 #include "each_format.inc"
 
 #if defined(__x86_64__) && defined(__GNUC__) && !defined(_MSC_VER)
 #define WIDE_X86
+#include <immintrin.h>
 
 #define ISA avx2
 #define MOST_STREAMS 4
 #define TARGET __attribute__((target("avx2,fma")))
+#define PACKS_BY_HAND
+#define VECTOR_BYTES 32
+#define FETCHES_TILES 0
 #include "each_format.inc"
 
 #define ISA avx512
 #define MOST_STREAMS 1
 #define TARGET __attribute__((target("avx2,fma,avx512f,avx512bw,avx512dq,avx512vl")))
+#define VECTOR_BYTES 64
+#define FETCHES_TILES 1
 #include "each_format.inc"
 
 #include "f16c.inc"

@@ -53,6 +53,13 @@ typedef struct {
     void (*tiles)(const Tiles *job, size_t size);
 } Kernels;
 
+#define AS_BORROWED(name, loop) BORROWED_##name,
+typedef enum { BORROWED(AS_BORROWED) BORROWED_COUNT } Borrowed;
+typedef void (*AnyFunction)(void);
+
+/* For AVX2 and then AVX-512, for float and then double. Any may be NULL. */
+extern AnyFunction borrowed_functions[2][2][BORROWED_COUNT];
+
 /* The chosen instruction set's kernels, indexed by Format. */
 extern const Kernels *kernels;
 

@@ -15,6 +15,23 @@ static DEFINE(setup) {
     Py_RETURN_NONE;
 }
 
+#define AS_NAME(name, loop) #name,
+
+static DEFINE(borrow) {
+    static const char *const names[] = {BORROWED(AS_NAME)};
+    PyObject *find;
+    if (!PyArg_ParseTuple(args, "O", &find)) return NULL;
+    for (int k = 0; k < 4 * BORROWED_COUNT; k++) {
+        const int name = k / 4, is_wide = k & 1, is_double = k >> 1 & 1;
+        PyObject *found = PyObject_CallFunction(find, "sii", names[name], is_wide, is_double);
+        const unsigned long long address = found ? PyLong_AsUnsignedLongLong(found) : 0;
+        Py_XDECREF(found);
+        if (PyErr_Occurred()) return NULL;
+        borrowed_functions[is_wide][is_double][name] = (AnyFunction)(uintptr_t)address;
+    }
+    Py_RETURN_NONE;
+}
+
 static DEFINE(choose_simd) {
     const char *widest = NULL;
     if (!PyArg_ParseTuple(args, "|z", &widest)) return NULL;
@@ -31,6 +48,7 @@ static DEFINE(are_writable) {
 
 static PyMethodDef functions[] = {
     FUNCTION(setup),
+    FUNCTION(borrow),
     FUNCTION(choose_simd),
     FUNCTION(are_writable),
     FUNCTION(scalar),

@@ -23,10 +23,10 @@ static inline uint32_t key_for(double key, int64_t leaf) {
 }
 
 /* A register of dithers is scratch that has been written as other types. */
-static inline int32_t dither_at(const void *dithers, size_t i) {
-    uint16_t dither;
-    memcpy(&dither, (const char *)dithers + i * sizeof dither, sizeof dither);
-    return dither;
+static inline int32_t half_at(const void *halves, size_t i) {
+    uint16_t half;
+    memcpy(&half, (const char *)halves + i * sizeof half, sizeof half);
+    return half;
 }
 
 static inline void put_dithers(void *dithers, size_t pair, uint32_t bits) {

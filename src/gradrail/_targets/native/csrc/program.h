@@ -82,12 +82,12 @@ typedef struct {
     Word joins, joins_at;
 } Pass;
 
-/* `s` and `t` below are single values, and `a` to `d` are registers: first the slots' own
+/* `s` to `v` below are single values, and `a` to `d` are registers: first the slots' own
  * memory, and then scratch. The last few operations take a whole piece of a slot at once. */
 #define TILE_OPERATIONS(X)                                                                           \
     ELEMENTWISE(X) X(load, ) X(store, ) X(fill, ) X(narrow, ) X(hold, ) X(scale, ) X(a_times_s, )    \
     X(a_plus_s, ) X(a_over_s, ) X(as_plus_bt, ) X(as_plus_btc, ) X(a_over_root, ) X(a_if_s, )        \
-    X(a_at_least_s, ) X(a_at_most_s, )                                                               \
+    X(a_over_root_plus_c, ) X(a_at_least_s, ) X(a_at_most_s, ) X(split_bf16, )                       \
     X(dither, ) X(rounded_bf16, ) X(rounded_f16, ) X(nearest_bf16, ) X(nearest_f16, ) X(high_bf16, ) \
     X(high_f16, ) X(low_bf16, ) X(low_f16, ) X(extended_bf16, ) X(extended_f16, )                    \
     X(rounded_bf16_stored, ) X(nearest_bf16_stored, ) X(change, ) X(rounded_f16_stored, )            \
@@ -100,7 +100,7 @@ typedef enum { TILE_OPERATIONS(AS_TILE_OPERATION) } TileOperation;
 
 /* `result` is a register, or else an accumulator. It runs only if one of its `sinks` is active. */
 typedef struct {
-    Word operation, result, a, b, c, d, s, t, sinks;
+    Word operation, result, a, b, c, d, s, t, u, v, sinks;
 } Instruction;
 
 /* A single value. `first_at` has where each leaf's units start in it, or else each leaf's Span. */

@@ -5,15 +5,21 @@
 
 #define MATH(name) _Generic((REAL)0, float: name##f, double: name)
 
-#define EACH(name, expression)                              \
-    case TILE_##name:                                       \
-        INDEPENDENT                                         \
-        for (size_t i = 0; i < n; i++) {                    \
-            const REAL x = a[i], y = b[i], z = c[i];        \
-            (void)x, (void)y, (void)z;                      \
-            out[i] = (REAL)(expression);                    \
-        }                                                   \
-        break;
+#define LOOP(expression)                         \
+    INDEPENDENT                                  \
+    for (size_t i = 0; i < n; i++) {             \
+        const REAL x = a[i], y = b[i], z = c[i]; \
+        (void)x, (void)y, (void)z;               \
+        out[i] = (REAL)(expression);             \
+    }
+
+#define EACH(name, expression) \
+    case TILE_##name: LOOP(expression) break;
+
+#define EACH_UNLESS_BORROWED(name, expression)                    \
+    case TILE_##name:                                             \
+        if (NAME(borrowed)(BORROWED_##name, out, a, b, n)) break; \
+        LOOP(expression) break;
 
 #define CONVERT(format, To, From, expression)                    \
     case format:                                                 \
@@ -45,11 +51,12 @@ TARGET static ALWAYS_INLINE double NAME(tile_sum)(const REAL *a, const REAL *b, 
 }
 
 #include "axis_tiles.inc"
+#include "borrowed.inc"
 
 TARGET static ALWAYS_INLINE void NAME(run_tile)(const Tiles *job, char *const *registers,
                                                 const size_t *widths, const REAL *singles, size_t start,
                                                 size_t n) {
-    size_t fetched = 0;
+    size_t fetched = FETCHES_TILES ? 0 : job->slots;
     for (const Instruction *op = job->first; op < job->end; op++) {
         /* One slot before each instruction. All at once would wait for each other, and not overlap
          * with the arithmetic. */
@@ -61,7 +68,8 @@ TARGET static ALWAYS_INLINE void NAME(run_tile)(const Tiles *job, char *const *r
         const REAL *a = (REAL *)registers[op->a], *b = (REAL *)registers[op->b];
         const REAL *c = (REAL *)registers[op->c], s = singles[op->s], t = singles[op->t];
         switch ((TileOperation)op->operation) {
-            ELEMENTWISE(EACH)
+            WITH_A_LOOP(EACH)
+            BORROWED(EACH_UNLESS_BORROWED)
             EACH(fill, s)
             EACH(hold, (s > x ? s : x) > t ? t : (s > x ? s : x))
             EACH(scale, x * s * t)
@@ -73,6 +81,7 @@ TARGET static ALWAYS_INLINE void NAME(run_tile)(const Tiles *job, char *const *r
             EACH(as_plus_bt, x * s + y * t)
             EACH(as_plus_btc, x * s + y * t * z)
             EACH(a_over_root, x / (MATH(sqrt)(y + s) + t))
+            EACH(a_over_root_plus_c, x / (MATH(sqrt)(y + s) + t) * singles[op->u] + z * singles[op->v])
             EACH(a_if_s, s != 0 ? x : 0)
             EACH(change, ONLY_IF(-(int64_t)(x != y), x - y))
 #include "narrow_tiles.inc"
@@ -83,8 +92,8 @@ TARGET static ALWAYS_INLINE void NAME(run_tile)(const Tiles *job, char *const *r
         case TILE_load:
             switch ((Format)job->formats[op->a]) {
                 CONVERT(F32, REAL, float, x);
-                CONVERT(BF16, REAL, uint16_t, widen_bf16(x));
-                CONVERT(F16, REAL, uint16_t, widen_f16(x));
+            case BF16: ON_THE_TILE(0, a, 2, c, 0, widen_bf16((uint16_t)p)) break;
+            case F16: ON_THE_TILE(0, a, 2, c, 0, widen_f16((uint16_t)p)) break;
             default: break;
             }
             break;
@@ -92,8 +101,8 @@ TARGET static ALWAYS_INLINE void NAME(run_tile)(const Tiles *job, char *const *r
             switch ((Format)job->formats[op->result]) {
                 CONVERT(F32, float, REAL, x);
                 CONVERT(F64, double, REAL, x);
-                CONVERT(BF16, uint16_t, REAL, narrow_bf16(without_payload((float)x)));
-                CONVERT(F16, uint16_t, REAL, narrow_f16((float)x));
+            case BF16: ON_THE_TILE(2, b, 0, c, 0, narrow_bf16(without_payload((float)a[i]))) break;
+            case F16: ON_THE_TILE(2, b, 0, c, 0, narrow_f16((float)a[i])) break;
             case U8: memcpy(out, a, n); break;
             case SCALES: memcpy(out, a, sizeof(float)); break;
             default: break;
@@ -158,5 +167,9 @@ TARGET static void NAME(tiles)(const Tiles *job, size_t size) {
 }
 
 #undef MATH
+#undef LOOP
 #undef EACH
+#undef EACH_UNLESS_BORROWED
 #undef CONVERT
+#undef FOR_CHUNKS
+#undef ON_THE_TILE
