@@ -53,6 +53,7 @@ CHAINS = {
     "adafactor": (guarded(gradrail.adafactor()), [torch.bfloat16]),
     "prodigy": (guarded(gradrail.prodigy()), SINGLE),
     "stochastic, 8 bits": (narrow(weights="stochastic", moments="8bit"), [torch.bfloat16]),
+    "compensated, 8 bits": (narrow(weights="compensated", moments="8bit"), [torch.bfloat16]),
     "compensated, bf16": (narrow(weights="compensated", moments=torch.bfloat16), [torch.float16]),
     "guard and clip": (guarded(), MIXED),
     "3-norm": (gradrail.clip_by_global_norm(1.0, 3.0), SINGLE),
@@ -92,16 +93,19 @@ def compiled_for(gpu, launch):
     return triton.compile(source, target, launch.options)
 
 
-def spilled_bytes(gpu, kernel, folder):
-    if gpu.startswith("gfx"):
-        return 4 * int(re.search(r"\.vgpr_spill_count:\s*(\d+)", kernel.asm["amdgcn"])[1])
+def report_of_ptxas(gpu, kernel, folder):
     (folder / "kernel.ptx").write_text(kernel.asm["ptx"])
     arch = re.search(r"\.target (\w+)", kernel.asm["ptx"])[1]
     find = triton.backends.nvidia.compiler.get_ptxas  # which takes no capability in Triton 3.5
     ptxas = find(GPUS[gpu][1]) if inspect.signature(find).parameters else find()
     command = [ptxas.path, "-v", "--fmad=false", "-arch", arch, "kernel.ptx"]
-    said = subprocess.run(command, cwd=folder, capture_output=True, text=True, check=True).stderr
-    counts = re.findall(r"(\d+) bytes spill stores", said)
+    return subprocess.run(command, cwd=folder, capture_output=True, text=True, check=True).stderr
+
+
+def spilled_bytes(gpu, kernel, folder):
+    if gpu.startswith("gfx"):
+        return 4 * int(re.search(r"\.vgpr_spill_count:\s*(\d+)", kernel.asm["amdgcn"])[1])
+    counts = re.findall(r"(\d+) bytes spill stores", report_of_ptxas(gpu, kernel, folder))
     assert counts
     return sum(map(int, counts))
 
@@ -121,7 +125,7 @@ def count_vectors(gpu, kernel, kind):
     if gpu.startswith("gfx"):
         return len(re.findall(rf"global_{kind}_dwordx[24] ", kernel.asm["amdgcn"]))
     short = {"load": "ld", "store": "st"}[kind]
-    return len(re.findall(rf"{short}\.global\.(?:v4\.b32|v2\.b64)", kernel.asm["ptx"]))
+    return len(re.findall(rf"{short}\.global\.(?:v[24]\.b32|v2\.b64)", kernel.asm["ptx"]))
 
 
 def count_in_aligned_branches(launch, kind):
@@ -143,6 +147,13 @@ def test_it_compiles_with_vector_instructions_and_no_spills(name, gpu, monkeypat
             assert count_in_aligned_branches(launch, "load")
             for kind in ("load", "store"):
                 assert count_vectors(gpu, kernel, kind) >= count_in_aligned_branches(launch, kind)
+
+
+@pytest.mark.parametrize("name", ["adamw", "stochastic, 8 bits", "compensated, 8 bits"])
+def test_a_pass_leaves_room_for_a_quarter_of_the_threads(name, monkeypatch, tmp_path):
+    for launch in [x for x in launches_of(*CHAINS[name], monkeypatch) if x.is_a_pass]:
+        report = report_of_ptxas("sm_90", compiled_for("sm_90", launch), tmp_path)
+        assert int(re.search(r"Used (\d+) registers", report)[1]) <= 128
 
 
 @pytest.mark.parametrize("gpu", ["sm_90", "gfx942"])

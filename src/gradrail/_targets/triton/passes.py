@@ -101,11 +101,21 @@ class PassPrinter:
             addresses[slot] = source.let(f"{self._address(slot)} + {offset}")
         # The compiler uses vector instructions only where it can prove that they fit.
         is_aligned = f"({' | '.join(addresses.values()) or 'start'}) % {_VECTOR_BYTES} == 0"
+        long, short = self._tile_lengths()
         with source.block(f"if ({is_aligned}) & (length % {_VECTOR_ENTRIES} == 0)"):
             whole = f"length.to(tl.int32) // {_VECTOR_ENTRIES} * {_VECTOR_ENTRIES}"
-            self._tiles(singles, addresses, f"tl.multiple_of({{}}, {_VECTOR_BYTES})", whole)
+            self._tiles(singles, addresses, f"tl.multiple_of({{}}, {_VECTOR_BYTES})", whole, long)
         with source.block("else"):
-            self._tiles(singles, addresses, "{}", "length.to(tl.int32)")
+            self._tiles(singles, addresses, "{}", "length.to(tl.int32)", short)
+
+    def _tile_lengths(self) -> tuple[int, int]:
+        """With vector instructions and without. A shorter tile takes fewer registers.
+
+        Codes need many for each entry, and so do the addresses of entries that are not aligned.
+        """
+        long = TILE // 2 if self._memory.program.by_block.intersection(self._slots()) else TILE
+        # A sum must have the same lanes in both, or it would depend on the alignment.
+        return long, long if any(sink for _, sink in self._reductions) else TILE // 4
 
     def _position(self, slot: int, entry: str) -> str:
         """Where a slot has the value for an entry."""
@@ -121,7 +131,7 @@ class PassPrinter:
         )
 
     def _tiles(
-        self, singles: dict[Any, Term], addresses: dict[int, str], hint: str, length: str
+        self, singles: dict[Any, Term], addresses: dict[int, str], hint: str, length: str, tile: int
     ) -> None:
         source, memory = self._source, self._memory
         pointers = {}
@@ -132,8 +142,8 @@ class PassPrinter:
             )
         length = source.let(length)
         reductions = {sink: call.function for call, sink in self._reductions if sink}
-        lanes = {sink: memory.fold(source, x, [TILE]) for sink, x in reductions.items()}
-        with source.loop(length, TILE) as at:
+        lanes = {sink: memory.fold(source, x, [tile]) for sink, x in reductions.items()}
+        with source.loop(length, tile) as at:
             mask = source.let(f"{at} < {length}")
             terms = dict(singles)
             for entry in self._entries:
