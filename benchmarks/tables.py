@@ -31,7 +31,7 @@ from benchmarks import (
 )
 from benchmarks import low_precision as low
 from benchmarks.contenders import LIMITS, Gradients, guarded_clip
-from benchmarks.measure import Contender, peak_extra_bytes, race
+from benchmarks.measure import ROUNDS, Contender, peak_extra_bytes, race
 from benchmarks.workloads import WORKLOADS, Shapes, parameters
 from gradrail._targets.triton.compiler import is_interpreting
 
@@ -252,7 +252,8 @@ def low_precision_step(workloads: list[str]) -> Iterator[Row]:
         row = {"setting": name}
         for workload, params in chosen.items():
             pair = {"plain": low.ours(low.PLAIN, params), "own": make(params)}
-            times = race({key: Contender(x.step) for key, x in pair.items()})
+            rounds = ROUNDS if name in low.SETTINGS else 3  # the peers take seconds
+            times = race({key: Contender(x.step) for key, x in pair.items()}, rounds)
             speed = at_least(times["plain"] / times["own"], low.SPEEDS.get(name, 0))
             row[workload] = f"{duration(times['own'])}, {speed}"
         yield row

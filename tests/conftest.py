@@ -8,6 +8,7 @@ import torch
 
 from gradrail._program.verifier import faults
 from gradrail._rule import planner
+from gradrail._targets import native
 from gradrail._targets.device_kernel import DeviceKernel
 from gradrail._targets.native.assembler import Kernel
 from gradrail._targets.triton.compiler import is_interpreting
@@ -71,6 +72,18 @@ def backend(request, monkeypatch):
 def route(request, monkeypatch):
     """A backend for each way to run a formula. The others share their programs with these."""
     return _backend_argument(request.param, monkeypatch)
+
+
+_SIMD = ["baseline", "avx2", "avx512"]
+_WIDEST = {"AVX2": 1, "AVX512": 2}.get(torch.backends.cpu.get_cpu_capability(), 0)
+
+
+@pytest.fixture(params=_SIMD[: _WIDEST + 1])
+def simd(request):
+    """Each instruction set that this CPU has, for the extension's loops."""
+    assert native._kernels.choose_simd(request.param) == request.param
+    yield request.param
+    native._kernels.choose_simd()
 
 
 @pytest.fixture

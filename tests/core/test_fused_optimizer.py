@@ -11,7 +11,6 @@ import torchopt
 
 import gradrail
 from gradrail import adam, adamw, chain, lion, rmsprop, sgd
-from gradrail._targets.native import _kernels
 from tests.conformance.subjects import converted, is_matrix, steps, tree
 from tests.core.test_rule import custom
 from tests.support import (
@@ -155,11 +154,7 @@ def test_entries_are_paired_by_index_and_not_by_address(taken, disguise, fused, 
     assert taken["steps"] == fused
 
 
-@pytest.mark.parametrize("simd", ["baseline", "avx2", "avx512"])
-def test_each_instruction_set_at_every_length(taken, request, simd):
-    request.addfinalizer(_kernels.choose_simd)
-    if _kernels.choose_simd(simd) != simd:
-        pytest.skip(f"this CPU has no {simd}")
+def test_each_instruction_set_at_every_length(taken, simd):
     sizes = [*range(1, 35), 63, 64, 65, 8191, 8193]
     params, grads = ([torch.randn(n).to(x) for n in sizes for x in DTYPES] for _ in range(2))
     for name in ("sgd", "nesterov", "adamw", "rmsprop", "rmsprop with momentum", "lion"):

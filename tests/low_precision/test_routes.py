@@ -47,6 +47,16 @@ def test_the_backends_agree(dtype, setting, backend, inplace):
     beside_torch_operations(make, a_tree(dtype), backend, inplace)
 
 
+@pytest.mark.parametrize("weights", ["compensated", "stochastic"])
+@pytest.mark.parametrize("dtype", HALVES)
+def test_each_instruction_set_agrees_wherever_a_leaf_ends(dtype, weights, simd):
+    def make(backend):
+        return low_precision(adamw(0.01, backend=backend), weights=weights, moments="8bit")
+
+    params = [torch.randn(4096 + rest).to(dtype) for rest in (0, 1, 31, 32, 33, 127)]
+    beside_torch_operations(make, params, "auto")
+
+
 @pytest.mark.parametrize("name", [*subjects.OPTIMIZERS, "clip_by_param_norm"])
 def test_any_rule_may_be_inside(name):
     def make(backend):

@@ -31,6 +31,8 @@ def is_capturing(device: torch.device) -> bool:
 
 
 def has_float64(device: torch.device) -> bool:
+    if device == CPU:  # which is quicker to ask than its type
+        return True
     if device.type == "xpu":
         return bool(torch.xpu.get_device_properties(device).has_fp64)
     return device.type != "mps"

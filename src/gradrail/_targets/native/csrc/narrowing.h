@@ -63,7 +63,7 @@ static inline float value_of(Format format, uint32_t steps, uint32_t sign, float
 }
 
 static inline float value_of_fine(Format format, int32_t fine, float source) {
-    return value_of(format, (uint32_t)(fine < 0 ? -fine : fine), (uint32_t)fine, source);
+    return value_of(format, fine < 0 ? 0 - (uint32_t)fine : (uint32_t)fine, (uint32_t)fine, source);
 }
 
 /* The bits of a value that is rounded at random. A finite one does not become inf. */
@@ -89,7 +89,9 @@ static inline float nearest(Format format, float x) {
 static inline int32_t signed_byte(int32_t byte) { return (byte ^ 128) - 128; }
 
 static inline float extended(Format format, float half, int32_t high, int32_t low) {
-    return value_of_fine(format, fine_of(format, half) + signed_byte(high) * 256 + low, half);
+    /* A finite half needs no clamp, and the steps of any other are not used. */
+    const uint32_t steps = (uint32_t)steps_of(format, half), remainder = (uint32_t)(signed_byte(high) * 256 + low);
+    return value_of_fine(format, (int32_t)((half < 0 ? 0 - steps : steps) + remainder), half);
 }
 
 /* Blocks of codes */
