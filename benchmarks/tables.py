@@ -650,6 +650,8 @@ def window(workloads: list[str]) -> Iterator[Row]:
 def scaling(workloads: list[str]) -> Iterator[Row]:
     """Guard, clip and AdamW on ten times the leaves, or leaves of ten times the size."""
     usual = {name: WORKLOADS[name] for name in ("many-small", "resnet50") if name in workloads}
+    if "many-small" in usual:  # which fits in the cache, while this does not
+        usual["many-small, ten times over"] = usual["many-small"] * 10
     for name, shapes in usual.items():
         grown = {"leaves": shapes * 10, "size": [(10 * first, *rest) for first, *rest in shapes]}
         for what, larger in grown.items():

@@ -28,12 +28,14 @@ def test_the_benchmark_runs(tmp_path):
         "others",
         "derivatives",
         "inner_loop",
+        "unclipped",
+        "outer_step",
         "fallback",
         "--workloads",
         "maml-mlp",
     ]
     python("-m", "benchmarks", *tables, "--out", tmp_path)
-    assert (tmp_path / "benchmark.md").read_text(encoding="utf-8").count("| maml-mlp |") == 21
+    assert (tmp_path / "benchmark.md").read_text(encoding="utf-8").count("| maml-mlp |") == 22
 
 
 def test_the_demo_learns_through_bad_batches_where_plain_adam_does_not(plot):
