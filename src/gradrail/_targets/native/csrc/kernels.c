@@ -35,7 +35,7 @@ static inline void fetch_ahead(const void *block, size_t bytes, size_t streams) 
 }
 
 /* Entries in a tile, which is one block of codes, and how many tiles ahead the interpreter prefetches.
- * It does so only if FETCHES_TILES: a Zen 5 gains from that, but a Zen 3 is a tenth faster without. */
+ * It does so only if FETCHES_TILES, since a Zen 3 is a tenth faster without. */
 #define TILE CODE_BLOCK
 #define TILES_AHEAD 4
 
