@@ -151,6 +151,7 @@ def rmsprop(
     momentum: Schedulable = 0.0,
     *,
     centered: bool = False,
+    nesterov: bool = False,
     maximize: bool = False,
     backend: str = "auto",
 ) -> GradientTransformation:
@@ -163,6 +164,7 @@ def rmsprop(
         weight_decay: This times the parameters is added to the gradients.
         momentum: The decay of the sum of scaled gradients. With the number 0, no sum is kept.
         centered: Take the root of the variance, in place of the mean square.
+        nesterov: Use Nesterov's momentum, as torchopt's RMSprop can.
         maximize: Ascend, by negating the gradients first.
         backend: `"auto"`, `"native"`, `"triton"`, `"foreach"` or `"per_leaf"`.
 
@@ -175,7 +177,7 @@ def rmsprop(
         *sign(maximize, backend),
         add_decayed_weights(weight_decay, backend=backend),
         scale_by_rms(checked("alpha", alpha, 0, 1), eps, centered=centered, backend=backend),
-        *_momentum(momentum, False, 0.0, backend),
+        *_momentum(momentum, nesterov, 0.0, backend),
         scale_by_learning_rate(lr, backend=backend),
     )
 
