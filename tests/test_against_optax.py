@@ -270,3 +270,13 @@ def test_the_schedules_equal_optaxs_on_ints_and_under_vmap(ours, theirs):
 
 def test_a_growing_schedule_stays_at_its_bound_for_ever():
     assert gradrail.exponential_decay(0.5, 1, 2.0, end_value=8.0)(10**6) == 8
+
+
+@pytest.mark.parametrize("arguments", [(20, 0.5), (7, 2.0, 0.5, 3.0, 10.0)])
+def test_the_one_cycle_schedule_is_optaxs(arguments):
+    ours, theirs = (x.cosine_onecycle_schedule(*arguments) for x in (gradrail, optax))
+    expected = [float(theirs(step)) for step in range(25)]
+    assert [ours(step) for step in range(25)] == pytest.approx(expected, rel=1e-4, abs=1e-7)
+    assert torch.vmap(ours)(torch.arange(25)).tolist() == pytest.approx(
+        expected, rel=1e-4, abs=1e-7
+    )

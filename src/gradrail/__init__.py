@@ -14,6 +14,7 @@ from gradrail._rule.transformation import GradientTransformation, apply_updates,
 from gradrail._schedules.factories import (
     constant_schedule,
     cosine_decay_schedule,
+    cosine_onecycle_schedule,
     exponential_decay,
     join_schedules,
     linear_schedule,
@@ -55,7 +56,12 @@ from gradrail._transforms.per_example import clip_per_example
 from gradrail._transforms.plain import add_noise, identity, set_to_zero
 from gradrail._transforms.prodigy import prodigy
 from gradrail._transforms.radam import radam
-from gradrail._transforms.scaling import add_decayed_weights, scale, scale_by_learning_rate
+from gradrail._transforms.scaling import (
+    add_decayed_weights,
+    scale,
+    scale_by_learning_rate,
+    scale_by_schedule,
+)
 from gradrail._transforms.schedule_free import schedule_free_adamw
 from gradrail._transforms.soap import soap
 from gradrail._transforms.trust_ratio import scale_by_trust_ratio
@@ -98,6 +104,7 @@ __all__ = [
     "clip_per_example",
     "constant_schedule",
     "cosine_decay_schedule",
+    "cosine_onecycle_schedule",
     "culprits",
     "ema",
     "eval_params",
@@ -134,6 +141,7 @@ __all__ = [
     "scale_by_lion",
     "scale_by_muon",
     "scale_by_rms",
+    "scale_by_schedule",
     "scale_by_trust_ratio",
     "schedule_free_adamw",
     "set_to_zero",

@@ -44,7 +44,7 @@ MUONS = ["muon", "normuon", "scale_by_muon"]
 FURTHER_SQUARING = ["adadelta", "adafactor", "adagrad", "ademamix", "adopt", "lamb", "nadam"]
 FURTHER_SQUARING += ["prodigy", "radam", "schedule_free_adamw", "soap"]
 FURTHER = [*FURTHER_SQUARING, "adamax", "add_noise", "average_params", "cautious", "ema"]
-FURTHER += ["identity", "lars", "scale_by_trust_ratio", "set_to_zero"]
+FURTHER += ["identity", "lars", "scale_by_trust_ratio", "scale_by_schedule", "set_to_zero"]
 SQUARING = ["adam", "adamw", "rmsprop", "scale_by_adam", "scale_by_rms", *FURTHER_SQUARING]
 PARTS = [*MUONS, *SQUARING, "lion", "scale_by_lion", "sgd", "trace"]
 PARTS += ["add_decayed_weights", "scale", "scale_by_learning_rate"]
@@ -94,6 +94,7 @@ def build(name, backend="auto", **overrides):
         "ratio": 0.9,
         "reduce": None,
         "sigmas": 2.0,
+        "step_size_fn": gradrail.linear_schedule(-0.5, -0.5, 4),
         "transformations": {True: clip, False: gradrail.clip_by_value(0.3, backend=backend)},
         "warmup": 2,
         "window": 4,

@@ -14,3 +14,8 @@ def test_rmsprop_with_nesterovs_momentum_is_torchopts(route):
     assert_close(*(train(tx, tree(0), steps(bad=False))[0] for tx in (ours, theirs)))
     with pytest.raises(ValueError, match="nesterov=True needs a momentum"):
         gradrail.rmsprop(nesterov=True)
+
+
+def test_scale_by_schedule_counts_the_steps_from_zero(route):
+    tx = gradrail.scale_by_schedule(lambda step: -(step + 1.0), backend=route)
+    assert train(tx, torch.zeros(()), [torch.ones(())] * 3)[0] == -6

@@ -94,6 +94,35 @@ def cosine_decay_schedule(
     return Scaled(_level("init_value", init_value), share)
 
 
+def cosine_onecycle_schedule(
+    transition_steps: int,
+    peak_value: Number,
+    pct_start: float = 0.3,
+    div_factor: float = 25.0,
+    final_div_factor: float = 1e4,
+) -> Schedule:
+    """Rises along half a cosine, falls along another, and then stays (Smith and Topin 2019).
+
+    Args:
+        transition_steps: How many steps the rise and the fall take together.
+        peak_value: The value between them.
+        pct_start: The share of the steps that the rise takes.
+        div_factor: The first value is the peak over this.
+        final_div_factor: The last value is the first over this.
+
+    Examples:
+        >>> schedule = gradrail.cosine_onecycle_schedule(10, 1.0, 0.2, 4, 2)
+        >>> [schedule(step) for step in (0, 2, 10)]
+        [0.25, 1.0, 0.125]
+    """
+    steps = checks.integer("transition_steps", transition_steps, 1)
+    rising = int(checks.real("pct_start", pct_start, 0, checks.BELOW_ONE) * steps)
+    first = 1 / checks.real("div_factor", div_factor, 1 / LARGEST, LARGEST)
+    last = first / checks.real("final_div_factor", final_div_factor, 1 / LARGEST, LARGEST)
+    parts = Cosine(first, 1.0, rising), Cosine(1.0, last, steps - rising)
+    return Scaled(_level("peak_value", peak_value), Joined(parts, (rising,)))
+
+
 def polynomial_schedule(
     init_value: Number,
     end_value: Number,

@@ -8,6 +8,7 @@ from torch import Tensor
 
 from gradrail.toolkit import (
     LARGEST,
+    GradientTransformation,
     Leaves,
     Mask,
     Number,
@@ -15,6 +16,7 @@ from gradrail.toolkit import (
     Schedulable,
     Tree,
     Values,
+    checked,
     factory,
     is_tree,
 )
@@ -39,6 +41,20 @@ def scale(step_size: Schedulable | Tree, *, backend: str = "auto") -> Rule:
         backend=backend,
         fuse="static",
     )
+
+
+@factory
+def scale_by_schedule(
+    step_size_fn: Schedulable, *, backend: str = "auto"
+) -> GradientTransformation:
+    """optax's name for `scale` with a schedule.
+
+    Examples:
+        >>> tx, grads = gradrail.scale_by_schedule(lambda step: step + 2.0), [torch.tensor([1.0])]
+        >>> tx.update(grads, tx.init(grads))[0]
+        [tensor([2.])]
+    """
+    return scale(checked("step_size_fn", step_size_fn, -LARGEST, LARGEST), backend=backend)
 
 
 @factory
