@@ -47,6 +47,7 @@ from gradrail._transforms.guards import skip_nonfinite, skip_outliers
 from gradrail._transforms.lamb import lamb
 from gradrail._transforms.lars import lars
 from gradrail._transforms.leafwise import clip_by_leaf_norm, clip_by_leaf_rms, clip_by_param_norm
+from gradrail._transforms.lookahead import lookahead
 from gradrail._transforms.moments import ema, scale_by_adam, scale_by_lion, scale_by_rms, trace
 from gradrail._transforms.monitor import monitor
 from gradrail._transforms.muon import scale_by_muon
@@ -120,6 +121,7 @@ __all__ = [
     "linear_schedule",
     "lion",
     "load_state_dict",
+    "lookahead",
     "low_precision",
     "masked",
     "metrics",

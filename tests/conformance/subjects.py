@@ -44,7 +44,14 @@ MUONS = ["muon", "normuon", "scale_by_muon"]
 FURTHER_SQUARING = ["adadelta", "adafactor", "adagrad", "ademamix", "adopt", "lamb", "nadam"]
 FURTHER_SQUARING += ["prodigy", "radam", "schedule_free_adamw", "soap"]
 FURTHER = [*FURTHER_SQUARING, "adamax", "add_noise", "average_params", "cautious", "ema"]
-FURTHER += ["identity", "lars", "scale_by_trust_ratio", "scale_by_schedule", "set_to_zero"]
+FURTHER += [
+    "identity",
+    "lars",
+    "lookahead",
+    "scale_by_trust_ratio",
+    "scale_by_schedule",
+    "set_to_zero",
+]
 SQUARING = ["adam", "adamw", "rmsprop", "scale_by_adam", "scale_by_rms", *FURTHER_SQUARING]
 PARTS = [*MUONS, *SQUARING, "lion", "scale_by_lion", "sgd", "trace"]
 PARTS += ["add_decayed_weights", "scale", "scale_by_learning_rate"]
@@ -64,6 +71,11 @@ def has_two_axes(path, leaf):
 
 _OWN_ARGUMENTS = {
     "cautious": lambda backend: {"inner": gradrail.sgd(0.5, 0.9, backend=backend)},
+    "lookahead": lambda backend: {
+        "inner": gradrail.sgd(0.5, backend=backend),
+        "sync_period": 3,
+        "slow_step_size": 0.5,
+    },
     "lars": lambda backend: {"trust_coefficient": 0.1},
     "prodigy": lambda backend: {"estim_lr0": 0.1},
     # The longer axis has a Gram matrix of low rank, whose last eigenvectors rounding would decide.

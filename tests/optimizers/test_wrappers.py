@@ -19,3 +19,30 @@ def test_rmsprop_with_nesterovs_momentum_is_torchopts(route):
 def test_scale_by_schedule_counts_the_steps_from_zero(route):
     tx = gradrail.scale_by_schedule(lambda step: -(step + 1.0), backend=route)
     assert train(tx, torch.zeros(()), [torch.ones(())] * 3)[0] == -6
+
+
+def test_lookahead_follows_the_papers_loop(route, inplace):
+    grads = torch.randn(7, 5)
+    fast = torch.ones(5, dtype=torch.float64, requires_grad=True)
+    slow, inner = fast.detach().clone(), torch.optim.Adam([fast], 0.1)
+    tx = gradrail.lookahead(gradrail.adam(0.1, backend=route), 3, 0.4, backend=route)
+    state = tx.init(torch.zeros(5))  # the weights are loaded after this
+    params = torch.ones(5)
+    for count, gradient in enumerate(grads, start=1):
+        fast.grad = gradient.double()
+        inner.step()
+        if count % 3 == 0:
+            fast.detach().copy_(slow.lerp_(fast.detach(), 0.4))
+        params, state = tx.step(params, gradient.clone(), state, inplace=inplace)
+        assert_close(params, fast.detach().float())
+
+
+def test_lookahead_must_give_the_updates_that_the_weights_get():
+    params = [torch.ones(2).bfloat16()]
+    with pytest.raises(ValueError, match="lookahead must see the updates"):
+        gradrail.chain(gradrail.lookahead(gradrail.identity(), 2, 0.5), gradrail.sgd(0.1)).init(
+            params
+        )
+    rounding = gradrail.low_precision(gradrail.sgd(0.1), weights="compensated")
+    with pytest.raises(ValueError, match="lookahead comes after it; put that inside"):
+        gradrail.lookahead(rounding, 2, 0.5).init(params)

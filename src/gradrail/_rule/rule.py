@@ -218,7 +218,8 @@ class Rule(Stage):
             notes.scaled(params.tensors)
         if self.comes_last:
             notes.finished |= dict.fromkeys(params.tensors, self.name)
-        else:
+        # One that comes last is taken to leave the updates alone, unless it has made them.
+        if self.inners or not self.comes_last:
             notes.changed(params.tensors, self.name)
         return state
 
