@@ -205,3 +205,11 @@ def test_a_scaler_skips_and_unscales():
         scaler.step(optimizer)
         scaler.update()
     assert weight.tolist() == [1 - 2**-10] * 3
+
+
+def test_a_config_file_can_name_the_dtype_of_the_moments():
+    weight = torch.ones(3, requires_grad=True)
+    weight.grad = torch.ones(3)
+    optimizer = gradrail.optim.AdamW([weight], moments="bfloat16")
+    optimizer.step()
+    assert optimizer.state[weight]["exp_avg"].dtype == torch.bfloat16

@@ -20,10 +20,15 @@ from gradrail._tensors.stored import Format
 from gradrail._tensors.tensors import Tensors
 
 WeightsSetting = Literal["compensated", "stochastic", "nearest"] | None
-MomentsSetting = torch.dtype | Literal["8bit"] | None
+MomentsSetting = torch.dtype | Literal["8bit", "bfloat16"] | None
 
 _WEIGHTS = "compensated", "stochastic", "nearest", None
-_FORMATS: dict[Any, Format | None] = {torch.bfloat16: "bf16", "8bit": "8bit", None: None}
+_FORMATS: dict[Any, Format | None] = {
+    torch.bfloat16: "bf16",
+    "bfloat16": "bf16",
+    "8bit": "8bit",
+    None: None,
+}
 
 
 class Storage(NamedTuple):
@@ -48,8 +53,8 @@ def low_precision(
             keeps the 16 bits that the weight lacks. `"stochastic"` rounds up or down at random,
             without bias. Both need `tx.step` or an optimizer. `"nearest"` loses the step.
             None leaves it to the caller: an optimizer rounds at random, and `tx.step` to nearest.
-        moments: `torch.bfloat16`, or `"8bit"` for blocks of 128 bytes with a scale each. Both round
-            at random. None leaves them as they are.
+        moments: `torch.bfloat16` or `"bfloat16"`, or else `"8bit"` for blocks of 128 bytes with a
+            scale each. Both round at random. None leaves them as they are.
         seed: With the step, the leaf and the entry, it decides the random bits. Give every rank the
             same.
 
