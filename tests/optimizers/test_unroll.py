@@ -271,3 +271,32 @@ class Alive(TorchDispatchMode):
 def test_a_mistake_is_named(arguments, options, error, message):
     with pytest.raises(error, match=message):
         unroll(*arguments, **options)
+
+
+@pytest.mark.parametrize("segment", [1, 2, 9])
+def test_each_step_may_give_an_output_with_its_derivative(segment):
+    def step(weight, index, lr):
+        return weight * (1 - lr), {"loss": weight**2, "unused": None}
+
+    def total(lr):
+        last, outputs = gradrail.unroll(
+            step, torch.tensor(1.0), 5, lr, segment=segment, has_aux=True
+        )
+        return last + outputs["loss"].sum(), outputs["loss"]
+
+    rates = torch.tensor([0.5, 0.25])
+    slopes, losses = torch.vmap(torch.func.grad(total, has_aux=True))(rates)
+    kept, powers = 1 - rates[:, None], 2 * torch.arange(5)
+    torch.testing.assert_close(losses, kept**powers)
+    torch.testing.assert_close(
+        slopes, -5 * kept[:, 0] ** 4 - (powers * kept ** (powers - 1)).sum(1)
+    )
+
+
+def test_an_output_outlives_a_carry_that_is_overwritten():
+    with torch.no_grad():
+        _, outputs = gradrail.unroll(lambda x, _: (x.add_(1), x), torch.zeros(()), 3, has_aux=True)
+    assert outputs.tolist() == [1, 2, 3]
+    assert gradrail.unroll(lambda x, _: (x, x), 7, 0, has_aux=True) == (7, None)
+    with pytest.raises(TypeError, match=r"step must return \(carry, a tree of tensors\)"):
+        gradrail.unroll(lambda x, _: x, torch.zeros(2), 3, has_aux=True)

@@ -26,7 +26,12 @@ from gradrail._rule.hyperparameters import DETACHED_FOR_NOW
 
 
 def unroll(
-    step: Callable[..., Tree], carry: Tree, xs: Tree | int, *args: Any, segment: int | None = None
+    step: Callable[..., Tree],
+    carry: Tree,
+    xs: Tree | int,
+    *args: Any,
+    segment: int | None = None,
+    has_aux: bool = False,
 ) -> Tree:
     """`for x in xs: carry = step(carry, x, *args)`, with the same derivatives in less memory.
 
@@ -43,6 +48,9 @@ def unroll(
         args: The same at every step. Whatever needs a derivative must come through `carry`, `xs` or
             these: it is an error if `step` only closes over it.
         segment: By default, about the square root of the number of steps.
+        has_aux: Whether `step` returns `(carry, output)`, where the output is a tree of tensors. The
+            result is then the last carry and the outputs, stacked along axis 0 and with their
+            derivatives. With no steps the outputs are None.
 
     Examples:
         >>> def step(weight, index, lr):
@@ -58,20 +66,47 @@ def unroll(
     default = max(math.isqrt(length), 1)
     size = default if segment is None else checks.integer("segment", segment, 1)
 
-    def run(carry: Tree, part: Tree, args: tuple[Any, ...]) -> Tree:
+    checks.flag("has_aux", has_aux)
+
+    def run(carry: Tree, part: Tree, args: tuple[Any, ...]) -> tuple[Tree, Tree]:
+        outputs = []
         for x in part if isinstance(part, range) else _along(part, torch.unbind):
             carry = step(carry, x, *args)
-        return carry
+            if has_aux:
+                carry, output = _carry_and_output(carry)
+                outputs.append(output)
+        return carry, _joined(torch.stack, outputs)
 
     whole = range(length) if isinstance(xs, Integral) else xs
     if not (length and torch.is_grad_enabled() and allows_custom_backward()):
-        return run(carry, whole, args)
+        carry, outputs = run(carry, whole, args)
+        return (carry, outputs) if has_aux else carry
     first = _Segment(run, carry, next(iter(_parts(whole, 1))), args)
     first.check_that_it_repeats()
     holds_tasks = first.holds_tasks()
+    stacks = []
     for part in _parts(whole, size):
-        carry = _Segment(run, carry, part, args).result(holds_tasks)
-    return carry
+        carry, outputs = _Segment(run, carry, part, args).result(holds_tasks)
+        stacks.append(outputs)
+    return (carry, _joined(torch.cat, stacks)) if has_aux else carry
+
+
+def _carry_and_output(result: Any) -> tuple[Tree, Tree]:
+    """The output is a copy, since it may be a part of the carry that the next step overwrites."""
+    is_a_pair = isinstance(result, tuple) and len(result) == 2
+    flat = trees.flatten(result[1]) if is_a_pair else [False]
+    if not all(x is None or isinstance(x, Tensor) for x in flat):
+        raise TypeError("with has_aux=True, step must return (carry, a tree of tensors).")
+    return result[0], trees.rebuild(result[1], [x if x is None else x.clone() for x in flat])
+
+
+def _joined(join: Callable[[Sequence[Tensor]], Tensor], outputs: list[Tree]) -> Tree:
+    if not outputs:
+        return None
+    for output in outputs[1:]:
+        trees.require_alike(outputs[0], "the first output", output, "a later one")
+    columns = zip(*map(trees.flatten, outputs), strict=True)
+    return trees.rebuild(outputs[0], [None if own[0] is None else join(own) for own in columns])
 
 
 def _length(xs: Tree) -> int:
@@ -149,10 +184,10 @@ class _Segment:
         carry = optree.tree_map(lambda x: x.clone() if isinstance(x, Tensor) else x, carry)
         token = DETACHED_FOR_NOW.set(self._is_followed)
         try:
-            carry = self._run(carry, *rest)
+            returned = self._run(carry, *rest)
         finally:
             DETACHED_FOR_NOW.reset(token)
-        results, self._returned = optree.tree_flatten(carry, none_is_leaf=True)
+        results, self._returned = optree.tree_flatten(returned, none_is_leaf=True)
         return results
 
     def _again(self, tensors: Sequence[Tensor]) -> list[Any]:
