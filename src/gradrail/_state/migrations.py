@@ -137,3 +137,8 @@ class _Moved(ModuleType):
 
 
 sys.modules.update({f"gradrail.{name}": _Moved(f"gradrail.{name}") for name in _MOVED})
+
+
+def add_average(pickled: dict[str, Any]) -> None:
+    """Completes the keywords of a class of `gradrail.optim` that was pickled without this one."""
+    pickled.setdefault("average", None)

@@ -50,6 +50,7 @@ class Adafactor(TorchClass):
         process_group: Ranks that hold other parameters, which count in the norm and the skip.
         weights: How half-precision parameters keep small steps, as in `low_precision`.
         moments: A narrower format for the state, as in `low_precision`.
+        average: The decay of a moving average of the weights, which `eval()` puts in place.
     """
 
     _peer = torch.optim.Adafactor
@@ -80,6 +81,7 @@ class Adafactor(TorchClass):
         process_group: Any = None,
         weights: WeightsSetting = None,
         moments: MomentsSetting = None,
+        average: float | None = None,
     ) -> None:
         if lr is None and relative_step is False:
             raise ValueError("relative_step=False needs an lr.")

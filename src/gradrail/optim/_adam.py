@@ -46,6 +46,7 @@ class Adam(TorchClass):
         process_group: Ranks that hold other parameters, which count in the norm and the skip.
         weights: How half-precision parameters keep small steps, as in `low_precision`.
         moments: A narrower format for the state, as in `low_precision`.
+        average: The decay of a moving average of the weights, which `eval()` puts in place.
     """
 
     _peer = torch.optim.Adam
@@ -74,6 +75,7 @@ class Adam(TorchClass):
         process_group: Any = None,
         weights: WeightsSetting = None,
         moments: MomentsSetting = None,
+        average: float | None = None,
     ) -> None:
         super().__init__(locals())
 
@@ -99,6 +101,7 @@ class AdamW(Adam):
         process_group: Ranks that hold other parameters, which count in the norm and the skip.
         weights: How half-precision parameters keep small steps, as in `low_precision`.
         moments: A narrower format for the state, as in `low_precision`.
+        average: The decay of a moving average of the weights, which `eval()` puts in place.
 
     Examples:
         >>> weight = torch.zeros(2, requires_grad=True)
@@ -129,6 +132,7 @@ class AdamW(Adam):
         process_group: Any = None,
         weights: WeightsSetting = None,
         moments: MomentsSetting = None,
+        average: float | None = None,
     ) -> None:
         super().__init__(
             params,

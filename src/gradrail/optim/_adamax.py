@@ -36,6 +36,7 @@ class Adamax(TorchClass):
         process_group: Ranks that hold other parameters, which count in the norm and the skip.
         weights: How half-precision parameters keep small steps, as in `low_precision`.
         moments: A narrower format for the state, as in `low_precision`.
+        average: The decay of a moving average of the weights, which `eval()` puts in place.
     """
 
     _peer = torch.optim.Adamax
@@ -61,6 +62,7 @@ class Adamax(TorchClass):
         process_group: Any = None,
         weights: WeightsSetting = None,
         moments: MomentsSetting = None,
+        average: float | None = None,
     ) -> None:
         super().__init__(locals())
 

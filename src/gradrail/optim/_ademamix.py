@@ -21,7 +21,7 @@ class AdEMAMix(TorchClass):
 
     Args:
         params: Parameters, named parameters or groups. A group may set any of the options before
-            the last four.
+            `max_grad_norm`.
         lr: The learning rate.
         betas: The decays of the quick mean, of the mean square and of the slow mean.
         alpha: The weight of the slow mean.
@@ -34,6 +34,7 @@ class AdEMAMix(TorchClass):
         process_group: Ranks that hold other parameters, which count in the norm and the skip.
         weights: How half-precision parameters keep small steps, as in `low_precision`.
         moments: A narrower format for the state, as in `low_precision`.
+        average: The decay of a moving average of the weights, which `eval()` puts in place.
     """
 
     _options = ("betas", "alpha", "eps", "weight_decay", "eps_root")
@@ -55,6 +56,7 @@ class AdEMAMix(TorchClass):
         process_group: Any = None,
         weights: WeightsSetting = None,
         moments: MomentsSetting = None,
+        average: float | None = None,
     ) -> None:
         super().__init__(locals())
 

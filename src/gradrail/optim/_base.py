@@ -10,7 +10,7 @@ from torch import Tensor
 from gradrail._base.devices import CPU
 from gradrail._combinators.low_precision import Storage
 from gradrail._program.entries import HALVES
-from gradrail._state import kinds
+from gradrail._state import kinds, migrations
 from gradrail._torch import loading
 from gradrail._torch.groups import listed
 from gradrail._torch.lineup import Lineup
@@ -18,7 +18,15 @@ from gradrail._torch.optimizer import Optimizer
 from gradrail.optim._layout import CLOCK
 from gradrail.optim._lineup import Form, Group, TorchLineup
 
-_KEYWORDS = "max_grad_norm", "skip_nonfinite", "before", "process_group", "weights", "moments"
+_KEYWORDS = (
+    "max_grad_norm",
+    "skip_nonfinite",
+    "before",
+    "process_group",
+    "weights",
+    "moments",
+    "average",
+)
 
 
 class TorchClass(Optimizer):
@@ -57,6 +65,7 @@ class TorchClass(Optimizer):
         raise NotImplementedError
 
     def _lineup_from(self, pickled: dict[str, Any]) -> Lineup:
+        migrations.add_average(pickled)
         keywords = {key: pickled.pop(key) for key in _KEYWORDS}
         return TorchLineup(self._form, self._options, keywords)
 

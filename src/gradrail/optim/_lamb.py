@@ -24,7 +24,7 @@ class LAMB(TorchClass):
 
     Args:
         params: Parameters, named parameters or groups. A group may set any of the options before
-            the last four.
+            `max_grad_norm`.
         lr: The learning rate.
         betas: The decays of the mean and of the mean square.
         eps: Is added to the root of the mean square.
@@ -36,6 +36,7 @@ class LAMB(TorchClass):
         process_group: Ranks that hold other parameters, which count in the norm and the skip.
         weights: How half-precision parameters keep small steps, as in `low_precision`.
         moments: A narrower format for the state, as in `low_precision`.
+        average: The decay of a moving average of the weights, which `eval()` puts in place.
     """
 
     _options = ("betas", "eps", "weight_decay", "eps_root", "trust_ratio")
@@ -56,6 +57,7 @@ class LAMB(TorchClass):
         process_group: Any = None,
         weights: WeightsSetting = None,
         moments: MomentsSetting = None,
+        average: float | None = None,
     ) -> None:
         super().__init__(locals())
 

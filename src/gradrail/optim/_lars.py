@@ -21,7 +21,7 @@ class LARS(TorchClass):
 
     Args:
         params: Parameters, named parameters or groups. A group may set any of the options before
-            the last four.
+            `max_grad_norm`.
         lr: The learning rate.
         weight_decay: This times the parameters is added to the gradients.
         trust_coefficient: The share of a leaf's norm that its gradient is scaled to.
@@ -35,6 +35,7 @@ class LARS(TorchClass):
         process_group: Ranks that hold other parameters, which count in the norm and the skip.
         weights: How half-precision parameters keep small steps, as in `low_precision`.
         moments: A narrower format for the state, as in `low_precision`.
+        average: The decay of a moving average of the weights, which `eval()` puts in place.
     """
 
     _options = ("weight_decay", "trust_coefficient", "momentum", "eps", "trust_ratio", "nesterov")
@@ -57,6 +58,7 @@ class LARS(TorchClass):
         process_group: Any = None,
         weights: WeightsSetting = None,
         moments: MomentsSetting = None,
+        average: float | None = None,
     ) -> None:
         super().__init__(locals())
 

@@ -19,7 +19,8 @@ from gradrail._state.entries import map_entries
 from gradrail._torch import by_parameter
 from gradrail._torch.layout import SHARED, ByParameter, Layout, Place, is_a_path, starting_with
 
-BEFORE = "before/"
+# What the keys start with for the states of the two keywords that add to a checkpoint.
+BEFORE, AVERAGE = _ADDED = "before/", "average/"
 COUNTS = "_counts"
 # The key of a parameter's number of steps, where torch keeps none. It is seldom shown.
 _HIDDEN_COUNT = "gradrail/step"
@@ -114,16 +115,17 @@ class TorchLayout(Layout):
         return {}
 
     def section(self, place: Place) -> tuple[Hashable, str] | None:
-        is_before = self.family(place[1]) == BEFORE
-        return (BEFORE, place[1].partition(BEFORE)[2]) if is_before else None
+        family = self.family(place[1])
+        return (family, place[1].partition(family)[2]) if family in _ADDED else None
 
     def family(self, key: str) -> str:
-        if str(key).startswith((BEFORE, SHARED + BEFORE)):
-            return BEFORE
+        for family in _ADDED:
+            if str(key).startswith((family, SHARED + family)):
+                return family
         return key.rpartition("/")[0] if str(key).startswith(SHARED) else ""
 
     def is_stray(self, key: Any) -> bool:
-        return is_a_path(key) and self.family(key) == BEFORE
+        return is_a_path(key) and self.family(key) in _ADDED
 
     def first_state(self, fresh: State) -> State:
         """torch counts steps in a float, which its fused and foreach kernels insist on."""
@@ -174,7 +176,7 @@ class TorchLayout(Layout):
         keys = {
             p: own for p, own in pairs if p in found and set(own.values()) <= _keys_of(found[p])
         }
-        shown = {p: starting_with(BEFORE, own) for p, own in found.items() if p is not None}
+        shown = {p: starting_with(_ADDED, own) for p, own in found.items() if p is not None}
         # To torch, a parameter with any entry has them all.
         counts = {
             param: found[param][own.get(COUNTS, _HIDDEN_COUNT)]
@@ -191,7 +193,7 @@ class TorchLayout(Layout):
             shown[param] |= {key: own[key] for key in keys[param].values() if key in own}
             shown[param] |= {key: x for key, x in own.items() if MARK.search(key)}
         for host in [param for param in begun if param.requires_grad][:1]:
-            shown[host] |= starting_with(SHARED + BEFORE, found[None])
+            shown[host] |= starting_with(tuple(SHARED + x for x in _ADDED), found[None])
         return {param: own for param, own in shown.items() if own}
 
 

@@ -33,17 +33,18 @@ from gradrail._torch.lineup import (
 )
 from gradrail._torch.options import Options
 from gradrail._torch.rounding import counts_of_rates
+from gradrail._transforms.averaging import average_params
 from gradrail._transforms.global_norm import clip_by_global_norm
 from gradrail._transforms.guards import skip_nonfinite
 from gradrail._transforms.moments import count_steps
-from gradrail.optim._layout import BEFORE, COUNTS, Lodging, TorchLayout
+from gradrail.optim._layout import AVERAGE, BEFORE, COUNTS, Lodging, TorchLayout
 
 Group: TypeAlias = dict[str, Any]
 
 # Stands in for a tensor, which is read at every step anyway. It is in every option's range.
 _ANY_NUMBER = 0.5
 # The keywords that a group may repeat, but not change.
-_SHARED = "max_grad_norm", "skip_nonfinite"
+_SHARED = "max_grad_norm", "skip_nonfinite", "average"
 
 
 class Form(NamedTuple):
@@ -72,7 +73,7 @@ def is_on(amount: Any) -> bool:
 
 
 class TorchLineup(Lineup):
-    """The guard, the clip, `before`, and then each group's optimizer.
+    """The guard, the clip, `before`, each group's optimizer, and then the average.
 
     Args:
         form_of: Says what a group's options come to, and raises if it cannot be served. It finds
@@ -80,7 +81,7 @@ class TorchLineup(Lineup):
         options: The keys of the groups that `form_of` reads.
     """
 
-    of_all_groups = "max_grad_norm", "skip_nonfinite", "before", "process_group"
+    of_all_groups = "max_grad_norm", "skip_nonfinite", "before", "process_group", "average"
 
     def __init__(
         self, form_of: Callable[[Group], Form], options: Sequence[str], keywords: dict[str, Any]
@@ -101,6 +102,12 @@ class TorchLineup(Lineup):
             self.share = FlatShards(is_split=True, group=group, are_whole=True)
         super().__init__(chain(*own))
         self.keywords = keywords
+        decay = keywords["average"]
+        self._average = (
+            None
+            if decay is None
+            else stage_of(average_params(checks.real("average", decay, 0, 1)), "average")
+        )
         self.watched = [*options, "differentiable", *_SHARED, *Storage._fields]
         self._heeded = list(options)
         self._form_of = form_of
@@ -157,12 +164,13 @@ class TorchLineup(Lineup):
             (own,) = parts
             # With the same stage, the programs that have been traced go on serving.
             key = own, *storages[own].items()
-            stage = self._stages.setdefault(key, Followed(self.head, optimizers[0]))
+            stage = self._stages.setdefault(key, self._around(optimizers[0]))
             homes = {own: ""}
         else:
             routing = routed([*map(transformation_of, optimizers)], [*parts.values()], roster.names)
-            stage = Followed(self.head, routing)
-            homes = {own: f"{prefixes(stage)[-1]}inner/{i}/" for i, own in enumerate(parts)}
+            stage = self._around(routing)
+            home = prefixes(stage)[len(self.head.members())]
+            homes = {own: f"{home}inner/{i}/" for i, own in enumerate(parts)}
         part_of = {index: own for own, indices in parts.items() for index in indices}
         forms = [self._forms[part_of[index]] for index in range(len(part_of))]
         lodgings = [
@@ -173,11 +181,17 @@ class TorchLineup(Lineup):
         ]
         return stage, TorchLayout(self._prefixes(stage), lodgings, counts_of_rates(stage)[-1])
 
+    def _around(self, optimizers: Stage) -> Followed:
+        return Followed(
+            self.head, Followed(optimizers, self._average) if self._average else optimizers
+        )
+
     def _prefixes(self, stage: Stage) -> dict[str, str | None]:
         count_of_before = len(self.head.members()) - self._count_of_own
         keys = [""] * self._count_of_own + [f"{BEFORE}inner/{i}/" for i in range(count_of_before)]
         paths = prefixes(stage)
-        return dict.fromkeys(["", *paths]) | dict(zip(paths, keys, strict=False))
+        found = dict.fromkeys(["", *paths]) | dict(zip(paths, keys, strict=False))
+        return found | ({paths[-1]: AVERAGE} if self._average else {})
 
 
 def _counts_steps(tx: GradientTransformation) -> bool:

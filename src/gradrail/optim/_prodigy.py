@@ -35,7 +35,7 @@ class Prodigy(TorchClass):
 
     Args:
         params: Parameters, named parameters or groups. A group may set any of the options before
-            the last four.
+            `max_grad_norm`.
         lr: Multiplies the rate that it finds. Let it peak at 1.
         betas: The decays of the mean and of the mean square.
         beta3: The decay of the sums behind the estimate. By default it is the root of `betas[1]`.
@@ -53,6 +53,7 @@ class Prodigy(TorchClass):
             estimate.
         weights: How half-precision parameters keep small steps, as in `low_precision`.
         moments: A narrower format for the state, as in `low_precision`.
+        average: The decay of a moving average of the weights, which `eval()` puts in place.
     """
 
     _options = ("betas", "eps", "weight_decay", *_SWITCHES, *_ALIASES)
@@ -79,6 +80,7 @@ class Prodigy(TorchClass):
         process_group: Any = None,
         weights: WeightsSetting = None,
         moments: MomentsSetting = None,
+        average: float | None = None,
     ) -> None:
         super().__init__(locals())
 

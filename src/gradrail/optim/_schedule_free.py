@@ -31,7 +31,7 @@ class ScheduleFreeAdamW(TorchClass):
 
     Args:
         params: Parameters, named parameters or groups. A group may set any of the options before
-            the last four.
+            `max_grad_norm`.
         lr: The learning rate.
         warmup_steps: Step number `n` of a leaf has `n / warmup_steps` of the rate, up to all.
         betas: The average's share in the parameters, above 0, and the decay of the mean square.
@@ -44,6 +44,7 @@ class ScheduleFreeAdamW(TorchClass):
         process_group: Ranks that hold other parameters, which count in the norm and the skip.
         weights: How half-precision parameters keep small steps, as in `low_precision`.
         moments: A narrower format for the state, as in `low_precision`.
+        average: The decay of a moving average of the weights, which `eval()` puts in place.
     """
 
     _options = ("betas", "eps", "weight_decay", "warmup_steps", "weight_lr_power")
@@ -65,6 +66,7 @@ class ScheduleFreeAdamW(TorchClass):
         process_group: Any = None,
         weights: WeightsSetting = None,
         moments: MomentsSetting = None,
+        average: float | None = None,
     ) -> None:
         super().__init__(locals())
 
