@@ -23,6 +23,7 @@ NUMBERS = {"lr": 0.1, "betas": (0.5, 0.6), "eps": 0.1, "weight_decay": 0.1}
 CLASSES = {
     "LAMB": (gradrail.lamb, {**NUMBERS, "eps_root": 0.1}),
     "LARS": (gradrail.lars, {"trust_coefficient": 0.1, "momentum": 0.5, "nesterov": True}),
+    "Lion": (gradrail.lion, {"lr": 0.1, "betas": (0.5, 0.6), "weight_decay": 0.1}),
     "AdEMAMix": (gradrail.ademamix, {**NUMBERS, "betas": (0.5, 0.6, 0.7), "alpha": 2.0}),
     "ADOPT": (gradrail.adopt, {**NUMBERS, "nesterov": True, "use_clipping": False}),
     "NorMuon": (gradrail.normuon, {"lr": 0.1, "momentum": 0.5, "beta2": 0.6, "row_eps": 0.1}),

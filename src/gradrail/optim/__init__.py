@@ -9,6 +9,7 @@ from gradrail.optim._ademamix import AdEMAMix
 from gradrail.optim._adopt import ADOPT
 from gradrail.optim._lamb import LAMB
 from gradrail.optim._lars import LARS
+from gradrail.optim._lion import Lion
 from gradrail.optim._muon import Muon
 from gradrail.optim._nadam import NAdam
 from gradrail.optim._normuon import NorMuon
@@ -33,6 +34,7 @@ __all__ = [
     "Adam",
     "AdamW",
     "Adamax",
+    "Lion",
     "Muon",
     "NAdam",
     "NorMuon",
