@@ -76,3 +76,23 @@ def test_after_torchs_checkpoint_the_average_starts_from_the_weights():
 def test_a_wrong_average_is_refused(group, average, message):
     with pytest.raises(ValueError, match=message):
         gradrail.optim.AdamW([{"params": parameters(), **group}], average=average)
+
+
+def as_an_optimizer(params, lr, weights):
+    return gradrail.Optimizer(params, gradrail.low_precision(gradrail.sgd(lr), weights=weights))
+
+
+@pytest.mark.parametrize("make", [gradrail.optim.SGD, as_an_optimizer])
+def test_master_weights_have_the_steps_that_half_precision_lacks(make):
+    dtypes = torch.bfloat16, torch.float16, torch.float32
+    params = [torch.ones(2, 3, dtype=x, requires_grad=True) for x in dtypes]
+    optimizer = make(params, lr=2.0**-20, weights="compensated")
+    assert_same(list(optimizer.master_weights()), [torch.ones(2, 3)] * 3)
+    for param in params:
+        param.grad = torch.ones_like(param)
+    optimizer.step()
+    before = copy(params)
+    for weights in optimizer.master_weights():
+        assert_same(weights, torch.full((2, 3), 1 - 2.0**-20))
+        weights.zero_()
+    assert_same(copy(params), before)

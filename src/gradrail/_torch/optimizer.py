@@ -33,7 +33,7 @@ from gradrail._torch.groups import Groups, listed
 from gradrail._torch.layout import SHARED
 from gradrail._torch.lineup import Lineup
 from gradrail._torch.loading import Loaded
-from gradrail._torch.remainders import IN_FP16
+from gradrail._torch.remainders import IN_FP16, in_float32
 from gradrail._torch.stepper import Stepper
 
 _Step = TypeVar("_Step", bound=Callable[..., Any])
@@ -145,6 +145,25 @@ class Optimizer(torch.optim.Optimizer):
     def culprits(self) -> list[tuple[str, float]]:
         """The parameters behind `monitor`'s peak, as `gradrail.culprits` gives them."""
         return self._stepper.culprits()
+
+    def master_weights(self) -> Iterator[Tensor]:
+        """A float32 copy of each distinct parameter, in the order of the groups, one at a time.
+
+        A compensated weight comes with the 16 bits that its parameter lacks. In eval mode the copies
+        are those of the averages. A parameter that is wider or complex keeps its dtype.
+
+        Examples:
+            >>> weight = torch.ones(1, dtype=torch.bfloat16, requires_grad=True)
+            >>> optimizer = gradrail.optim.SGD([weight], lr=1e-3, weights="compensated")
+            >>> weight.grad = torch.ones_like(weight)
+            >>> optimizer.step()
+            >>> weight.item(), list(optimizer.master_weights())
+            (1.0, [tensor([0.9990])])
+        """
+        stepper = self._stepper
+        stepper.refresh(self.param_groups)
+        entries = {} if stepper.evaluation.is_on else stepper.split()
+        return (in_float32(param, entries.get(param, {})) for param in stepper.params)
 
     def eval(self) -> None:
         """Puts the weights that `gradrail.eval_params` gives into the parameters.

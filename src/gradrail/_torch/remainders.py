@@ -59,6 +59,15 @@ def are_in_fp16(given: ByParameter, dtypes: dict[Tensor, torch.dtype]) -> bool:
     return any(dtypes.get(param) == torch.float16 and _bytes_in(x) for param, x in given.items())
 
 
+@torch.no_grad()
+def in_float32(param: Tensor, entries: dict[Any, Any]) -> Tensor:
+    """A copy of a parameter, with its remainder if that is among its entries."""
+    held = list(_bytes_in(entries).values())
+    if held and param.dtype in HALVES:
+        return stored.extended(HALVES[param.dtype], param, held)
+    return param.to(torch.promote_types(param.dtype, torch.float32), copy=True)
+
+
 def _bytes_in(entries: dict[Any, Any]) -> dict[str, Tensor]:
     """The high one and then the low one."""
     return {key: x for name in BYTES for key, x in entries.items() if str(key).endswith(name)}
