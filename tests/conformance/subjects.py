@@ -57,6 +57,7 @@ PARTS = [*MUONS, *SQUARING, "lion", "scale_by_lion", "sgd", "trace"]
 PARTS += ["add_decayed_weights", "scale", "scale_by_learning_rate"]
 PARTS += [name for name in FURTHER if name not in PARTS]
 OPTIMIZERS = ["normalized_momentum", *PARTS]
+COME_LAST = ["average_params", "lookahead"]
 WATCHERS = ["average_params", "identity", "monitor"]
 WITH_BACKEND = [name for name in FACTORIES if name != "clip_grad_norm"]
 

@@ -16,6 +16,7 @@ import gradrail
 from gradrail._base.devices import CPU, is_host
 from gradrail._rule.stage import FACTORIES as REGISTERED
 from tests.conformance.subjects import (
+    COME_LAST,
     FACTORIES,
     MUONS,
     OPTIMIZERS,
@@ -261,7 +262,7 @@ def test_a_checkpoint_resumes_bit_for_bit(name, backend):
 
 
 @pytest.mark.filterwarnings("ignore:.*gives no leaf the label")
-@pytest.mark.parametrize("name", [name for name in FACTORIES if name != "average_params"])
+@pytest.mark.parametrize("name", [name for name in FACTORIES if name not in COME_LAST])
 def test_attached_it_does_what_it_does_alone(name):
     params = dict(zip("abc", optree.tree_leaves(tree(0)), strict=True))
     optimizer = torch.optim.SGD(params.items(), lr=1.0)

@@ -64,7 +64,7 @@ def test_any_rule_may_be_inside(name):
         inner = inner if inner_is_last else chain(inner, gradrail.trace(0.5), gradrail.scale(-0.01))
         return low_precision(inner, **SETTINGS["both"])
 
-    inner_is_last = name == "average_params"
+    inner_is_last = name in subjects.COME_LAST
     beside_torch_operations(make, a_tree(), "auto")
 
 

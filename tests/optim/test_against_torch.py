@@ -20,7 +20,15 @@ from tests.optim.twins import (
 )
 from tests.support import NAN, assert_close, assert_same, copy, rule_by_rule
 
-OURS = ["max_grad_norm", "skip_nonfinite", "before", "process_group", "weights", "moments"]
+OURS = [
+    "max_grad_norm",
+    "skip_nonfinite",
+    "before",
+    "process_group",
+    "weights",
+    "moments",
+    "average",
+]
 
 
 def wide(value):

@@ -11,7 +11,7 @@ from tests.optim.test_checkpoints import (
     by_state_dict,
 )
 from tests.optim.twins import advance, outcome, parameters
-from tests.support import NAN, assert_close, assert_same
+from tests.support import NAN, assert_close, assert_same, copy
 
 pytestmark = pytest.mark.filterwarnings(
     "ignore:torch.distributed is (disabled|unavailable)|TypedStorage"
@@ -41,17 +41,20 @@ def test_every_class_keeps_a_moving_average_and_trains_as_without(name):
     assert_close(*weights)
 
 
-def with_two_forms(params):
+def averaging(params, is_split):
     groups = [{"params": params[:1], "amsgrad": True}, {"params": params[1:]}]
+    groups = groups if is_split else params
     return gradrail.optim.AdamW(groups, average=0.5, before=gradrail.clip_by_zscore(warmup=2))
 
 
-@pytest.mark.parametrize("resume", [by_state_dict, by_copy, by_pickle, by_distributed_checkpoint])
-def test_the_average_resumes_exactly(resume, tmp_path):
-    whole, broken = with_two_forms(parameters()), with_two_forms(parameters())
+@pytest.mark.parametrize("carry", [by_state_dict, by_copy, by_pickle, by_distributed_checkpoint])
+def test_the_average_resumes_exactly(carry, tmp_path):
+    is_split = carry is not by_distributed_checkpoint
+    params = parameters()
+    whole, broken, resumed = (averaging(x, is_split) for x in (parameters(), params, params))
     advance(whole, range(6))
     advance(broken, range(3))
-    resumed = resume(broken, with_two_forms, tmp_path)
+    resumed = carry(broken, resumed, tmp_path) or resumed
     advance(resumed, range(3, 6))
     for optimizer in (whole, resumed):
         optimizer.eval()

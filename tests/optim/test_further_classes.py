@@ -71,6 +71,7 @@ def test_each_group_steps_as_it_would_alone(name):
     own = {"lr": 0.3, "weight_decay": 0.5, "eps": 0.5}
     others = {"LARS": {"trust_ratio": False}, "NorMuon": {"eps": 1e-7, "beta2": 0.2}}
     own |= others.get(name) or {"betas": CLASSES[name][1]["betas"][::-1]}
+    own = {key: x for key, x in own.items() if (name, key) != ("Lion", "eps")}
     params, expected = parameters(), parameters()
     advance(made(name, [{"params": params[:2]}, {"params": params[2:], **own}]), range(6))
     for rows, options in [(slice(2), {}), (slice(2, 4), own)]:

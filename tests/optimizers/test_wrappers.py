@@ -1,6 +1,7 @@
 """`lookahead`, `scale_by_schedule` and Nesterov's RMSprop, beside peers and closed forms."""
 
 import pytest
+import torch
 import torchopt
 
 import gradrail

@@ -48,8 +48,8 @@ def unroll(
         args: The same at every step. Whatever needs a derivative must come through `carry`, `xs` or
             these: it is an error if `step` only closes over it.
         segment: By default, about the square root of the number of steps.
-        has_aux: Whether `step` returns `(carry, output)`, where the output is a tree of tensors. The
-            result is then the last carry and the outputs, stacked along axis 0 and with their
+        has_aux: Whether `step` returns `(carry, output)`, with a tree of tensors as the output.
+            The result is then the last carry and the outputs, stacked along axis 0 and with their
             derivatives. With no steps the outputs are None.
 
     Examples:
@@ -94,13 +94,13 @@ def unroll(
 def _carry_and_output(result: Any) -> tuple[Tree, Tree]:
     """The output is a copy, since it may be a part of the carry that the next step overwrites."""
     is_a_pair = isinstance(result, tuple) and len(result) == 2
-    flat = trees.flatten(result[1]) if is_a_pair else [False]
+    flat: list[Any] = trees.flatten(result[1]) if is_a_pair else [False]
     if not all(x is None or isinstance(x, Tensor) for x in flat):
         raise TypeError("with has_aux=True, step must return (carry, a tree of tensors).")
     return result[0], trees.rebuild(result[1], [x if x is None else x.clone() for x in flat])
 
 
-def _joined(join: Callable[[Sequence[Tensor]], Tensor], outputs: list[Tree]) -> Tree:
+def _joined(join: Callable[..., Tensor], outputs: list[Tree]) -> Tree:
     if not outputs:
         return None
     for output in outputs[1:]:

@@ -74,7 +74,9 @@ def _own_class(group: Mapping[str, Any]) -> str | None:
         options = {x.name for x in arguments if x.default is not None and x.default is not False}
         if options <= group.keys():
             sizes[name] = len(options)
-    return max(sizes, key=sizes.__getitem__, default=None)
+    # Lion's few options are also among those of Adam.
+    least = max((len(inspect.signature(x).parameters) for x in torch_classes(group)), default=0)
+    return max([x for x in sizes if sizes[x] >= least], key=sizes.__getitem__, default=None)
 
 
 def _of_torchs(groups: list[Mapping[str, Any]]) -> str:

@@ -149,8 +149,8 @@ class Optimizer(torch.optim.Optimizer):
     def master_weights(self) -> Iterator[Tensor]:
         """A float32 copy of each distinct parameter, in the order of the groups, one at a time.
 
-        A compensated weight comes with the 16 bits that its parameter lacks. In eval mode the copies
-        are those of the averages. A parameter that is wider or complex keeps its dtype.
+        A compensated weight comes with the 16 bits that its parameter lacks. In eval mode the
+        copies are those of the averages. A parameter that is wider or complex keeps its dtype.
 
         Examples:
             >>> weight = torch.ones(1, dtype=torch.bfloat16, requires_grad=True)

@@ -153,6 +153,7 @@ class AdamW(Adam):
             process_group=process_group,
             weights=weights,
             moments=moments,
+            average=average,
         )
 
     def _loaded_group(self, saved: Group, present: Group) -> Group:
