@@ -7,7 +7,8 @@ PYTEST := -m pytest -q --numprocesses auto --maxprocesses 4 --dist loadgroup
 CORE_SUITE := src --ignore src/gradrail/integrations \
 	tests/interop tests/backends tests/transforms tests/conformance \
 	tests/tensors tests/core tests/derivative tests/optimizers tests/optim \
-	tests/low_precision tests/sparse tests/test_arguments.py tests/test_layers.py
+	tests/low_precision tests/sparse tests/test_arguments.py tests/test_layers.py \
+	tests/test_testing.py
 # The tests that start whole programs or trainers, which are slow.
 WHOLE_PROGRAMS := tests/test_examples.py tests/test_docs.py tests/integrations
 NO_PROGRAMS := $(addprefix --ignore ,$(WHOLE_PROGRAMS))

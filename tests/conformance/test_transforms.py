@@ -1,11 +1,14 @@
 """What every public factory promises under PyTorch's program transformations."""
 
+from functools import partial
+
 import optree
 import pytest
 import torch
 from torch._subclasses.fake_tensor import FakeTensorMode
 
 import gradrail
+from gradrail.testing import check_transformation
 from tests.conformance.subjects import (
     FACTORIES,
     OPTIMIZERS,
@@ -62,12 +65,12 @@ def test_it_runs_on_tensors_without_data(name, backend, inplace, kind):
 
 
 @pytest.mark.parametrize("name", FACTORIES)
-def test_vmap_equals_a_loop(name, inplace):
+def test_under_vmap_a_bad_step_stays_within_its_task(name):
     tasks = [steps(seed=10, bad=False), steps(seed=20), steps(seed=30)[::-1]]
     params = tree(0)
 
     def task(grads):
-        outputs, state = run(build(name), params, grads, inplace)
+        outputs, state = run(build(name), params, grads)
         # vmap cannot return the None of a frozen leaf.
         return optree.tree_leaves(outputs), gradrail.metrics(state)
 
@@ -77,25 +80,14 @@ def test_vmap_equals_a_loop(name, inplace):
     assert_close(torch.vmap(task)(stacked(tasks)), stacked([task(grads) for grads in tasks]))
 
 
-# SOAP takes its bases as constants, which its own tests allow for.
-@pytest.mark.parametrize(
-    "name", [name for name in FACTORIES if name not in ("set_to_zero", "soap")]
-)
-def test_derivatives_through_several_steps_are_exact(name, way):
-    inputs = [tree(0, dtype=torch.float64), steps(torch.float64, bad=False)[:7]]
-    flat, structure = optree.tree_flatten(inputs)
-    weights = torch.randn(7 * (5 if name == "freeze" else 40), dtype=torch.float64)
-    sizes = [x.numel() for x in flat]
-
-    # With all the inputs in one vector, the checks take a few evaluations and not a few for each.
-    def loss(vector):
-        parts = [part.view_as(x) for part, x in zip(vector.split(sizes), flat, strict=True)]
-        outputs, _ = unrolled(build(name, way), *structure.unflatten(parts))
-        return (torch.cat([x.flatten() for x in optree.tree_leaves(outputs)]) * weights).sin()
-
-    vector = torch.cat([x.flatten() for x in flat]).requires_grad_()
-    assert torch.autograd.gradcheck(loss, vector, fast_mode=True, check_forward_ad=True)
-    assert torch.autograd.gradgradcheck(loss, vector, fast_mode=True, check_undefined_grad=False)
+@pytest.mark.parametrize("name", FACTORIES)
+def test_it_passes_the_public_checks(name, way):
+    tx = build(name, way)
+    # SOAP takes its bases as constants, which its own tests allow for.
+    skip = ["derivatives"] * (name == "soap")
+    # The others do not depend on the backend, or try each themselves.
+    skip += ["purity", "backends", "checkpoints", "vmap"] * (way != "auto")
+    check_transformation(tx, tree(0), extras=partial(extras, tx), skip=skip)
 
 
 @pytest.mark.parametrize("name", FACTORIES)
