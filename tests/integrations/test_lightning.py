@@ -255,3 +255,20 @@ trainer.fit(module, torch.utils.data.DataLoader([5.0, torch.nan]))
 print(module.w.item())
 """
     assert python("-c", program, cwd=tmp_path).endswith("-1.0\n")
+
+
+def test_without_a_tx_it_logs_the_metrics_and_the_rates_of_a_class(tmp_path, monkeypatch):
+    def configure_optimizers(self):
+        first, *rest = self.parameters()
+        groups = [{"params": [first]}, {"params": rest, "lr": 0.25}]
+        optimizer = gradrail.optim.SGD(groups, 0.5, skip_nonfinite=True)
+        scheduler = torch.optim.lr_scheduler.StepLR(optimizer, 1, 0.5)
+        return [optimizer], [{"scheduler": scheduler, "interval": "step"}]
+
+    with pytest.raises(TypeError, match="needs a tx, unless the optimizer is one of gradrail's"):
+        fit(tmp_path, BATCHES[:1], GradrailCallback())
+    monkeypatch.setattr(Module, "configure_optimizers", configure_optimizers)
+    batches = [BATCHES[0], BATCHES[1] * NAN]
+    trainer, _ = fit(tmp_path, batches, GradrailCallback(), gradient_clip_val=1.0)
+    keys = "learning_rate", "learning_rate/group_1", "skip_nonfinite/skipped_steps"
+    assert [trainer.callback_metrics[key] for key in keys] == [0.25, 0.125, 1]

@@ -12,7 +12,7 @@ TOKENS = torch.randint(32, (32, 8), generator=torch.Generator().manual_seed(0))
 DATA = [{"input_ids": row, "labels": row} for row in TOKENS]
 
 
-def make(kind, folder, tx=None, callbacks=(), whole=None, by_name=False, **options):
+def make(kind, folder, tx=None, callbacks=(), whole=None, by_name=False, cls=None, **options):
     torch.manual_seed(0)
     no_dropout = {"resid_pdrop": 0, "embd_pdrop": 0, "attn_pdrop": 0}
     sizes = {"vocab_size": 32, "n_positions": 8, "n_embd": 8, "n_layer": 1, "n_head": 2}
@@ -32,6 +32,8 @@ def make(kind, folder, tx=None, callbacks=(), whole=None, by_name=False, **optio
     extra = {} if tx is None else {"tx": tx, "by_name": by_name}
     if whole:
         extra["optimizers"] = gradrail.Optimizer(model.named_parameters(), whole), None
+    if cls:
+        extra["optimizer_cls_and_kwargs"] = cls
     return kind(model, arguments, train_dataset=DATA, callbacks=list(callbacks), **extra)
 
 
@@ -149,3 +151,32 @@ def test_messages_use_names_and_masks_do_on_request(tmp_path):
 def test_an_optimizer_that_steps_in_the_backward_pass_is_refused(tmp_path, name):
     with pytest.raises(ValueError, match="steps during the backward pass"):
         make(GradrailTrainer, tmp_path, gradrail.skip_nonfinite(), optim=name)
+
+
+@pytest.mark.parametrize("limit", [{}, {"max_grad_norm": 0.2}, {"max_grad_norm": 0}])
+def test_a_class_gets_the_arguments_that_torchs_would(tmp_path, limit):
+    options = {"adam_beta1": 0.5, "adam_beta2": 0.6, "adam_epsilon": 0.01, "weight_decay": 0.1}
+    logs = Logs()
+    ours = make(
+        GradrailTrainer, tmp_path, None, [logs], cls=(gradrail.optim.AdamW, {}), **options, **limit
+    )
+    assert_close(
+        weights(ours), weights(make(Trainer, tmp_path, optim="adamw_torch", **options, **limit))
+    )
+    assert [row["learning_rate"] for row in logs.rows] == pytest.approx([0.1, 0.075, 0.05, 0.025])
+    assert ("clip_by_global_norm/norm" in logs.rows[0]) == (limit.get("max_grad_norm") != 0)
+
+
+def test_what_is_passed_to_a_class_stands(tmp_path):
+    passed = {"lr": 0.01, "eps": 0.5, "max_grad_norm": 0.3}
+    trainer = make(GradrailTrainer, tmp_path, cls=(gradrail.optim.AdEMAMix, passed), adam_beta1=0.5)
+    group = trainer.create_optimizer().param_groups[0]
+    assert (group["lr"], group["eps"], group["betas"]) == (0.01, 0.5, (0.5, 0.999, 0.9999))
+    with pytest.raises(ValueError, match=r"max_grad_norm=0.2 would be ignored"):
+        make(GradrailTrainer, tmp_path, cls=(gradrail.optim.AdamW, passed), max_grad_norm=0.2)
+
+
+def test_the_logged_rate_of_schedule_free_has_its_own_warm_up(tmp_path):
+    logs, cls = Logs(), (gradrail.optim.ScheduleFreeAdamW, {"warmup_steps": 2})
+    make(GradrailTrainer, tmp_path, None, [logs], cls=cls, lr_scheduler_type="constant").train()
+    assert [row["learning_rate"] for row in logs.rows] == pytest.approx([0.05, 0.1, 0.1, 0.1])

@@ -121,3 +121,13 @@ def test_another_class_says_whose_checkpoint_it_is(name):
     saved = made(name, parameters()).state_dict()
     with pytest.raises(ValueError, match=rf"Load it into gradrail\.optim\.{name}\."):
         gradrail.optim.Adafactor(parameters()).load_state_dict(saved)
+
+
+def test_prodigys_rate_is_its_estimate_times_the_groups():
+    params = parameters()
+    optimizer = made("Prodigy", params)
+    assert optimizer.rates() == pytest.approx([2 * 0.01])
+    advance(optimizer, [1] * 6)
+    estimate = optimizer.state[params[0]]["estim_lr"].item()
+    assert estimate > 0.01
+    assert optimizer.rates() == pytest.approx([2 * estimate])

@@ -10,7 +10,9 @@ from typing import Any
 from gradrail._base import checks
 from gradrail._rule.transformation import Pair
 from gradrail._torch.attach import Attachment, move
+from gradrail._torch.optimizer import Optimizer
 from gradrail._torch.wrappers import DEEPSPEED
+from gradrail.integrations._logging import metrics_of, rates_of
 from gradrail.integrations._saving import whole_state
 
 __all__ = ["GradrailCallback"]
@@ -26,20 +28,24 @@ def _callback_classes() -> list[Any]:
 class GradrailCallback(*_callback_classes()):  # type: ignore[misc]
     """Runs `tx` at every optimizer step, logs its metrics and saves its state in checkpoints.
 
+    It also logs the metrics of an optimizer that is one of gradrail's, and a class's real rate as
+    `learning_rate`. For that alone, leave `tx` out.
+
     It sees gradients after accumulation and unscaling. Each optimizer has a state of its own, and
     from the second on the metrics are prefixed `optimizer_2/` and so on. An optimizer that replaces
-    another between two batches takes over its state. Leave the trainer's `gradient_clip_val` unset.
+    another between two batches takes over its state. With a `tx`, leave `gradient_clip_val` unset.
 
     Args:
         tx: What to do to the gradients.
         by_name: Give masks and labels the parameters' names, which messages always use.
     """
 
-    def __init__(self, tx: Pair, *, by_name: bool = False) -> None:
+    def __init__(self, tx: Pair | None = None, *, by_name: bool = False) -> None:
         self._tx, self._by_name = tx, checks.flag("by_name", by_name)
         self._handles: list[Attachment] = []
         self._optimizers: list[Any] = []
         self._restored: list[dict[str, Any]] | None = None
+        self._rates: dict[Any, dict[str, float]] = {}
 
     @property
     def handles(self) -> list[Attachment]:
@@ -52,7 +58,11 @@ class GradrailCallback(*_callback_classes()):  # type: ignore[misc]
             raise ValueError(DEEPSPEED)
 
     def on_train_start(self, trainer: Any, pl_module: Any) -> None:
-        if trainer.gradient_clip_val:
+        if self._tx is None and not any(isinstance(x, Optimizer) for x in trainer.optimizers):
+            raise TypeError(
+                "GradrailCallback needs a tx, unless the optimizer is one of gradrail's."
+            )
+        if self._tx is not None and trainer.gradient_clip_val:
             raise ValueError(
                 "the Trainer would clip before gradrail does; remove its gradient_clip_val."
             )
@@ -63,16 +73,21 @@ class GradrailCallback(*_callback_classes()):  # type: ignore[misc]
         self._follow(trainer)
 
     def on_before_optimizer_step(self, trainer: Any, pl_module: Any, optimizer: Any) -> None:
-        if not any(optimizer is known for known in self._optimizers):
+        self._rates[optimizer] = rates_of(optimizer)
+        if self._tx is not None and not any(optimizer is known for known in self._optimizers):
             raise RuntimeError(
                 "this optimizer was made after the batch had started, too late to be guarded; "
                 "replace optimizers in on_train_epoch_start or on_train_batch_end."
             )
 
     def on_train_batch_end(self, trainer: Any, pl_module: Any, *_: Any) -> None:
-        for index, handle in enumerate(self._handles):
+        rates, self._rates = self._rates, {}
+        handles = dict(zip(self._optimizers, self._handles, strict=True))
+        for index, optimizer in enumerate(self._optimizers or trainer.optimizers):
+            found = metrics_of(optimizer) | (handles[optimizer].metrics() if handles else {})
+            found = {key: value.float() for key, value in found.items()} | rates.get(optimizer, {})
             prefix = f"optimizer_{index + 1}/" if index else ""
-            values = {prefix + key: value.float() for key, value in handle.metrics().items()}
+            values = {prefix + key: value for key, value in found.items()}
             pl_module.log_dict(values, on_step=True, on_epoch=False, batch_size=1)
 
     def teardown(self, trainer: Any, pl_module: Any, stage: str) -> None:
@@ -82,7 +97,8 @@ class GradrailCallback(*_callback_classes()):  # type: ignore[misc]
         self._detach()
 
     def on_load_checkpoint(self, trainer: Any, pl_module: Any, checkpoint: dict[str, Any]) -> None:
-        if trainer.state.fn == "fit" and self.state_key not in checkpoint.get("callbacks", {}):
+        is_lacking = self._tx is not None and self.state_key not in checkpoint.get("callbacks", {})
+        if trainer.state.fn == "fit" and is_lacking:
             warnings.warn(
                 "the checkpoint has no state for gradrail, which starts afresh.", stacklevel=2
             )
@@ -107,6 +123,8 @@ class GradrailCallback(*_callback_classes()):  # type: ignore[misc]
 
     def _follow(self, trainer: Any) -> None:
         """Keeps up with the trainer's optimizers, and with any checkpoint that it has loaded."""
+        if self._tx is None:
+            return
         restored, self._restored, optimizers = self._restored, None, list(trainer.optimizers)
         if restored is not None:
             self._start_afresh()

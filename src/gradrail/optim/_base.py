@@ -64,6 +64,17 @@ class TorchClass(Optimizer):
         """What a group's options come to."""
         raise NotImplementedError
 
+    def rates(self) -> list[float]:
+        """The learning rate that each group's next step will have.
+
+        That is its `lr`, times Prodigy's estimate or the share of a schedule-free warm-up. Those
+        two, and an `lr` that is a tensor, make the host wait for the device.
+        """
+        return [float(group["lr"]) * self._share_of_the_rate(group) for group in self.param_groups]
+
+    def _share_of_the_rate(self, group: Group) -> float:
+        return 1.0
+
     def _lineup_from(self, pickled: dict[str, Any]) -> Lineup:
         migrations.add_average(pickled)
         keywords = {key: pickled.pop(key) for key in _KEYWORDS}

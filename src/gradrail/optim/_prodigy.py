@@ -93,3 +93,6 @@ class Prodigy(TorchClass):
         switches = {key: group[key] for key in (*_SWITCHES, "process_group")}
         switches |= {own: group[key] for key, own in _ALIASES.items() if key in group}
         return Form(prodigy, ("lr", "betas", "eps", "weight_decay"), switches, _KEYS)
+
+    def _share_of_the_rate(self, group: Group) -> float:
+        return float(group.get("d") or group.get("d0") or group["estim_lr0"])

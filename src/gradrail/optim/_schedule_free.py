@@ -74,3 +74,9 @@ class ScheduleFreeAdamW(TorchClass):
     def _form(group: Group) -> Form:
         switches = {key: group[key] for key in ("warmup_steps", "weight_lr_power")}
         return Form(schedule_free_adamw, ("lr", "betas", "eps", "weight_decay"), switches, _KEYS)
+
+    def _share_of_the_rate(self, group: Group) -> float:
+        if not group["warmup_steps"]:
+            return 1.0
+        steps = [float(self.state.get(x, {}).get("step", 0)) for x in group["params"][:1]]
+        return min((sum(steps) + 1) / group["warmup_steps"], 1.0)
