@@ -5,25 +5,29 @@ theme:
   font: false
   features: [content.code.copy]
 nav:
-  - The idea: index.md
-  - Switching from torch.optim: switching.md
-  - Optimizers: optimizers.md
-  - Low precision: low-precision.md
-  - Sparse gradients: sparse.md
-  - Recipes: recipes.md
-  - Trainers: trainers.md
-  - Seeing what happened: monitoring.md
-  - Which one should I use?: choosing.md
+  - Start here: index.md
+  - Concepts: concepts.md
+  - Training:
+      - Switching from torch.optim: switching.md
+      - Trainers: trainers.md
+      - Low precision: low-precision.md
+      - Optimizers: optimizers.md
+      - Which one should I use?: choosing.md
+      - Recipes: recipes.md
+      - Sparse gradients: sparse.md
+      - Seeing what happened: monitoring.md
+      - Accelerators: accelerators.md
+      - Many processes: distributed.md
+      - Checkpoints: checkpoints.md
+      - Pitfalls: pitfalls.md
   - Meta-learning: meta-learning.md
   - Write your own: write-your-own.md
-  - Accelerators: accelerators.md
-  - Many processes: distributed.md
-  - Checkpoints: checkpoints.md
-  - Pitfalls: pitfalls.md
-  - Coming from elsewhere: migrating.md
-  - API: api.md
-  - Performance: performance.md
-  - Architecture: architecture.md
+  - Reference:
+      - API: api.md
+      - Coming from elsewhere: migrating.md
+      - Performance: performance.md
+      - Stored formats: formats.md
+      - Architecture: architecture.md
 validation:
   anchors: warn
 markdown_extensions: [pymdownx.highlight, pymdownx.superfences, tables]

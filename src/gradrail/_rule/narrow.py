@@ -1,4 +1,4 @@
-"""Moments that a state keeps in a narrow format. docs/low-precision.md describes the formats.
+"""Moments that a state keeps in a narrow format. docs/formats.md describes the formats.
 
 A state says for itself how it is stored, so a rule needs to be told only in `init`. A narrow moment
 has a field with the key of its next random bits. If it has codes, those and their scales are two

@@ -1,4 +1,4 @@
-"""States as flat, versioned dicts. docs/checkpoints.md has the format."""
+"""States as flat, versioned dicts. docs/formats.md has the format."""
 
 from __future__ import annotations
 

@@ -1,4 +1,4 @@
-"""A state as a flat dict from path to entry. docs/checkpoints.md says how paths are written."""
+"""A state as a flat dict from path to entry. docs/formats.md says how paths are written."""
 
 from __future__ import annotations
 

@@ -1,6 +1,6 @@
 """All that is known of what earlier releases saved. It is translated as it is loaded.
 
-docs/checkpoints.md has the formats, and the tests keep files that each release wrote.
+docs/formats.md has the formats, and the tests keep files that each release wrote.
 """
 
 from __future__ import annotations

@@ -1,7 +1,7 @@
 """The operations of a program that put entries into narrow formats, as torch operations.
 
 csrc/narrowing.h and triton/narrowing.py state the same for their targets, and
-docs/low-precision.md describes the formats. An integer travels as a float, which holds it exactly.
+docs/formats.md describes the formats. An integer travels as a float, which holds it exactly.
 """
 
 from __future__ import annotations

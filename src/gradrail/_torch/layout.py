@@ -2,7 +2,7 @@
 
 `torch.distributed.checkpoint` knows no other keys than parameters, and drops the state of one that
 does not require grad. So what belongs to no parameter lodges with the first that does.
-docs/checkpoints.md has the format.
+docs/formats.md has the format.
 """
 
 from __future__ import annotations
