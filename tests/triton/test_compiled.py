@@ -90,7 +90,7 @@ def launches_of(tx, dtypes, monkeypatch):
 def compiled_for(gpu, launch):
     source = triton.compiler.ASTSource(compiler.function_of(launch.name, launch.text), SIGNATURE)
     target = triton.backends.compiler.GPUTarget(*GPUS[gpu])
-    return triton.compile(source, target, launch.options)
+    return triton.compile(source, target, launch.options(target.warp_size))
 
 
 def report_of_ptxas(gpu, kernel, folder):

@@ -20,6 +20,7 @@ import torch
 from gradrail._program.operations import OPERATIONS
 
 FLUSHES = "enable_reflect_ftz"
+WARP_SIZE = 64 if torch.version.hip else 32
 _IN_NUMPY = {"pow": "power", "atan2": "arctan2"}
 
 

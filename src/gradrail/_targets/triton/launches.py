@@ -34,18 +34,18 @@ class Launch(NamedTuple):
     blocks: int | None
     is_long: bool
 
-    @property
-    def options(self) -> dict[str, Any]:
-        return dict(_options(self.is_a_pass, self.is_long, self.may_fail))
+    def options(self, warp_size: int = compiler.WARP_SIZE) -> dict[str, Any]:
+        warps = passes.THREADS // warp_size if self.is_a_pass else values.WARPS
+        return dict(_options(warps, self.is_long, self.may_fail))
 
 
 @functools.cache
-def _options(is_a_pass: bool, is_long: bool, may_fail: bool) -> dict[str, Any]:
+def _options(warps: int, is_long: bool, may_fail: bool) -> dict[str, Any]:
     """For the compiler. With fused operations, results could depend on a leaf's alignment."""
     # Given no limit, ptxas would spill a long kernel for the sake of its occupancy.
     nvidias = {compiler.FLUSHES: False, "maxnreg": 255 if is_long else None}
     return {
-        "num_warps": passes.WARPS if is_a_pass else values.WARPS,
+        "num_warps": warps,
         "enable_fp_fusion": False,
         "debug": may_fail,
         "sanitize_overflow": False,

@@ -18,7 +18,7 @@ from gradrail._targets.triton.memory import Memory
 from gradrail._targets.triton.plan import RECORD, TILE
 from gradrail._targets.triton.source import NAMES, Source, Term, pointer
 
-WARPS = 4
+THREADS = 128  # on any GPU, so that each gets enough of a tile for a vector instruction
 # A load is one instruction for this many bytes, which is at most this many entries.
 _VECTOR_BYTES, _VECTOR_ENTRIES = 16, 8
 

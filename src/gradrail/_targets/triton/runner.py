@@ -114,7 +114,7 @@ class Runner:
                     self._in_torch(launch, arena)
                 elif blocks := launch.blocks or plan.pieces:
                     function = compiler.function_of(launch.name, launch.text)
-                    function[(blocks,)](*arguments, **launch.options)
+                    function[(blocks,)](*arguments, **launch.options())
         return arena
 
     def _in_torch(self, launch: InTorch, arena: Tensor) -> None:
