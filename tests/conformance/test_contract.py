@@ -224,21 +224,24 @@ def test_the_top_of_the_range_does_not_overflow(name, backend, inplace, dtype, s
     assert_close(converted(doubles, outputs), expected, rtol=0.02, atol=1e-3)
 
 
+KINDS = {
+    "coo": lambda x: x.to_sparse(),
+    "csr": lambda x: x.to_sparse_csr() if x.dim() == 2 else x,
+    "transposed": lambda x: x.transpose(0, -1).contiguous().transpose(0, -1),
+    "complex": lambda x: x.to(torch.complex64),
+    "float8": lambda x: x.to(FLOAT8[2]),
+}
+# These refuse complex leaves, or count their imaginary zeros as entries.
+REAL = ["adafactor", "add_noise", "cautious", "normuon", "soap"]
+
+
 @pytest.mark.parametrize(
-    ("convert", "rtol"),
-    [
-        (lambda x: x.to_sparse(), 1e-5),
-        (lambda x: x.to_sparse_csr() if x.dim() == 2 else x, 1e-5),
-        (lambda x: x.transpose(0, -1).contiguous().transpose(0, -1), 1e-5),
-        (lambda x: x.to(torch.complex64), 1e-5),
-        (lambda x: x.to(FLOAT8[2]), 0.5),
-    ],
-    ids=["coo", "csr", "transposed", "complex", "float8"],
+    ("name", "kind"),
+    [(name, kind) for name in FACTORIES for kind in KINDS if kind != "complex" or name not in REAL],
 )
-def test_unusual_leaves_keep_their_kind(name, way, inplace, convert, rtol, request):
-    are_real = "adafactor", "add_noise", "cautious", "normuon", "soap"
-    if name in are_real and convert(torch.ones(1)).is_complex():
-        pytest.skip("it refuses complex leaves, or counts their imaginary zeros as entries")
+def test_unusual_leaves_keep_their_kind(name, kind, way, inplace, request):
+    convert = KINDS[kind]
+    rtol = 0.5 if kind == "float8" else 1e-5
     if way == "triton":  # which refuses most of these when it is asked for by name
         request.getfixturevalue("accelerator")
         way = "auto"
