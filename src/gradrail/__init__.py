@@ -67,7 +67,7 @@ from gradrail._transforms.schedule_free import schedule_free_adamw
 from gradrail._transforms.soap import soap
 from gradrail._transforms.trust_ratio import scale_by_trust_ratio
 
-__version__ = "0.1.0"
+__version__ = "0.2.0"
 
 __all__ = [
     "GradientTransformation",
