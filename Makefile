@@ -13,11 +13,14 @@ CORE_SUITE := src --ignore src/gradrail/integrations \
 WHOLE_PROGRAMS := tests/test_examples.py tests/test_docs.py tests/integrations
 NO_PROGRAMS := $(addprefix --ignore ,$(WHOLE_PROGRAMS))
 
-.PHONY: demo test test-slow test-programs lint bench bench-peers docs sanitize test-packages \
+.PHONY: demo finetune test test-slow test-programs lint bench bench-peers docs sanitize test-packages \
 	test-free-threaded test-floors test-core test-xla test-triton test-triton-ends
 
 demo: .venv/.demo .venv/.built
 	$(BIN)/python examples/demo.py
+
+finetune: .venv/.dev .venv/.built build/bitsandbytes/.installed
+	PYTHONPATH=$(CURDIR)/build/bitsandbytes $(BIN)/python examples/finetune.py $(ARGS)
 
 test: .venv/.dev .venv/.built
 	$(BIN)/python $(PYTEST) $(NO_PROGRAMS) -m "not slow and not xla"
@@ -25,7 +28,7 @@ test: .venv/.dev .venv/.built
 test-slow: .venv/.dev .venv/.built
 	$(BIN)/python $(PYTEST) $(NO_PROGRAMS) -m slow
 
-test-programs: .venv/.dev .venv/.built
+test-programs: .venv/.dev .venv/.built build/bitsandbytes/.installed
 	$(BIN)/python $(PYTEST) $(WHOLE_PROGRAMS)
 
 # The Triton backend without a GPU: compiled for three, and run by the interpreter.
@@ -59,7 +62,7 @@ bench-peers: export PYTHONPATH = $(CURDIR)/build/peers
 bench-peers: export PATH := $(CURDIR)/build/peers/bin:$(PATH)
 bench-peers: build/peers/.installed bench
 
-build/peers/.installed: requirements/peers.txt .venv/.dev
+build/peers/.installed: requirements/peers.txt requirements/bitsandbytes.txt .venv/.dev
 	rm -rf $(@D)
 	$(BIN)/pip install --quiet --no-deps --no-build-isolation --target $(@D) -r requirements/peers.txt
 	touch $@
@@ -127,9 +130,9 @@ $(BIN)/python:
 	$(BIN)/pip install --quiet --no-deps -r requirements/bare.txt
 	touch $@
 
-build/triton/.installed: requirements/triton.txt | $(BIN)/python
+build/triton/.installed build/bitsandbytes/.installed: build/%/.installed: requirements/%.txt | $(BIN)/python
 	rm -rf $(@D)
-	$(BIN)/pip install --quiet --no-deps --target $(@D) -r requirements/triton.txt
+	$(BIN)/pip install --quiet --no-deps --target $(@D) -r $<
 	touch $@
 
 .venv/.built: pyproject.toml setup.py $(wildcard $(C_DIR)/*) | .venv/.demo

@@ -5,7 +5,7 @@ import socket
 import pytest
 
 from tests.processes import LOOPBACK
-from tests.support import python
+from tests.support import ROOT, python
 
 
 def numbers(pattern, text):
@@ -105,11 +105,17 @@ def test_in_bf16_each_setting_learns_at_a_small_rate_where_plain_bf16_does_not(p
     assert numbers(r"8-bit moments \| ([\d.]+)", printed) == [8.2, 6.2]
 
 
-def test_distilgpt2_follows_torchs_loss_with_the_norm_in_its_logs(tmp_path):
-    printed = python("examples/finetune_distilgpt2.py", "--steps", "3", "--out", tmp_path)
-    ours, theirs = (numbers(rf"([\d.]+) under {name}", printed) for name in ("gradrail", "torch"))
-    assert printed.count("clip_by_global_norm/norm") == len(ours) == 3
-    assert ours == pytest.approx(theirs, abs=1e-3)
+def test_distilgpt2_in_bf16_follows_float32_where_torchs_adamw_falls_behind(tmp_path):
+    options = ["--steps", "3", "--length", "32", "--held-out", "2", "--out", tmp_path]
+    environment = {**os.environ, "PYTHONPATH": str(ROOT / "build/bitsandbytes")}
+    printed = python("examples/finetune.py", *options, env=environment)
+    rows = re.findall(r"([\d.]+) \| ([\d.]+) \| (\d+) MB", printed)
+    wide, nearest, ours, _, _ = (float(before) - float(after) for before, after, _ in rows)
+    assert abs(ours - wide) < (wide - nearest) / 2
+    # distilgpt2 has 81.9 M parameters.
+    sizes = [int(size) / 81.9 for _, _, size in rows]
+    assert sizes == pytest.approx([8, 4, 8, 4, 2], abs=0.1)
+    assert (tmp_path / "finetune.png").read_bytes().startswith(b"\x89PNG")
 
 
 def test_the_transformer_learns_at_real_rates_and_resumes_bit_for_bit(tmp_path):
