@@ -13,7 +13,7 @@ CORE_SUITE := src --ignore src/gradrail/integrations \
 WHOLE_PROGRAMS := tests/test_examples.py tests/test_docs.py tests/integrations
 NO_PROGRAMS := $(addprefix --ignore ,$(WHOLE_PROGRAMS))
 
-.PHONY: demo finetune test test-slow test-programs lint bench bench-peers docs sanitize test-packages \
+.PHONY: demo finetune test test-slow test-programs lint bench bench-peers docs dist sanitize test-packages \
 	test-free-threaded test-floors test-core test-xla test-triton test-triton-ends
 
 demo: .venv/.demo .venv/.built
@@ -91,7 +91,16 @@ sanitize: build/sanitized/.built
 		and not accelerator and not finite_differences and not sweep and not papers and not is_linear \
 		and not as_torch_operations and not any_rule"
 
-test-packages: .venv/.dev
+# The sdist and a manylinux wheel of the last commit. The wheel is built from the sdist.
+dist: .venv/.dev
+	rm -rf dist build/dist
+	git clone --quiet . build/dist/source
+	$(BIN)/python -m build --quiet --outdir build/dist build/dist/source
+	PATH="$(CURDIR)/$(BIN):$$PATH" auditwheel repair --wheel-dir dist build/dist/*.whl
+	cp build/dist/*.tar.gz dist
+	$(BIN)/twine check --strict dist/*
+
+test-packages: dist
 	tests/packaging/check.sh $(BIN)/python
 
 test-free-threaded:

@@ -26,9 +26,7 @@ def test_every_other_block_is_a_command_that_ci_runs():
             assert language in ("python", "sh")
             for line in code.splitlines() if language == "sh" else ():
                 command = line.split("#")[0].strip()
-                assert (
-                    command in ci or command == "pip install ."
-                )  # as tests/packaging/check.sh does
+                assert command in [*ci, "pip install ."]  # as tests/packaging/free_threaded.sh does
 
 
 @pytest.mark.parametrize("page", PAGES, ids=lambda page: page.name)

@@ -1,6 +1,6 @@
 #!/usr/bin/env bash
 # Installs the committed tree in each supported way, and runs the README's example on it.
-# Run by `make test-packages`, with the development environment's Python as the argument.
+# Run by `make test-packages`, after `make dist`, with a Python as the argument.
 set -euo pipefail
 python=$(realpath --no-symlinks "$1")
 root=$(git rev-parse --show-toplevel)
@@ -9,8 +9,6 @@ trap 'rm -rf "$work"' EXIT
 cd "$work"
 
 git clone --quiet "$root" clone
-"$python" -m build --outdir dist clone > build.log 2>&1 || { cat build.log; exit 1; }
-
 "$python" -m venv env
 
 # The first install brings the requirements, and the others replace gradrail alone.
@@ -25,8 +23,6 @@ check() {
     "$work/env/bin/pip" uninstall --quiet --yes gradrail
 }
 
-check native dist/gradrail-*-cp310-abi3-*.whl
-check native dist/gradrail-*.tar.gz
+check native "$root"/dist/gradrail-*-cp310-abi3-manylinux*.whl
 check native "git+file://$work/clone"
-cd clone
-CC=no-such-compiler check foreach .
+CC=no-such-compiler check foreach "$root"/dist/gradrail-*.tar.gz
