@@ -136,7 +136,8 @@ def test_a_resumed_run_is_the_unbroken_one(name, carry, tmp_path):
         if name == "Optimizer":
             return Optimizer(params, sgd(0.01))
         # Such a checkpoint has only torch's keys, among which these classes have no count.
-        lacks_a_count = name in ("SGD", "Muon", "LARS") and carry is by_distributed_checkpoint
+        countless = "SGD", "Muon", "LARS", "Lion"
+        lacks_a_count = name in countless and carry is by_distributed_checkpoint
         return getattr(optim, name)(params, weights="stochastic" if lacks_a_count else None)
 
     unbroken, first = (start(parameters(torch.bfloat16)) for _ in range(2))
