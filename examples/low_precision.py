@@ -9,6 +9,7 @@ from typing import Any, NamedTuple
 
 import torch
 import transformer
+from bf16_products import ProductsInFloat32
 from matplotlib.figure import Figure
 from tqdm import tqdm
 
@@ -46,11 +47,13 @@ def train(name: str, rate: float, seed: int, steps: int) -> Run:
     losses = {}
     for step in range(1, steps + 1):
         optimizer.zero_grad()
-        model(transformer.batch(seed * steps + step)).backward()
+        with ProductsInFloat32():
+            model(transformer.batch(seed * steps + step)).backward()
         optimizer.step()
         scheduler.step()
         if step % math.ceil(steps / POINTS) == 0 or step == steps:
-            losses[step] = transformer.held_out_loss(model)
+            with ProductsInFloat32():
+                losses[step] = transformer.held_out_loss(model)
     state = [x for own in optimizer.state.values() for x in own.values()]
     size = sum(x.nbytes for x in [*params, *params, *state]) / sum(x.numel() for x in params)
     return Run(losses, size)
