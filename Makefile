@@ -22,8 +22,9 @@ demo: .venv/.demo .venv/.built
 finetune: .venv/.dev .venv/.built build/bitsandbytes/.installed
 	PYTHONPATH=$(CURDIR)/build/bitsandbytes $(BIN)/python examples/finetune.py $(ARGS)
 
+# All of tests/conformance is marked slow, so it is not even collected here.
 test: .venv/.dev .venv/.built
-	$(BIN)/python $(PYTEST) $(NO_PROGRAMS) -m "not slow and not xla"
+	$(BIN)/python $(PYTEST) $(NO_PROGRAMS) --ignore tests/conformance -m "not slow and not xla"
 
 test-slow: .venv/.dev .venv/.built
 	$(BIN)/python $(PYTEST) $(NO_PROGRAMS) -m slow

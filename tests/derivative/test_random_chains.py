@@ -66,7 +66,7 @@ def seeds(first, quick, count):
     return [*range(first, first + quick), *slow]
 
 
-@pytest.mark.parametrize("seed", seeds(0, 4, 60))
+@pytest.mark.parametrize("seed", seeds(0, 2, 60))
 def test_the_derivative_is_that_of_finite_differences(seed):
     problem = Problem(seed, guards=False)
     assert gradcheck(problem, problem.followed(), fast_mode=True, check_undefined_grad=False)

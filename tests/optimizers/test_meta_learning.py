@@ -104,7 +104,8 @@ def test_the_hyperparameter_matters_enough_for_a_wrong_derivative_to_show(name):
     assert (above - below).abs() / 2e-6 > 1e-2
 
 
-@pytest.mark.parametrize("method", ["step", pytest.param("update", marks=pytest.mark.slow)])
+@pytest.mark.slow
+@pytest.mark.parametrize("method", ["step", "update"])
 @pytest.mark.parametrize("name", CHAINS)
 def test_reverse_forward_and_second_order_are_those_of_finite_differences(name, method):
     assert not grad(loss)(WEIGHTS, TASKS[0])["second"][1]
