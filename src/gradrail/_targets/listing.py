@@ -63,23 +63,38 @@ def stray_index(leaf: Tensor) -> tuple[int, int] | None:
     return None
 
 
+def listed(leaf: Tensor) -> Listing:
+    """The rows that a COO tensor lists."""
+    return _listing(_row_numbers(leaf).unique(), leaf)
+
+
 def summed(leaf: Tensor) -> tuple[Listing, Tensor]:
     """The rows that a sparse leaf lists, and a new tensor with the sum of the values for each.
 
     It takes the sums in float32 at least, and is up to five times as fast as `coalesce` on a CPU.
     """
-    indices, values = stored_in(leaf if leaf.is_sparse else leaf.to_sparse_coo())
-    keys, *others = indices.unbind()
-    for line, length in zip(others, leaf.shape[1:], strict=False):
-        keys = keys * length + line
-    keys, order = keys.sort(stable=True)
+    leaf = leaf if leaf.is_sparse else leaf.to_sparse_coo()
+    _, values = stored_in(leaf)
+    keys, order = _row_numbers(leaf).sort(stable=True)
     keys, counts = torch.unique_consecutive(keys, return_counts=True)
     if keys.shape == order.shape or not values.numel():
         sums = values.index_select(0, order[: len(keys)])
     else:
         sums = _sums_of_runs(values, order, counts.cumsum(0) - counts)
-    lines = torch.unravel_index(keys, leaf.shape[: len(indices)]) if others else (keys,)
-    return Listing(lines, leaf.shape), sums
+    return _listing(keys, leaf), sums
+
+
+def _row_numbers(leaf: Tensor) -> Tensor:
+    """The row of each value of a COO tensor, counted through all of its sparse axes."""
+    numbers, *others = stored_in(leaf)[0].unbind()
+    for line, length in zip(others, leaf.shape[1:], strict=False):
+        numbers = numbers * length + line
+    return numbers
+
+
+def _listing(numbers: Tensor, leaf: Tensor) -> Listing:
+    axes = leaf.shape[: leaf.sparse_dim()]
+    return Listing(torch.unravel_index(numbers, axes) if axes[1:] else (numbers,), leaf.shape)
 
 
 def _sums_of_runs(values: Tensor, order: Tensor, starts: Tensor) -> Tensor:

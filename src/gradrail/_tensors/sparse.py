@@ -8,7 +8,7 @@ from torch import Tensor
 from gradrail._base.devices import may_wait_for
 from gradrail._base.numbers import Number
 from gradrail._base.torch_internals import require
-from gradrail._targets.listing import Listing, has_rows, stray_index
+from gradrail._targets.listing import Listing, has_rows, listed, stray_index
 
 _ROW_COMPRESSED = (torch.sparse_csr, torch.sparse_bsr)
 
@@ -23,7 +23,10 @@ def made_dense(leaves: dict[int, Tensor]) -> dict[int, Tensor]:
 
 
 def canonical(leaf: Tensor) -> Tensor:
-    """The leaf with repeated indices summed, so that its values are its entries."""
+    """The leaf with repeated indices summed, so that its values are its elements.
+
+    It is slower than `listing.summed`, but has a derivative.
+    """
     if not leaf.is_sparse or leaf.is_coalesced():
         return leaf
     # In half precision, the sum for a frequent row would soon stop growing.
@@ -32,8 +35,7 @@ def canonical(leaf: Tensor) -> Tensor:
 
 def listings_in(leaves: dict[int, Tensor]) -> dict[int, Listing]:
     """The rows that each sparse leaf lists."""
-    own = {i: canonical(x.detach().to_sparse_coo()) for i, x in leaves.items() if has_rows(x)}
-    return {index: Listing(leaf.indices().unbind(), leaf.shape) for index, leaf in own.items()}
+    return {i: listed(x.detach().to_sparse_coo()) for i, x in leaves.items() if has_rows(x)}
 
 
 def rows_of(leaf: Tensor, listing: Listing) -> Tensor:
