@@ -5,10 +5,11 @@ from __future__ import annotations
 import torch
 
 from gradrail._base import trees
-from gradrail._base.trees import State, Tree
+from gradrail._base.trees import Path, State, Tree
 from gradrail._program.entries import has
 from gradrail._rule.context import Flow, Output
 from gradrail._rule.eager import Eager
+from gradrail._rule.patches import Patch
 from gradrail._tensors import aliasing
 from gradrail._tensors.applying import Parameters
 from gradrail._tensors.grouping import Present
@@ -25,11 +26,9 @@ def commit(
         forms: Tensors like the updates that there would be if nothing were withheld.
     """
     if parameters:
-        patched = {
-            x.leaf: x.applied(context.overwrites() and parameters.stands_alone(x.leaf))
-            for x in context.patches
-            if x.path is None
-        }
+        patches = [patch for patch in context.patches if patch.path is None]
+        alone = parameters.standing_alone([x.leaf for x in patches if context.overwrites()])
+        patched = {patch.leaf: patch.applied(patch.leaf in alone) for patch in patches}
         tree = parameters.replaced(context.results | patched, context.overwrites())
     else:
         tree = _updates(context, flow, forms, output)
@@ -80,11 +79,15 @@ def _with_old_moments(context: Eager) -> State:
 
 
 def _patched(context: Eager, state: State) -> State:
+    by_path: dict[Path, list[Patch]] = {}
     for patch in context.patches:
         if patch.path is not None:
+            by_path.setdefault(patch.path, []).append(patch)
+    for path, patches in by_path.items():
+        tree = trees.at(state, path)
+        flat = trees.flatten(tree)
+        for patch in patches:
             is_writable = not (patch.table.requires_grad or aliasing.is_unwritable(patch.table))
-            tree = trees.at(state, patch.path)
-            flat = trees.flatten(tree)
             flat[patch.leaf] = patch.applied(context.overwrites() and is_writable)
-            state = trees.with_entry(state, patch.path, trees.rebuild(tree, flat))
+        state = trees.with_entry(state, path, trees.rebuild(tree, flat))
     return state

@@ -70,9 +70,10 @@ class Parameters:
         unchanged = all(new is old for new, old in zip(results, self._flat, strict=True))
         return self._params if unchanged and self._inplace else trees.rebuild(self._params, results)
 
-    def stands_alone(self, index: int) -> bool:
-        """Whether one may be overwritten, and shares no memory with another."""
-        return not (aliasing.is_unwritable(self._flat[index]) or index in self._overlapping())
+    def standing_alone(self, indices: list[int]) -> set[int]:
+        """Those of some that may be overwritten, and share no memory with another."""
+        writable = {index for index in indices if not aliasing.is_unwritable(self._flat[index])}
+        return writable and writable - self._overlapping()
 
     def _overlapping(self) -> set[int]:
         distinct = [None if index in self._repeats else x for index, x in enumerate(self._flat)]
