@@ -340,7 +340,8 @@ class Tracer(Context):
             self._store_reshaped(path, value, presence)
             return
         slot = self._slots[path]
-        self.program.lazy_slots.update([slot] * self.link.is_lazy)
+        if self.link.is_lazy:
+            self.program.lazy_slots.add(slot)
         overwrites = self.mode.overwrites_moments if is_a_moment else self.mode.owns_state
         for leaves, entry, keep in self._cases(slot, value, presence):
             self.link.write_slot(slot, leaves, entry, keep, overwrites)

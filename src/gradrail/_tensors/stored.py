@@ -48,7 +48,10 @@ def format_for(leaf: Tensor, wanted: Format, is_lazy: bool) -> Format:
         return wanted
     if leaf.numel() < _LEAST_CODED:
         return "wide"
-    rests = [math.prod(leaf.shape[axis + 1 :]) for axis in [*shards.cut_axes(leaf), *[0] * is_lazy]]
+    split_axes = list(shards.cut_axes(leaf))
+    if is_lazy:
+        split_axes.append(0)
+    rests = [math.prod(leaf.shape[axis + 1 :]) for axis in split_axes]
     return "bf16" if any(rest % BLOCK for rest in rests) else "8bit"
 
 
