@@ -230,7 +230,7 @@ ONES = [torch.ones(2, 2)]
         (ONES, adam(backend="foreach"), "^fused: .*scale_by_learning_rate$"),
         (ONES, adam(backend="per_leaf"), "^not fused.*backend='per_leaf'"),
         (ONES, adam(tensor(1.0).requires_grad_()), "^not fused.*lr needs its derivative"),
-        (ONES, adam(ONES), "^partly fused.*lr differs by entry"),
+        (ONES, adam(ONES), "^partly fused.*lr differs by element"),
         ([ONES[0].cfloat()], adam(), "^fused"),
         ([torch.ones(4)[::2]], adam(), "^fused"),
         ([ONES[0].to("meta")], adam(), r"^not fused.*tree\[0\].*meta has no such kernels"),

@@ -28,7 +28,7 @@ def custom(apply, init=lambda params: {}, **options):
     return gradrail.Rule(init, apply, **options)
 
 
-def entrywise(formula, **options):
+def elementwise(formula, **options):
     return custom(
         lambda grads, state, params: (formula(grads, params), {}), needs=["params"], **options
     )
@@ -59,7 +59,7 @@ def test_arithmetic_is_torchs_and_is_rounded_once(backend, inplace, name, dtype)
     grads = [tensor([300.0, -0.25], dtype), None, tensor(5.0, dtype)]
     params = [tensor([2.0, -4.0], dtype), tensor([1.0]), tensor(0.25, dtype)]
     before, formula = copy([grads, params]), FORMULAS[name]
-    result, _ = once(entrywise(formula, backend=backend), grads, inplace, params)
+    result, _ = once(elementwise(formula, backend=backend), grads, inplace, params)
     for index in (0, 2):
         expected = formula(before[0][index].double(), params[index].double())
         assert_rounds_to(result[index], expected)
@@ -73,7 +73,7 @@ def test_arithmetic_is_torchs_and_is_rounded_once(backend, inplace, name, dtype)
 @pytest.mark.parametrize("name", FORMULAS)
 def test_arithmetic_compiles_as_one_graph(name):
     torch.compiler.reset()
-    tx, grad, param = entrywise(FORMULAS[name]), tensor([300.0, -0.25]), tensor([2.0, -4.0])
+    tx, grad, param = elementwise(FORMULAS[name]), tensor([300.0, -0.25]), tensor([2.0, -4.0])
     update = torch.compile(tx.update, fullgraph=True, backend="aot_eager")
     assert_close(update(grad.clone(), tx.init(param), param)[0], FORMULAS[name](grad, param))
 
@@ -215,7 +215,7 @@ def test_a_rule_that_says_it_may_raise_finds_nothing_overwritten():
 @pytest.mark.parametrize(
     ("first", "apply", "error", "message"),
     [
-        ({"x": torch.zeros(2)}, None, ValueError, "must be a single value; or call it '_x'"),
+        ({"x": torch.zeros(2)}, None, ValueError, "must be a scalar; or call it '_x'"),
         ({"x": "text"}, None, TypeError, "init gave 'x' a str"),
         ({}, lambda g, s: g, TypeError, "must return the updates as Leaves"),
         ({}, lambda g, s: (g, {"x": 1}), KeyError, "give it a value in init"),
@@ -248,8 +248,8 @@ def test_the_public_parts_of_leaves_are_few():
     public = {name for name, _ in inspect.getmembers(gradrail.Leaves) if name[0] != "_"}
     looking = {"device", "is_finite", "items", "name", "norm", "present", "sizes"}
     changing = {"clamp_", "keep_if_", "map_", "shrink_examples_to_", "shrink_to_"}
-    entrywise = {"abs", "exp", "isfinite", "log", "rsqrt", "sign", "sqrt", "square", "tanh"}
-    entrywise |= {"atan2", "clamp", "lerp", "maximum", "minimum", "where"}
-    entrywise |= {"detach", "expm1", "log1p", "pow", "reciprocal", "relu", "sigmoid"}
+    elementwise = {"abs", "exp", "isfinite", "log", "rsqrt", "sign", "sqrt", "square", "tanh"}
+    elementwise |= {"atan2", "clamp", "lerp", "maximum", "minimum", "where"}
+    elementwise |= {"detach", "expm1", "log1p", "pow", "reciprocal", "relu", "sigmoid"}
     others = {"full", "map_whole", "max", "mean", "min", "normal", "sum", "uniform", "zeros"}
-    assert public == looking | changing | entrywise | others
+    assert public == looking | changing | elementwise | others

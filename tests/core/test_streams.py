@@ -9,7 +9,7 @@ import torch
 import gradrail
 from tests.accelerator import NoWaiting, pretending
 from tests.core.test_random_chains import tensors_of
-from tests.core.test_rule import custom, entrywise
+from tests.core.test_rule import custom, elementwise
 from tests.support import NAN, assert_close, assert_same, copy, once, rule_by_rule
 
 SHAPES = [(6, 5), (40, 3), (6, 5), (7, 7), (2, 3, 4)]
@@ -179,7 +179,7 @@ def test_only_one_batch_of_tensors_is_alive_at_a_time():
         most.append(len(alive))
         return result
 
-    tx = guarded(entrywise(lambda g, p: g.map_whole(doubled, may_raise=False), fuse=True))
+    tx = guarded(elementwise(lambda g, p: g.map_whole(doubled, may_raise=False), fuse=True))
     params = [torch.ones(8, 8, dtype=torch.bfloat16) for _ in range(10)]
     tx.step(params, copy(params), tx.init(params))
     assert max(most) == 2
@@ -283,7 +283,7 @@ def test_results_may_be_the_arguments_or_each_other():
 
     grads, params = leaves(0), leaves(1)
     expected = [2 * p + 3 * g for g, p in zip(grads, params, strict=True)]
-    assert_close(once(entrywise(formula, fuse=True), grads, params=params)[0], expected)
+    assert_close(once(elementwise(formula, fuse=True), grads, params=params)[0], expected)
 
 
 @pytest.mark.parametrize("fuse", [False, True])

@@ -91,7 +91,7 @@ def rules_that_need_whole_leaves_refuse():
         fit(model, gradrail.optim.AdamW(model.parameters(), moments="8bit"), BATCHES[:1])
 
 
-def entrywise_rules_and_unsharded_models_need_no_group():
+def elementwise_rules_and_unsharded_models_need_no_group():
     model, plain = sharded(mlp()), mlp()
     for each in (model, plain):
         optimizer = sgd(each.parameters())
@@ -186,7 +186,7 @@ CHECKS = {
         the_ranks_agree_given_the_model_or_a_group,
         without_either_it_refuses,
         rules_that_need_whole_leaves_refuse,
-        entrywise_rules_and_unsharded_models_need_no_group,
+        elementwise_rules_and_unsharded_models_need_no_group,
         in_lightning_the_ranks_agree_with_no_argument,
         in_transformers_the_ranks_agree_with_no_argument,
     ]

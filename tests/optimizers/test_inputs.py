@@ -218,7 +218,7 @@ def pair(**others):
         (adamw(), pair(b=torch.ones(3).cfloat()), pair(), r"but torch.complex64 on cpu in params"),
         (adamw(lambda step: -1.0), pair(), pair(), "lr must be"),
         (adamw({"a": 1.0}), pair(), pair(), r"lr has no entry for the leaf at \['b'\]"),
-        (adamw(torch.ones(2)), pair(), pair(), r"lr for \w+\['b'\] must be a single value"),
+        (adamw(torch.ones(2)), pair(), pair(), r"lr for \w+\['b'\] must be a scalar"),
     ],
 )
 def test_a_mismatch_is_named_before_anything_is_written(method, optimizer, params, grads, message):

@@ -9,7 +9,7 @@ import torch
 import gradrail
 from tests.accelerator import pretending
 from tests.core.test_random_chains import tensors_of
-from tests.core.test_rule import custom, entrywise
+from tests.core.test_rule import custom, elementwise
 from tests.support import NAN, assert_close, assert_same, copy, once, rule_by_rule
 
 SHAPES = [(5, 7), (3, 131), (2, 3, 4), (6,), (), (1, 9), (260, 1), (33, 2)]
@@ -57,7 +57,7 @@ def expected_of(name, grads, params):
 
 
 def rule_for(name, **options):
-    return entrywise(lambda g, p: FORMULAS[name](Fused, g, p), fuse=True, **options)
+    return elementwise(lambda g, p: FORMULAS[name](Fused, g, p), fuse=True, **options)
 
 
 @pytest.mark.parametrize("dtype", [torch.float32, torch.float64])
@@ -102,7 +102,7 @@ def test_sums_after_a_clip_stay_in_range(backend, size):
     grads = [x * size for x in leaves(dtype=torch.float32)]
     norm = torch.cat([x.flatten() for x in grads]).double().norm()
     expected = [formula(Plain, x.double() / norm, None).float() for x in grads]
-    rule = entrywise(lambda g, p: formula(Fused, g, p), fuse=True, backend=backend)
+    rule = elementwise(lambda g, p: formula(Fused, g, p), fuse=True, backend=backend)
     tx = gradrail.chain(gradrail.clip_by_global_norm(1.0, backend=backend), rule)
     assert_close(once(tx, copy(grads), params=grads)[0], expected)
 
@@ -114,7 +114,7 @@ def test_sums_after_a_clip_share_its_pass():
 
 def test_a_nan_spreads_to_its_own_row_alone(backend):
     grad = torch.tensor([[1.0, NAN, 0.0], [-3.0, -2.0, -4.0]])
-    tx = entrywise(lambda g, p: g.zeros() + g.max(axis=-1), fuse=True, backend=backend)
+    tx = elementwise(lambda g, p: g.zeros() + g.max(axis=-1), fuse=True, backend=backend)
     assert_same(once(tx, grad, params=grad.clone())[0], torch.tensor([[NAN] * 3, [-2.0] * 3]))
 
 
@@ -142,7 +142,7 @@ def test_values_for_rows_count_once_in_a_reduction(backend, operation, per):
     rows = [Plain.along("sum", x, -1).flatten() for x in grads]
     pools = rows if per == "leaf" else [torch.cat(rows)] * len(rows)
     expected = [x * getattr(pool, operation)() for x, pool in zip(grads, pools, strict=True)]
-    tx = entrywise(formula, fuse=True, backend=backend)
+    tx = elementwise(formula, fuse=True, backend=backend)
     assert_close(once(tx, copy(grads), params=grads)[0], expected)
 
 
@@ -254,7 +254,7 @@ def test_a_state_of_the_wrong_shape_is_refused(backend):
 )
 def test_what_is_not_fused_is_reported_and_right(formula, shape, reason):
     grads = leaves([shape])
-    tx = entrywise(formula, fuse=True)
+    tx = elementwise(formula, fuse=True)
     assert reason in gradrail.backend_report(grads, tx)["fusion"]
-    expected, _ = once(entrywise(formula, backend="per_leaf"), copy(grads), params=grads)
+    expected, _ = once(elementwise(formula, backend="per_leaf"), copy(grads), params=grads)
     assert_close(once(tx, copy(grads), params=grads)[0], expected)

@@ -4,7 +4,7 @@ import pytest
 import torch
 
 import gradrail
-from tests.core.test_rule import custom, entrywise
+from tests.core.test_rule import custom, elementwise
 from tests.support import NAN, assert_close, assert_same, copy, once, tensor
 
 FORMULAS = {
@@ -35,10 +35,10 @@ def fuse(request):
 
 @pytest.mark.parametrize("dtype", [torch.float32, torch.float64])
 @pytest.mark.parametrize("name", FORMULAS)
-def test_entrywise_functions_are_torchs(way, inplace, fuse, name, dtype):
+def test_elementwise_functions_are_torchs(way, inplace, fuse, name, dtype):
     grad = tensor([0.5, -1.5, 2.0, -0.25], dtype)
     param = tensor([2.0, -4.0, 0.5, 1.0], dtype)
-    tx = entrywise(FORMULAS[name], fuse=fuse, backend=way)
+    tx = elementwise(FORMULAS[name], fuse=fuse, backend=way)
     result, _ = once(tx, [grad.clone(), None], inplace, [param, param + 1])
     assert_close(result, [FORMULAS[name](grad, param).to(dtype), None])
 
@@ -48,7 +48,7 @@ def test_they_have_their_derivatives(fuse):
     names += ["near zero", "activations", "inverses"]
 
     def function(grad, param):
-        rules = [entrywise(FORMULAS[name], fuse=fuse) for name in names]
+        rules = [elementwise(FORMULAS[name], fuse=fuse) for name in names]
         return [once(rule, grad, False, param)[0] for rule in rules]
 
     inputs = [tensor(x, torch.float64).requires_grad_() for x in ([0.6, -1.5], [2.0, -4.0])]
@@ -113,7 +113,7 @@ def test_a_vector_that_could_be_for_leaves_or_units_needs_a_fused_rule(way):
 @pytest.mark.parametrize("axis", [-1, -2, 0])
 def test_a_reduction_along_an_axis_broadcasts_back(way, fuse, operation, axis):
     grads = [torch.randn(3, 4), torch.randn(2, 3, 4), torch.randn(4)]
-    tx = entrywise(lambda g, p: getattr(g, operation)(axis=axis) - g, fuse=fuse, backend=way)
+    tx = elementwise(lambda g, p: getattr(g, operation)(axis=axis) - g, fuse=fuse, backend=way)
     reduce = getattr(torch, {"max": "amax"}.get(operation, operation))
     expected = [(reduce(x, axis, True) if axis >= -x.dim() else x) - x for x in grads]
     assert_close(once(tx, copy(grads), params=grads)[0], expected)
@@ -165,13 +165,13 @@ def test_a_tree_is_paired_by_key(way, fuse):
         (lambda g, p: g.map_whole(lambda x: x.sum(0)), ValueError, r"update of shape \(2,\)"),
         (lambda g, p: g.map_whole(torch.sum, stacked=True), ValueError, r"got, \(1, 2, 2\)"),
         (lambda g, p: g.map_whole(torch.add, torch.ones(9), stacked=True), TypeError, "be Leaves"),
-        (lambda g, p: g.map_(lambda x: x.sum(0)), ValueError, "must work entry by entry"),
+        (lambda g, p: g.map_(lambda x: x.sum(0)), ValueError, "must work element by element"),
     ],
 )
 def test_what_cannot_be_done_is_named(way, inplace, fuse, formula, error, message):
     grads = [torch.ones(2, 2)]
     with pytest.raises(error, match=message):
-        once(entrywise(formula, fuse=fuse, backend=way), grads, inplace, copy(grads))
+        once(elementwise(formula, fuse=fuse, backend=way), grads, inplace, copy(grads))
     assert_same(grads, [torch.ones(2, 2)])
 
 

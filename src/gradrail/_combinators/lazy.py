@@ -24,7 +24,7 @@ def lazy(inner: Pair) -> Stage:
     [Sparse gradients](sparse.md).
 
     Args:
-        inner: Any of gradrail's entrywise transformations, or your own.
+        inner: Any of gradrail's elementwise transformations, or your own.
 
     Examples:
         >>> tx = gradrail.lazy(gradrail.adamw(0.1, weight_decay=1.0))

@@ -55,8 +55,8 @@ def low_precision(
             None leaves it to the caller: an optimizer rounds at random, and `tx.step` to nearest.
         moments: `torch.bfloat16` or `"bfloat16"`, or else `"8bit"` for blocks of 128 bytes with a
             scale each. Both round at random. None leaves them as they are.
-        seed: With the step, the leaf and the entry, it decides the random bits. Give every rank the
-            same.
+        seed: With the step, the leaf and the element, it decides the random bits. Give every rank
+            the same.
 
     Examples:
         >>> tx = gradrail.low_precision(gradrail.sgd(1e-3), weights="compensated")

@@ -40,12 +40,12 @@ class Term(Operations):
         return self.program.reduce(Reduction("sum", per, self.leaves, self.entry))[0]
 
     def scaled(self, first: Term, second: Term) -> Term:
-        return self._entrywise("scale", self, first, second)
+        return self._elementwise("scale", self, first, second)
 
     def _like(self, node: Entry | Single) -> Term:
         return Term(self.program, node, self.leaves, self.per)
 
-    def _entrywise(self, operation: str, *operands: Any) -> Term:
+    def _elementwise(self, operation: str, *operands: Any) -> Term:
         program = self.program
         nodes = [x.node if isinstance(x, Term) else program.single(float(x)) for x in operands]
         if operation in ("add", "mul") and isinstance(nodes[1], Entry):

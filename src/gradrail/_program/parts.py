@@ -17,7 +17,7 @@ from gradrail._program.axes import Axes, gather
 from gradrail._program.entries import Entry, LeafSet, Single, reachable
 from gradrail._program.passes import Pass, needed, needs_of
 from gradrail._program.program import Program, Reduction, Store, UnfitError
-from gradrail._program.steps import TYPES, is_entrywise
+from gradrail._program.steps import TYPES, is_elementwise
 from gradrail._program.tape import Call
 
 
@@ -108,7 +108,7 @@ class Parts:
             return owners[call.args[2]]
         is_alike = self._program.tape.examples[call.results[0]].shape == owners.shape
         is_a_cast = call.function.__name__ in ("to", "double", "float", "detach", "copy")
-        return owners if is_alike and (is_a_cast or is_entrywise(call, self._program)) else None
+        return owners if is_alike and (is_a_cast or is_elementwise(call, self._program)) else None
 
     def _each_leaf(self) -> Tensor:
         return torch.arange(self._program.count, device=CPU)
@@ -166,7 +166,7 @@ class Parts:
         known = {*part.constants.values(), program.present.index, program.sizes.index}
         part.inputs = sorted(used - own - known)
         if any(part.tape.examples[index].dtype not in TYPES for index in part.inputs):
-            raise UnfitError("it has a single value of an unusual dtype beside map_whole")
+            raise UnfitError("it has a scalar of an unusual dtype beside map_whole")
         return part
 
     def _head(self) -> Program:
@@ -191,7 +191,7 @@ class Parts:
             flags += [whole.condition, whole.due_in]
             flags += [x.value for x in whole.arguments if isinstance(x, Single)]
         if not self._late.isdisjoint(flags):
-            raise UnfitError("it gives map_whole a single value that comes from map_whole")
+            raise UnfitError("it gives map_whole a scalar that comes from map_whole")
         head.exports = list(dict.fromkeys([*wanted, *(i for i in flags if i is not None)]))
         for part in self.programs():  # all of which are given the same lists of leaves
             part.dtypes, part.names = program.dtypes, program.names

@@ -229,7 +229,7 @@ class Program:
         return {store.slot for store in [*self.stores, *self.deferred]}
 
     def unlike(self) -> set[int]:
-        """The slots whose tensors do not pair with the leaves entry by entry."""
+        """The slots whose tensors do not pair with the leaves element by element."""
         return self.by_block | self.reshaped
 
     def working(self) -> list[torch.dtype]:

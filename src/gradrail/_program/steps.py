@@ -127,7 +127,7 @@ def steps_for(call: Call, program: Program) -> list[Step] | None:
     return [Step(name, length, operands)] if fits else None
 
 
-def is_entrywise(call: Call, program: Program) -> bool:
+def is_elementwise(call: Call, program: Program) -> bool:
     """Whether each entry of a call's result is known to depend on that entry alone."""
     steps = steps_for(call, program)
     longest = max(program.tape.examples[index].numel() for index in call.inputs())

@@ -245,7 +245,7 @@ class Eager(Context):
                 raise ValueError(
                     f"lazy needs a row of state for each row of {self._given.name(index)}, whose "
                     f"sparse axes are {tuple(listing.shape[: len(listing.indices)])}, but finds a "
-                    f"shape of {tuple(table.shape)}; use an entrywise rule, and with 8-bit "
+                    f"shape of {tuple(table.shape)}; use an elementwise rule, and with 8-bit "
                     f"moments a gradient with one sparse axis."
                 )
             found[index] = sparse.rows_of(table, listing)

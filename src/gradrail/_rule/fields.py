@@ -36,7 +36,7 @@ def first_fields(values: Mapping[str, Any], params: Tensors) -> Fields:
             zero = torch.zeros((), dtype=dtype, device=device)
             fields[name] = zero.add_(value) if value else zero
         elif is_metric and value.dim():
-            raise ValueError(f"the metric {name!r} must be a single value; or call it '_{name}'.")
+            raise ValueError(f"the metric {name!r} must be a scalar; or call it '_{name}'.")
         else:
             own = move(value.detach() if is_metric else value, device)
             fields[name] = own.to(dtype if own.is_floating_point() else own.dtype, copy=True)

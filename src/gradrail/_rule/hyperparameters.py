@@ -137,7 +137,7 @@ class Hyperparameter:
         if value.dim() != 0:
             raise ValueError(
                 f"{self.name} must be a 0-d tensor, but has shape {tuple(value.shape)}; "
-                f"use .reshape(()) on a single value."
+                f"use .reshape(()) on a scalar."
             )
         if value.is_complex() or value.dtype == torch.bool:
             raise TypeError(f"{self.name} must be a real number, not {value.dtype}.")
@@ -197,7 +197,7 @@ class HyperparameterTree:
         leaf = leaves.tensors[index]
         if entry.shape != leaf.shape or shards.is_dtensor(entry) != shards.is_dtensor(leaf):
             raise ValueError(
-                f"{self.name} for {leaves.name(index)} must be a single value, or shaped "
+                f"{self.name} for {leaves.name(index)} must be a scalar, or shaped "
                 f"{tuple(leaf.shape)} and sharded like it, but has shape {tuple(entry.shape)}."
             )
 

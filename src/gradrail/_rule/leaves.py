@@ -59,7 +59,7 @@ class Turn:
 def not_lazy(name: str, reason: str) -> ValueError:
     return ValueError(
         f"{name} cannot be lazy, since {reason}. Put it before lazy, or use partition to give the "
-        f"leaves with sparse gradients an entrywise rule, such as lazy(adam(...))."
+        f"leaves with sparse gradients an elementwise rule, such as lazy(adam(...))."
     )
 
 
@@ -71,10 +71,10 @@ class Leaves(Operations):
     `+ - * / **`, the comparisons and `& | ~` return new `Leaves`. So do the elementwise methods,
     which are also torch's functions of the same names. The other operand is a number, a 0-d tensor,
     a vector with a value for each leaf or unit, a tree of the same keys, or other `Leaves`. They
-    compute in float32 at least, on complex entries as pairs of reals, and on sparse leaves as if
+    compute in float32 at least, on complex elements as pairs of reals, and on sparse leaves as if
     dense. A truth value is 1 or 0. A leaf that is `None` in any operand is `None` in the result.
 
-    A method whose name ends in `_` gives this object other entries. No method writes to a tensor.
+    A method whose name ends in `_` gives this object other elements. No method writes to a tensor.
 
     `per` says what one norm covers. With `"leaf"` there is a vector of `len(leaves)` of them, 0 for
     `None`. With `"unit"` the vector has one for each slice along axis 0 of each leaf that is
@@ -97,7 +97,7 @@ class Leaves(Operations):
 
     def __bool__(self) -> bool:
         if self._is_a_test:
-            raise TypeError("a comparison of Leaves holds entry by entry; use torch.where.")
+            raise TypeError("a comparison of Leaves holds element by element; use torch.where.")
         return len(self) > 0
 
     def __iter__(self) -> Iterator[Leaves]:
@@ -123,7 +123,7 @@ class Leaves(Operations):
         return self._turn.presence.restricted(self._value.present(), self._value)
 
     def sizes(self) -> Tensor:
-        """A vector of each leaf's number of entries, which is 0 for one that takes no part."""
+        """A vector of each leaf's number of elements, which is 0 for one that takes no part."""
         self._turn.scopes.add("leaf")
         return self._turn.presence.restricted(self._value.sizes(self._turn.settings), self._value)
 
@@ -133,7 +133,7 @@ class Leaves(Operations):
         return value.detach() if detach else value
 
     def is_finite(self, per: Scope = "tree") -> Tensor:
-        """Whether no entry is NaN or inf. It shares its pass over the entries with `norm`."""
+        """Whether no element is NaN or inf. It shares its pass over the elements with `norm`."""
         return self._norm(per, with_slope=False).finite
 
     def _norm(self, per: Scope, with_slope: bool) -> Norm:
@@ -163,7 +163,7 @@ class Leaves(Operations):
 
         Returns:
             For metrics, all detached: the norm before, the smallest factor, whether it clipped, and
-            whether all entries were finite.
+            whether all elements were finite.
         """
         limit = limit if isinstance(limit, Tensor) else real("limit", limit)
         source, earlier = self._value.before_scaling()
@@ -197,7 +197,7 @@ class Leaves(Operations):
         return scale, clipped, finite
 
     def clamp_(self, low: Number, high: Number) -> Tensor:
-        """Clamps to bounds that are rounded inward, and says whether any entry was outside them."""
+        """Clamps to bounds that are rounded inward, and says whether any element was outside."""
         before = self._value.rounded()
         self._value, outside = before.clamped(low, high)
         if self._turn.presence.exceptions:
@@ -207,7 +207,7 @@ class Leaves(Operations):
     def map_(self, function: Callable[[Tensor], Tensor]) -> Leaves:
         """Applies an elementwise function that returns a new tensor of the same dtype.
 
-        It sees only the stored entries of a sparse leaf. Returns this object.
+        It sees only the stored elements of a sparse leaf. Returns this object.
         """
 
         def on_entries(entries: Any) -> Any:
@@ -262,7 +262,7 @@ class Leaves(Operations):
 
         Args:
             function: Takes one tensor for these leaves, and one for each of the `others`.
-            others: `Leaves`, or a single value or a vector with one for each leaf. Of those the
+            others: `Leaves`, or a scalar or a vector with one for each leaf. Of those the
                 function gets the leaf's own value as a 0-d tensor.
             stacked: Give it leaves of one shape together, along a new axis 0. It must treat each
                 alone, and its results must have the shapes of its first arguments. That is quicker
@@ -290,7 +290,7 @@ class Leaves(Operations):
         is_a_tuple = are_several if otherwise is None else not isinstance(otherwise, Leaves)
         return tuple(map(self._with, found)) if is_a_tuple else self._with(found[0])
 
-    def _entrywise(self, operation: str, *operands: Any) -> Leaves:
+    def _elementwise(self, operation: str, *operands: Any) -> Leaves:
         given = [x._value if isinstance(x, Leaves) else x for x in operands]
         model = next((x._value for x in operands if isinstance(x, Leaves)), self._value)
         result = self._with(model.elementwise(operation, given, self._turn.scopes))

@@ -44,7 +44,7 @@ class Rule(Stage):
         init: `init(params) -> dict`, the first state. A value is a bool, a number, a tensor,
             `params.full(value)` for one value for each leaf, or `Leaves` for a tensor for each. The
             last two, and names that start with `_`, are working memory. The rest are metrics, and
-            must be single values. A step without any gradient changes neither the working memory
+            must be scalars. A step without any gradient changes neither the working memory
             nor the counts.
         apply: `apply(grads, state, **arguments) -> (updates, dict)`, where the dict holds the
             values that changed. `grads` and `updates` are `Leaves`, and may be the same object.

@@ -288,7 +288,7 @@ class Tracer(Context):
     def _require_fusible(self, rule: Any) -> None:
         for name, tensors in rule.arguments.tensors().items():
             if not self.mode.is_pure and any(tensor.dim() for tensor in tensors):
-                raise UnfitError(f"{name} differs by entry")
+                raise UnfitError(f"{name} differs by element")
 
     def labels(self, stage: Any, labels: Any, like: Any) -> dict[int, Any]:
         leaves = routed_tensors(self.call, like.leaves)

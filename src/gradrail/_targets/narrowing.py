@@ -154,7 +154,7 @@ def for_each_half(
     return found
 
 
-# Those that work entry by entry, by their names in a program.
+# Those that work element by element, by their names in a program.
 ENTRYWISE: dict[str, Operation] = {
     "encoded": _encoded,
     "decoded": _decoded,

@@ -160,7 +160,7 @@ class Evaluation:
 
 
 def computed(operation: str, operands: list[Tensor]) -> Tensor:
-    """An entrywise operation of a program, on tensors of one dtype."""
+    """An elementwise operation of a program, on tensors of one dtype."""
     if operation in _OWN:
         return _OWN[operation](*operands)
     return operations.computed(operation, operands)

@@ -80,7 +80,7 @@ def of_tree(given: Tree, tree: Tree, leaves: Present, root: str) -> ByLeaf:
         fits = isinstance(value, Tensor) and value.shape in ((), leaf.shape)
         if not (fits or isinstance(value, Real)):
             raise ValueError(
-                f"the operand for {root}{trees.spell(paths[index])} must be a single value or "
+                f"the operand for {root}{trees.spell(paths[index])} must be a scalar or "
                 f"have the shape {tuple(leaf.shape)}."
             )
     return ByLeaf(

@@ -39,7 +39,7 @@ class Operations(ABC):
     __array_ufunc__ = None  # so that a NumPy number on the left leaves the operation to us
 
     @abstractmethod
-    def _entrywise(self: Self, operation: str, *operands: Any) -> Self:
+    def _elementwise(self: Self, operation: str, *operands: Any) -> Self:
         """A torch function by its name. This object is one of the operands."""
 
     @abstractmethod
@@ -73,7 +73,7 @@ class Operations(ABC):
 
     def where(self: Self, condition: Any, other: Any) -> Self:
         """These leaves where `condition` holds, and `other` elsewhere."""
-        return self._entrywise("where", condition, self, other)
+        return self._elementwise("where", condition, self, other)
 
     def lerp(self: Self, other: Any, weight: Any) -> Self:
         """`self + weight * (other - self)`, without the difference that could overflow."""
@@ -90,15 +90,15 @@ class Operations(ABC):
         return self._reduce("sum", per, axis)
 
     def mean(self, per: Scope = "tree", *, axis: int | None = None) -> Any:
-        """The mean, with the arguments of `sum`. That of no entries is 0."""
+        """The mean, with the arguments of `sum`. That of no elements is 0."""
         return self._reduce("mean", per, axis)
 
     def max(self, per: Scope = "tree", *, axis: int | None = None) -> Any:
-        """The largest entry or NaN, with the arguments of `sum`. That of no entries is 0."""
+        """The largest element or NaN, with the arguments of `sum`. That of no elements is 0."""
         return self._reduce("max", per, axis)
 
     def min(self, per: Scope = "tree", *, axis: int | None = None) -> Any:
-        """The smallest entry, as `max` gives the largest."""
+        """The smallest element, as `max` gives the largest."""
         return 0.0 - (-self).max(per, axis=axis)
 
     def _reduce(self, operation: str, per: Scope, axis: int | None) -> Any:
@@ -108,12 +108,12 @@ class Operations(ABC):
             raise ValueError(f"{operation} takes either per or axis, but got both.")
         return self._along(operation, axis)
 
-    # Random entries
+    # Random elements
 
     def uniform(self: Self, seed: int | Tensor, step: int | Tensor) -> Self:
-        """Leaves like these, with random entries between 0 and 1.
+        """Leaves like these, with random elements between 0 and 1.
 
-        Each depends only on the seed, the step, the leaf's index and the entry's. So all ranks
+        Each depends only on the seed, the step, the leaf's index and the element's. So all ranks
         agree, a resumed run is exact, and torch's generator is not touched.
         """
         return self._random("uniform", seed, step)
@@ -125,16 +125,16 @@ class Operations(ABC):
     # Operators
 
     def __add__(self: Self, other: Any) -> Self:
-        return self._entrywise("add", self, other)
+        return self._elementwise("add", self, other)
 
     def __sub__(self: Self, other: Any) -> Self:
-        return self._entrywise("sub", self, other)
+        return self._elementwise("sub", self, other)
 
     def __mul__(self: Self, other: Any) -> Self:
-        return self._entrywise("mul", self, other)
+        return self._elementwise("mul", self, other)
 
     def __truediv__(self: Self, other: Any) -> Self:
-        return self._entrywise("div", self, other)
+        return self._elementwise("div", self, other)
 
     def __pow__(self: Self, exponent: Any) -> Self:
         return _power(self, self, exponent)
@@ -149,37 +149,37 @@ class Operations(ABC):
         return -self + other
 
     def __rtruediv__(self: Self, other: Any) -> Self:
-        return self._entrywise("div", other, self)
+        return self._elementwise("div", other, self)
 
     def __rpow__(self: Self, base: Any) -> Self:
         return _power(self, base, self)
 
     def __lt__(self: Self, other: Any) -> Self:
-        return self._entrywise("lt", self, other)
+        return self._elementwise("lt", self, other)
 
     def __le__(self: Self, other: Any) -> Self:
-        return self._entrywise("le", self, other)
+        return self._elementwise("le", self, other)
 
     def __gt__(self: Self, other: Any) -> Self:
-        return self._entrywise("gt", self, other)
+        return self._elementwise("gt", self, other)
 
     def __ge__(self: Self, other: Any) -> Self:
-        return self._entrywise("ge", self, other)
+        return self._elementwise("ge", self, other)
 
     def __eq__(self: Self, other: Any) -> Self:  # type: ignore[override]
-        return NotImplemented if other is None else self._entrywise("eq", self, other)
+        return NotImplemented if other is None else self._elementwise("eq", self, other)
 
     def __ne__(self: Self, other: Any) -> Self:  # type: ignore[override]
-        return NotImplemented if other is None else self._entrywise("ne", self, other)
+        return NotImplemented if other is None else self._elementwise("ne", self, other)
 
     def __and__(self: Self, other: Any) -> Self:
-        return self._entrywise("logical_and", self, other)
+        return self._elementwise("logical_and", self, other)
 
     def __or__(self: Self, other: Any) -> Self:
-        return self._entrywise("logical_or", self, other)
+        return self._elementwise("logical_or", self, other)
 
     def __invert__(self: Self) -> Self:
-        return self._entrywise("eq", self, 0.0)
+        return self._elementwise("eq", self, 0.0)
 
     def __hash__(self) -> int:
         return id(self)
@@ -214,10 +214,10 @@ class Operations(ABC):
 
 def _method(name: str) -> Callable[..., Any]:
     def of_one(self: Operations) -> Any:
-        return self._entrywise(name, self)
+        return self._elementwise(name, self)
 
     def of_two(self: Operations, other: Any) -> Any:
-        return self._entrywise(name, self, other)
+        return self._elementwise(name, self, other)
 
     method = of_one if len(OPERATIONS[name].slopes) == 1 else of_two
     method.__doc__ = OPERATIONS[name].method
@@ -248,31 +248,31 @@ def checked_flag(condition: Any) -> bool | Tensor:
 def _clamp(leaves: Self, input: Any, min: Any = None, max: Any = None) -> Self:
     if min is None and max is None:
         raise ValueError("clamp needs one or both of min and max.")
-    raised = input if min is None else leaves._entrywise("clamp_min", input, min)
-    return raised if max is None else leaves._entrywise("clamp_max", raised, max)
+    raised = input if min is None else leaves._elementwise("clamp_min", input, min)
+    return raised if max is None else leaves._elementwise("clamp_max", raised, max)
 
 
 def _lerp(leaves: Self, input: Any, end: Any, weight: Any) -> Self:
-    start = leaves._entrywise("mul", input, 1 - weight)
+    start = leaves._elementwise("mul", input, 1 - weight)
     return start + (
-        end * weight if isinstance(end, (Real, Tensor)) else leaves._entrywise("mul", end, weight)
+        end * weight if isinstance(end, (Real, Tensor)) else leaves._elementwise("mul", end, weight)
     )
 
 
 def _power(leaves: Self, input: Any, exponent: Any) -> Self:
     if isinstance(exponent, (int, float)) and exponent in (0.5, 2):
         return input.square() if exponent == 2 else input.sqrt()
-    return leaves._entrywise("pow", input, exponent)
+    return leaves._elementwise("pow", input, exponent)
 
 
 def _where(leaves: Self, condition: Any, input: Any, other: Any) -> Self:
-    return leaves._entrywise("where", condition, input, other)
+    return leaves._elementwise("where", condition, input, other)
 
 
 def _of_two(operation: str, is_reflected: bool = False) -> Callable[..., Any]:
     def function(leaves: Operations, input: Any, other: Any) -> Any:
         operands = (other, input) if is_reflected else (input, other)
-        return leaves._entrywise(operation, *operands)
+        return leaves._elementwise(operation, *operands)
 
     return function
 

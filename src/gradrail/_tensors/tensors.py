@@ -344,8 +344,8 @@ class Tensors(TreeValue):
             result = function(tensor)
             if result.shape != tensor.shape:
                 raise ValueError(
-                    f"the function given to map_ must work entry by entry, but made a tensor of "
-                    f"shape {tuple(result.shape)} from one of shape {tuple(tensor.shape)}; use "
+                    f"the function given to map_ must work element by element, but made a tensor "
+                    f"of shape {tuple(result.shape)} from one of shape {tuple(tensor.shape)}; use "
                     f"map_whole."
                 )
             return result

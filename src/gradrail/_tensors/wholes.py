@@ -53,7 +53,7 @@ def checked_job(
     given = [as_tensor(x, leaves.device) if isinstance(x, (int, float)) else x for x in others]
     if not all(isinstance(x, Operations) or getattr(x, "shape", None) in shapes for x in given):
         raise TypeError(
-            "the others given to map_whole must be Leaves, single values, or vectors with a value "
+            "the others given to map_whole must be Leaves, scalars, or vectors with a value "
             "for each leaf; close over the rest."
         )
     if (due_in is None) != (otherwise is None):

@@ -28,7 +28,7 @@ from gradrail._program.program import (
     UnfitError,
     spelt,
 )
-from gradrail._program.steps import is_entrywise
+from gradrail._program.steps import is_elementwise
 from gradrail._program.tape import ones_like
 from gradrail._targets.norm import count_rows
 from gradrail._targets.staging import dtype_in_kernel
@@ -324,7 +324,7 @@ class Link:
             if isinstance(call.function, Reduction):
                 by_unit.update(call.results if call.function.per == "unit" else ())
             elif place not in self._summaries and not by_unit.isdisjoint(call.inputs()):
-                if not is_entrywise(call, self.program):
+                if not is_elementwise(call, self.program):
                     return True
                 by_unit.update(call.results)
         return any(field.new in by_unit for field in self.program.fields.values())

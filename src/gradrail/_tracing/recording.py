@@ -176,9 +176,11 @@ def _method(leaves: Any, name: str, *args: Any, **kwargs: Any) -> Any:
     return getattr(leaves, name)(*args, **kwargs)
 
 
-def _entrywise(leaves: Any, operation: str, by_unit: list[bool], *operands: Any) -> Any:
+def _elementwise(leaves: Any, operation: str, by_unit: list[bool], *operands: Any) -> Any:
     pairs = zip(operands, by_unit, strict=True)
-    return leaves._entrywise(operation, *(ByUnit(x) if is_marked else x for x, is_marked in pairs))
+    return leaves._elementwise(
+        operation, *(ByUnit(x) if is_marked else x for x, is_marked in pairs)
+    )
 
 
 def _map_whole(count: int, function: Any, leaves: Any, *others: Any, **options: Any) -> Any:
@@ -241,12 +243,12 @@ class _StandIn(Operations):
     def _flag(self, per: str = "tree") -> Any:
         return self._recording.example(per, torch.bool)
 
-    def _entrywise(self, operation: str, *operands: Any) -> _StandIn:
+    def _elementwise(self, operation: str, *operands: Any) -> _StandIn:
         units = (len(self) + _MORE_UNITS,)
         by_unit = [isinstance(x, Tensor) and x.shape == units for x in operands]
         forms = [x.form for x in operands if isinstance(x, _StandIn) and x.form]
         result = _StandIn(self._recording, _widest(forms) if forms else self.form)
-        self.tape.record(_entrywise, (self, operation, by_unit, *operands), {}, [result])
+        self.tape.record(_elementwise, (self, operation, by_unit, *operands), {}, [result])
         return result
 
     def _reduced(self, operation: str, per: Scope) -> Any:

@@ -303,7 +303,7 @@ class Traced(TreeValue):
         raise UnfitError("it uses name")
 
     def random(self, *args: Any) -> NoReturn:
-        raise UnfitError("it draws random entries")
+        raise UnfitError("it draws random elements")
 
 
 def _negated(operand: Any) -> Any:

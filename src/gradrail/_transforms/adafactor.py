@@ -80,7 +80,7 @@ def adafactor(
 ) -> GradientTransformation:
     """Adafactor (Shazeer and Stern 2018), which keeps mean squares for rows and columns only.
 
-    Those are a leaf's last two axes. A leaf with fewer has a mean square for each entry.
+    Those are a leaf's last two axes. A leaf with fewer has a mean square for each element.
 
     It gives torch's numbers, unless one of the six options after `maximize` is given. It then gives
     those of Transformers, where the first two are on by default. There `eps[0]`, which defaults to
@@ -98,7 +98,7 @@ def adafactor(
         scale_parameter: Whether a step goes with a leaf's root mean square.
         relative_step: Whether step number `n` has a rate of at most `n ** -0.5`.
         warmup_init: Whether that step takes `n / 10000` times `lr`, under the same limit.
-        beta1: The decay of an average of the steps, which takes a value for each entry.
+        beta1: The decay of an average of the steps, which takes a value for each element.
         clip_threshold: Takes the place of `d`, and may be under 1.
         decay_rate: Takes the place of `beta2_decay`.
         backend: `"auto"`, `"native"`, `"triton"`, `"foreach"` or `"per_leaf"`.

@@ -11,9 +11,9 @@ _LEAST_SHARE = 1e-3
 
 @factory
 def cautious(inner: Pair, *, backend: str = "auto") -> Rule:
-    """Zeroes each entry of an optimizer's update that does not descend (Liang et al. 2024).
+    """Zeroes each element of an optimizer's update that does not descend (Liang et al. 2024).
 
-    The rest of a leaf is divided by the share of its entries that were kept, or at least by 1e-3.
+    The rest of a leaf is divided by the share of its elements that were kept, or at least by 1e-3.
 
     Args:
         inner: The optimizer, with its rate. To ascend, put `scale(-1.0)` before `cautious`, and do

@@ -1,4 +1,4 @@
-"""Rules that look at each entry alone."""
+"""Rules that look at each element alone."""
 
 from __future__ import annotations
 
@@ -20,7 +20,7 @@ def clip_by_value(
     max: Schedulable | None = None,
     backend: str = "auto",
 ) -> Rule:
-    """Clamps every entry to `[-bound, bound]`, or to either or both of `min` and `max`.
+    """Clamps every element to `[-bound, bound]`, or to either or both of `min` and `max`.
 
     NaN stays NaN, but inf becomes the bound, so put a guard before this. A bound that a leaf's
     dtype cannot hold rounds inward. Complex leaves have their two parts clamped separately. A
@@ -76,7 +76,7 @@ def _check_bounds(grads: Leaves, state: Values, min: Number, max: Number) -> boo
 
 @factory
 def zero_nonfinite(*, backend: str = "auto") -> Rule:
-    """Replaces each NaN or inf entry with 0 and keeps the others.
+    """Replaces each NaN or inf element with 0 and keeps the others.
 
     This is no skip: the optimizer still steps. See `skip_nonfinite` for that.
 

@@ -30,8 +30,8 @@ def clip_by_global_norm(
 ) -> Rule:
     """Multiplies every leaf by `min(1, max_norm / norm)` (Pascanu et al. 2013).
 
-    There is no epsilon: at or under the limit, bits are unchanged. Finite entries always clip
-    rightly, even where the norm overflows their dtype. With a NaN or inf entry the updates pass
+    There is no epsilon: at or under the limit, bits are unchanged. Finite elements always clip
+    rightly, even where the norm overflows their dtype. With a NaN or inf element the updates pass
     untouched, so that a guard or a `GradScaler` still sees it.
 
     Metrics: `norm` (before clipping), `scale`, `clipped`, `clipped_steps`.

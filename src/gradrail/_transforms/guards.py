@@ -46,7 +46,7 @@ def skip_nonfinite(
 ) -> Guarded:
     """Skips a step that holds NaN or inf: the updates are zeros, and no later state changes.
 
-    A run with bad steps equals the run without them. Finite entries are never skipped, however
+    A run with bad steps equals the run without them. Finite elements are never skipped, however
     large. It guards `inner`, and everything after it in `gradrail.chain`. Inside
     `torchopt.chain` it cannot reach its neighbours and can only give zeros, on which Adam still
     moves: pass the optimizer as `inner` there.

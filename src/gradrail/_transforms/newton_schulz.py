@@ -63,7 +63,7 @@ class Iteration(NamedTuple):
                 )
 
     def matrices(self, stack: Tensor) -> Tensor:
-        """All those in a stack of leaves, along axis 0. A complex entry takes two columns."""
+        """All those in a stack of leaves, along axis 0. A complex element takes two columns."""
         reals = torch.view_as_real(stack) if stack.is_complex() else stack
         rows = reals.flatten(2 + self.batch_dims).flatten(0, self.batch_dims)
         return rows.unflatten(1, (self.row_blocks, -1)).flatten(0, 1)

@@ -155,5 +155,5 @@ def _normalized(
 
 
 def _root(squares: Tensor) -> Tensor:
-    """To divide by. Entries whose squares are all 0 stay as they are, and have a finite slope."""
+    """To divide by. Elements whose squares are all 0 stay as they are, and have a finite slope."""
     return torch.where(squares == 0, 1.0, squares).sqrt()

@@ -57,8 +57,8 @@ def add_noise(
 ) -> Rule:
     """Adds normal noise of variance `eta / (1 + step) ** gamma` (Neelakantan et al. 2015).
 
-    The noise depends only on the seed, the step, the leaf and the entry. So replicas stay equal, a
-    resumed run is exact, and torch's generator is not touched. It is not fit for privacy.
+    The noise depends only on the seed, the step, the leaf and the element. So replicas stay equal,
+    a resumed run is exact, and torch's generator is not touched. It is not fit for privacy.
 
     Args:
         eta: The variance at the first step.

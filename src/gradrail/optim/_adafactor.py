@@ -41,7 +41,7 @@ class Adafactor(TorchClass):
         scale_parameter: Whether a step goes with a leaf's root mean square.
         relative_step: Whether step number `n` has a rate of at most `n ** -0.5`.
         warmup_init: Whether that step takes `n / 10000` times `lr`, under the same limit.
-        beta1: The decay of an average of the steps, which takes a value for each entry.
+        beta1: The decay of an average of the steps, which takes a value for each element.
         clip_threshold: Takes the place of `d`, and may be under 1.
         decay_rate: Takes the place of `beta2_decay`.
         max_grad_norm: Clip the gradients of all the groups together to this norm.

@@ -88,7 +88,7 @@ class _Arena:
 
     def add(self, index: int) -> int:
         if self._examples[index].is_complex():
-            raise UnfitError("it computes a complex single value")
+            raise UnfitError("it computes a complex scalar")
         self.places[index] = self.take(self._examples[index].numel())
         return self.places[index]
 

@@ -37,7 +37,7 @@ class _Printer(PassPrinter):
     def _piece(self) -> None:
         source, memory = self._source, self._memory
         if any(entry.operation in POSITIONAL for entry in self._entries):
-            raise UnfitError("it reduces entries that it has rounded at random")
+            raise UnfitError("it reduces elements that it has rounded at random")
         ((call, _),) = self._reductions
         terms: dict[Any, Any] = self._singles()
         pointers = {
