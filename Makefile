@@ -75,7 +75,7 @@ docs: .venv/.dev .venv/.built
 SANITIZERS := -fsanitize=address,undefined,float-cast-overflow -fno-sanitize-recover=all
 build/sanitized/.built: .venv/.dev $(shell find src -name '*.py' -o -path '*/csrc/*')
 	rm -rf build/sanitized
-	CC=gcc CFLAGS="$(SANITIZERS) -g -Wall -Wextra -Werror" LDFLAGS="$(SANITIZERS)" \
+	CC=gcc CFLAGS="$(SANITIZERS) -Wall -Wextra -Werror" LDFLAGS="$(SANITIZERS)" GRADRAIL_OPTIMIZATION=1 \
 		$(BIN)/python setup.py -q build --build-lib build/sanitized --build-temp build/sanitized/tmp
 	touch $@
 

@@ -1,5 +1,6 @@
 """Builds the optional C extension. Everything else is in pyproject.toml."""
 
+import os
 import sysconfig
 from pathlib import Path
 
@@ -7,6 +8,8 @@ from setuptools import Extension, setup
 from setuptools.command.build_ext import build_ext
 
 SOURCES = Path("src/gradrail/_targets/native/csrc")
+# Level 1 builds in a tenth of the time and gives slow loops, which suits a test of the build.
+LEVEL = os.environ.get("GRADRAIL_OPTIMIZATION", "3")
 
 
 class BuildKernels(build_ext):
@@ -16,7 +19,8 @@ class BuildKernels(build_ext):
         if self.compiler.compiler_type == "msvc":
             ext.extra_compile_args = ["/O2", "/std:c11"]
         else:
-            ext.extra_compile_args = ["-O3", "-std=gnu11", "-fno-math-errno", "-fvisibility=hidden"]
+            ext.extra_compile_args = [f"-O{LEVEL}", "-std=gnu11", "-fno-math-errno"]
+            ext.extra_compile_args += ["-fvisibility=hidden"]
             ext.extra_compile_args += ["-fno-plt"]  # each leaf takes several calls into Python
             ext.extra_compile_args += ["-g1"]  # tracking variables would take a third of the build
             ext.libraries = ["m"]

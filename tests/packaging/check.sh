@@ -24,5 +24,5 @@ check() {
 }
 
 check native "$root"/dist/gradrail-*-cp310-abi3-manylinux*.whl
-check native "git+file://$work/clone"
+GRADRAIL_OPTIMIZATION=1 check native "git+file://$work/clone"
 CC=no-such-compiler check foreach "$root"/dist/gradrail-*.tar.gz

@@ -16,8 +16,8 @@ make gpu-wheels PYTHON="$python" \
     GPU_ARCH="$(uname -m)"
 
 offline() {
-    env -i PATH="$PATH" HOME="$work" PIP_CONFIG_FILE=/dev/null PIP_NO_INDEX=1 "$@" \
-        make gpu DEVICE=cpu PYTHON="$python"
+    env -i PATH="$PATH" HOME="$work" PIP_CONFIG_FILE=/dev/null PIP_NO_INDEX=1 \
+        GRADRAIL_OPTIMIZATION=1 "$@" make gpu DEVICE=cpu PYTHON="$python"
 }
 
 # It must fail with some words, and before any part has started.
