@@ -1,6 +1,9 @@
 # Every target sets up what it needs. PYTHON names the interpreter for a new environment.
 PYTHON ?= python3
 BIN := .venv/bin
+# Python then compiles only the modules that are imported, and each of those only once.
+INSTALL := $(BIN)/pip install --quiet --no-compile
+unexport PYTHONDONTWRITEBYTECODE
 C_DIR := src/gradrail/_targets/native/csrc
 PYTEST := -m pytest -q --numprocesses auto --maxprocesses 4 --dist loadgroup
 # The tests that need nothing beyond the package's own requirements.
@@ -44,7 +47,7 @@ TRITON_ENDS ?= 3.5.0 3.8.0 3.9.0
 test-triton-ends: $(addprefix test-triton-,$(TRITON_ENDS))
 
 test-triton-3.%: .venv/.dev .venv/.built
-	$(BIN)/pip install --quiet --no-deps --upgrade --target build/triton-3.$* triton==3.$*
+	$(INSTALL) --no-deps --upgrade --target build/triton-3.$* triton==3.$*
 	PYTHONPATH=$(CURDIR)/build/triton-3.$* $(BIN)/python $(PYTEST) tests/triton/test_compiled.py
 
 include gpu.mk
@@ -65,7 +68,7 @@ bench-peers: build/peers/.installed bench
 
 build/peers/.installed: requirements/peers.txt requirements/bitsandbytes.txt .venv/.dev
 	rm -rf $(@D)
-	$(BIN)/pip install --quiet --no-deps --no-build-isolation --target $(@D) -r requirements/peers.txt
+	$(INSTALL) --no-deps --no-build-isolation --target $(@D) -r requirements/peers.txt
 	touch $@
 
 docs: .venv/.dev .venv/.built
@@ -110,7 +113,7 @@ test-free-threaded:
 # The trainers' tests again, with the oldest versions that pyproject.toml admits in front.
 test-floors: .venv/.dev .venv/.built
 	rm -rf build/floors
-	$(BIN)/pip install --quiet --no-deps --target build/floors -r requirements/floors.txt
+	$(INSTALL) --no-deps --target build/floors -r requirements/floors.txt
 	PYTHONPATH=$(CURDIR)/build/floors $(BIN)/python $(PYTEST) -p no:huggingface_hub \
 		$(addprefix tests/integrations/test_,accelerate.py lightning.py transformers.py)
 
@@ -132,20 +135,20 @@ $(BIN)/python:
 	$(PYTHON) -m venv .venv
 
 .venv/.demo: requirements/demo.txt requirements/core.txt | $(BIN)/python
-	$(BIN)/pip install --quiet -r requirements/demo.txt
+	$(INSTALL) -r requirements/demo.txt
 	touch $@
 
 .venv/.dev: requirements/dev.txt requirements/bare.txt .venv/.demo
-	$(BIN)/pip install --quiet -r requirements/dev.txt
-	$(BIN)/pip install --quiet --no-deps -r requirements/bare.txt
+	$(INSTALL) -r requirements/dev.txt
+	$(INSTALL) --no-deps -r requirements/bare.txt
 	touch $@
 
 build/triton/.installed build/bitsandbytes/.installed: build/%/.installed: requirements/%.txt | $(BIN)/python
 	rm -rf $(@D)
-	$(BIN)/pip install --quiet --no-deps --target $(@D) -r $<
+	$(INSTALL) --no-deps --target $(@D) -r $<
 	touch $@
 
 .venv/.built: pyproject.toml setup.py $(wildcard $(C_DIR)/*) | .venv/.demo
 	rm -f $(C_DIR)/../_kernels*.so
-	$(BIN)/pip install --quiet --no-deps --editable .
+	$(INSTALL) --no-deps --editable .
 	touch $@
