@@ -362,11 +362,13 @@ def test_ctrl_c_finds_a_step_whole_or_not_begun(backend, fuse):
                 signal.raise_signal(signal.SIGINT)
             return trace
 
+        gc.disable()  # whose callbacks would count as lines, and swallow the interrupt
         sys.settrace(trace)
         try:
             step(params, state)
         finally:
             sys.settrace(None)
+            gc.enable()
         return lines
 
     before, after = fresh(), step(*fresh())
