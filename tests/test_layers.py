@@ -2,6 +2,7 @@
 
 import ast
 import collections
+import functools
 import re
 
 import pytest
@@ -13,6 +14,7 @@ SOURCES = {path.relative_to(PACKAGE).as_posix(): path.read_text() for path in PA
 NAMED_TUPLES = "_replace", "_fields", "_make"
 
 
+@functools.cache
 def code_of(source):
     """The source without its comments and strings."""
     tree = ast.parse(source)
