@@ -1,4 +1,5 @@
 import collections
+import dataclasses
 import gc
 import os
 
@@ -13,6 +14,7 @@ from gradrail._targets.device_kernel import DeviceKernel
 from gradrail._targets.native.assembler import Kernel
 from gradrail._targets.triton.compiler import is_interpreting
 from tests.accelerator import pretend
+from tests.support import ROUTES, backends
 
 hypothesis.settings.register_profile(
     "seeded",
@@ -45,11 +47,6 @@ def _verify_every_program():
         yield
 
 
-def _backends(*usual):
-    """`make test-triton` runs some of the tests again, on this backend alone."""
-    return ["triton"] if is_interpreting() else usual
-
-
 def _backend_argument(name, monkeypatch):
     if name == "accelerator":
         pretend(monkeypatch)
@@ -60,15 +57,13 @@ def _backend_argument(name, monkeypatch):
     return name
 
 
-@pytest.fixture(
-    params=_backends("auto", "native", "foreach", "per_leaf", "fallback", "accelerator")
-)
+@pytest.fixture(params=backends(*ROUTES))
 def backend(request, monkeypatch):
-    """Each backend, and what "auto" does where the extension is not built, and on a GPU."""
+    """Torch's operations, and "auto" with the extension, without it, and on a GPU."""
     return _backend_argument(request.param, monkeypatch)
 
 
-@pytest.fixture(params=_backends("auto", "per_leaf", "accelerator"))
+@pytest.fixture(params=backends("auto", "per_leaf", "accelerator"))
 def route(request, monkeypatch):
     """A backend for each way to run a formula. The others share their programs with these."""
     return _backend_argument(request.param, monkeypatch)
@@ -121,7 +116,7 @@ def taken(monkeypatch):
 
 
 @pytest.fixture(
-    params=_backends(pytest.param("auto", id="branching"), pytest.param("per_leaf", id="selecting"))
+    params=backends(pytest.param("auto", id="branching"), pytest.param("per_leaf", id="selecting"))
 )
 def way(request):
     """A backend for each of the two ways in which a step can be skipped."""
@@ -133,9 +128,18 @@ def inplace(request):
     return request.param
 
 
+def pytest_configure():
+    if is_interpreting():
+        from triton.runtime.interpreter import interpreter_builder as builder
+
+        # It would test each integer sum for overflow and drop the answer, which is slow.
+        builder.options = dataclasses.replace(builder.options, sanitize_overflow=False)
+
+
 def pytest_collection_finish():
     # Or each full collection would walk all that torch, JAX and the parameters of the tests hold.
     gc.freeze()
+    gc.set_threshold(20_000)  # tracing makes many small objects that live on
     # The workers have a core each, and their idle threads would spin on each other's.
     if "PYTEST_XDIST_WORKER" in os.environ:
         torch.set_num_threads(1)

@@ -17,6 +17,7 @@ from torch.utils._python_dispatch import TorchDispatchMode
 import gradrail
 from gradrail._base import devices
 from gradrail._rule.planner import Programs
+from gradrail._targets.triton.compiler import is_interpreting
 
 ROOT = Path(__file__).parents[1]
 DTYPES = [torch.float32, torch.float64, torch.bfloat16, torch.float16]
@@ -42,6 +43,19 @@ OPTIMIZERS = {
     "adadelta": lambda: torchopt.adadelta(0.1, weight_decay=0.1),
     "rmsprop": lambda: torchopt.rmsprop(0.01, momentum=0.9, centered=True, weight_decay=0.1),
 }
+
+
+def backends(*usual):
+    """`make test-triton` runs some of the tests again, on this backend alone."""
+    return ["triton"] if is_interpreting() else usual
+
+
+ROUTES = "auto", "per_leaf", "fallback", "accelerator"
+# A backend that is asked for by name runs the kernel that "auto" has on one of the routes.
+# It differs in what it does with unusual leaves, so the tests of those carry this mark.
+by_name_too = pytest.mark.parametrize(
+    "backend", backends(*ROUTES, "native", "foreach"), indirect=True
+)
 
 
 def tensor(values, dtype=torch.float32):

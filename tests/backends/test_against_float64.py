@@ -15,6 +15,7 @@ from tests.support import (
     assert_clipped_to,
     assert_rounds_to,
     assert_same,
+    by_name_too,
     copy,
     doubles,
     once,
@@ -65,6 +66,7 @@ def assert_mode_kept(tree, before, result, inplace):
         assert_same(tree, before)
 
 
+@by_name_too
 @given(inplace=st.booleans(), tree=trees, p=ORDERS, fraction=fractions)
 def test_global_clip(backend, inplace, tree, p, fraction):
     before, norm = copy(tree), reference_norm(tree, p)

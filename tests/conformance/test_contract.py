@@ -30,7 +30,18 @@ from tests.conformance.subjects import (
     tree,
     untested,
 )
-from tests.support import FLOAT8, INF, assert_close, assert_same, copy, doubles, extras, once, run
+from tests.support import (
+    FLOAT8,
+    INF,
+    assert_close,
+    assert_same,
+    by_name_too,
+    copy,
+    doubles,
+    extras,
+    once,
+    run,
+)
 
 pytestmark = pytest.mark.slow
 
@@ -92,14 +103,16 @@ def test_it_pickles_and_deep_copies(name, duplicate):
     assert_same(run(duplicate(tx), tree(0), steps()), run(tx, tree(0), steps()))
 
 
-def test_backends_and_modes_agree_with_float64(name, backend, inplace):
+@by_name_too
+def test_backends_and_modes_agree_with_float64(name, backend):
     wide = run(build(name, "per_leaf"), tree(0, dtype=torch.float64), steps(torch.float64))[0]
-    outputs, _ = run(build(name, backend), tree(0), steps(), inplace)
+    both = [run(build(name, backend), tree(0), steps(), inplace)[0] for inplace in (True, False)]
     # An optimizer's sums can cancel, so its error goes with the size of their terms.
-    assert_close(converted(doubles, outputs), wide, rtol=1e-5, atol=1e-5 if name in PARTS else 1e-7)
+    atol = 1e-5 if name in PARTS else 1e-7
+    assert_close(converted(doubles, both), [wide, wide], rtol=1e-5, atol=atol)
     # Triton has a lone clip only in place.
     compare = assert_close if backend == "triton" else same_unless_fused(name)
-    compare(outputs, run(build(name, backend), tree(0), steps(), not inplace)[0])
+    compare(*both)
 
 
 def test_each_mode_keeps_its_promise(name, backend, inplace):

@@ -12,7 +12,7 @@ from tests.interop.test_optimizer import saved_and_loaded
 from tests.low_precision.leaves import HALVES, guarded
 from tests.optim.test_checkpoints import by_distributed_checkpoint, by_pickle, by_state_dict
 from tests.optim.twins import advance, parameters, params_of
-from tests.support import NAN, assert_same, copy, rule_by_rule
+from tests.support import NAN, assert_same, by_name_too, copy, rule_by_rule
 
 pytestmark = pytest.mark.filterwarnings(
     "ignore:torch.distributed is (disabled|unavailable)|TypedStorage"
@@ -39,6 +39,7 @@ def test_a_thousand_steps_far_below_the_spacing_add_up(make, dtype):
 
 
 @pytest.mark.parametrize("dtype", HALVES)
+@by_name_too
 def test_they_do_on_every_backend_and_with_the_same_bits(backend, dtype):
     found, expected = (Optimizer([ones(dtype)], sgd(2.0**-13, backend=backend)) for _ in range(2))
     assert fallen(found, 40) == pytest.approx([40 * 2.0**-13], rel=0.1)

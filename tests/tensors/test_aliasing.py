@@ -4,7 +4,15 @@ import torch
 import torchopt
 
 import gradrail
-from tests.support import assert_rounds_to, assert_same, copy, once, reference_clip, tensor
+from tests.support import (
+    assert_rounds_to,
+    assert_same,
+    by_name_too,
+    copy,
+    once,
+    reference_clip,
+    tensor,
+)
 
 
 def twice():
@@ -50,6 +58,7 @@ UNSAFE = {
 @pytest.mark.parametrize("kind", UNSAFE)
 @pytest.mark.parametrize("limit", [1.0, 99.0])
 @pytest.mark.parametrize("grad_mode", [True, False])
+@by_name_too
 def test_unsafe_leaves_come_back_new_with_the_values_of_their_copies(
     backend, inplace, kind, limit, grad_mode
 ):
@@ -76,6 +85,7 @@ def test_an_alias_outside_a_mask_is_not_written_through():
 @pytest.mark.parametrize(
     "cut", [lambda x: [x[2:], x[:2]], lambda x: [x[:, :1], x[:, 1:]], lambda x: [x[::2], x[1::2]]]
 )
+@by_name_too
 def test_disjoint_views_of_one_buffer_are_overwritten(backend, cut):
     buffer = torch.randn(4, 3)
     expected, grads = reference_clip(buffer, 1.0), cut(buffer)
@@ -84,6 +94,7 @@ def test_disjoint_views_of_one_buffer_are_overwritten(backend, cut):
     assert_rounds_to(buffer, expected)
 
 
+@by_name_too
 def test_safe_leaves_beside_unsafe_ones_are_still_overwritten(backend):
     grads = [*twice(), tensor([50.0]).sqrt()]
     result, _ = once(gradrail.clip_by_global_norm(1.0, backend=backend), grads)
@@ -91,6 +102,7 @@ def test_safe_leaves_beside_unsafe_ones_are_still_overwritten(backend):
     assert grads[2].item() == pytest.approx(0.5**0.5)
 
 
+@by_name_too
 def test_inside_inference_mode_its_tensors_are_overwritten(backend):
     with torch.inference_mode():
         grad = tensor([3.0, 4.0])

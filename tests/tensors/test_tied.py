@@ -5,12 +5,13 @@ import torch
 
 import gradrail
 from gradrail import accumulate, chain, sgd
-from tests.support import assert_close, tensor
+from tests.support import assert_close, by_name_too, tensor
 
 
 @pytest.mark.parametrize("make", [torch.nn.Parameter, torch.Tensor.clone])
 @pytest.mark.parametrize("cut", [slice(None), slice(1, None)])
 @pytest.mark.parametrize("grads", [(1.0, 10.0), (None, 10.0)])
+@by_name_too
 def test_an_optimizers_parameters_that_share_memory_both_step(backend, make, cut, grads):
     def trained(build):
         params = [make(torch.zeros(2)), make(torch.zeros(2))]

@@ -12,6 +12,7 @@ from tests.support import (
     assert_clipped_to,
     assert_rounds_to,
     assert_same,
+    by_name_too,
     copy,
     once,
     reference_clip,
@@ -111,6 +112,7 @@ def test_a_modulus_beyond_the_range_still_clips(dtype, size, p):
 
 
 @pytest.mark.parametrize("bad", [NAN, INF])
+@by_name_too
 def test_nonfinite_entries_pass_untouched_or_raise_by_name(backend, inplace, bad):
     grads = {"good": tensor([30.0, 40.0]), "bad": [tensor([bad, 9.0])]}
     before = copy(grads)
@@ -152,6 +154,7 @@ def test_a_tensor_threshold_is_read_at_each_step(backend, inplace):
 
 
 @pytest.mark.parametrize("value", [-1.0, NAN, tensor(-1.0), tensor(NAN)])
+@by_name_too
 def test_a_bad_scheduled_value_raises_before_any_write(backend, value):
     grad = tensor([3.0, 4.0])
     with pytest.raises(ValueError, match="max_norm must be between 0 and inf"):
