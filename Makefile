@@ -4,6 +4,8 @@ BIN := .venv/bin
 # Python then compiles only the modules that are imported, and each of those only once.
 INSTALL := $(BIN)/pip install --quiet --no-compile
 unexport PYTHONDONTWRITEBYTECODE
+# Or each process that compiles would start another to try each of the CPU's instruction sets.
+export TORCHINDUCTOR_VEC_ISA_OK = 1
 C_DIR := src/gradrail/_targets/native/csrc
 PYTEST := -m pytest -q --numprocesses auto --maxprocesses 4 --dist loadgroup
 # The tests that need nothing beyond the package's own requirements.

@@ -25,10 +25,9 @@ def by_name(x):
 @pytest.mark.parametrize(
     ("make", "steps", "backend"),
     [
-        (learnt, 1, "aot_eager"),
         (learnt, 2, "eager"),
         (by_name, 1, "eager"),
-        (CHAINS["rate by entry"], 1, "eager"),
+        (CHAINS["rate by entry"], 1, "aot_eager"),
     ],
 )
 @pytest.mark.skipif(torch.__version__ < "2.13", reason="older dynamo cannot build a chain")

@@ -23,10 +23,12 @@ from tests.support import Operations, assert_close, copy, extras, run
 pytestmark = pytest.mark.slow
 
 # Inductor takes ten seconds a graph, so it gets one factory for each kind of operation.
-THROUGH_INDUCTOR = ["accumulate", "adamw", "chain", "clip_by_param_norm", "clip_by_quantile"]
-# These are compiled as parts of the optimizers.
+# A guard, a clip and AdamW go through it in tests/optimizers/test_inputs.py.
+THROUGH_INDUCTOR = ["accumulate", "clip_by_param_norm", "clip_by_quantile"]
+# These are compiled as parts of others.
 WITHIN_OTHERS = [name for name in FACTORIES if name.startswith("scale_by_")]
-WITHIN_OTHERS += ["adam", "add_decayed_weights", "trace"]
+WITHIN_OTHERS += ["adam", "adamw", "add_decayed_weights", "scale", "trace"]
+WITHIN_OTHERS += ["clip_by_global_norm", "clip_by_value", "clip_grad_norm"]  # in "chain"
 
 
 def unrolled(tx, params, grads):
@@ -80,7 +82,12 @@ def test_under_vmap_a_bad_step_stays_within_its_task(name):
     assert_close(torch.vmap(task)(stacked(tasks)), stacked([task(grads) for grads in tasks]))
 
 
-@pytest.mark.parametrize("name", FACTORIES)
+# The backend decides only how a step is withheld, which no optimizer does.
+@pytest.mark.parametrize(
+    ("name", "way"),
+    [(name, "auto") for name in FACTORIES]
+    + [(name, "per_leaf") for name in FACTORIES if name not in OPTIMIZERS],
+)
 def test_it_passes_the_public_checks(name, way):
     tx = build(name, way)
     # SOAP takes its bases as constants, which its own tests allow for.

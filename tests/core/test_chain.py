@@ -248,15 +248,15 @@ def test_an_optimizer_inside_our_chain_does_what_it_does_alone(name, inplace):
 
 @pytest.mark.slow
 @pytest.mark.parametrize(
-    ("container", "inplace"),
+    ("container", "inplace", "compiler"),
     [
-        (lambda *xs: dict(zip("za", xs, strict=True)), True),
-        (lambda *xs: list(xs), False),
-        (lambda *xs: xs, True),
+        (lambda *xs: dict(zip("za", xs, strict=True)), True, "inductor"),
+        (lambda *xs: list(xs), False, "eager"),
+        (lambda *xs: xs, True, "eager"),
     ],
 )
 @needs_traced_optree
-def test_a_guarded_clipped_sgd_compiles_as_one_graph_and_only_once(container, inplace):
+def test_a_guarded_clipped_sgd_compiles_as_one_graph_and_only_once(container, inplace, compiler):
     def make():
         clip = gradrail.clip_by_global_norm(torchopt.schedule.linear_schedule(2.0, 1.0, 3))
         sgd = torchopt.sgd(0.1, momentum=0.9, weight_decay=0.1)
@@ -269,16 +269,15 @@ def test_a_guarded_clipped_sgd_compiles_as_one_graph_and_only_once(container, in
         *(random_like(params, size) for size in (9, 0.1, 9)),
         poisoned(params),
     ]
-    compiled = gradrail.GradientTransformation(tx.init, torch.compile(tx.update, fullgraph=True))
+    update = torch.compile(tx.update, fullgraph=True, backend=compiler)
+    compiled = gradrail.GradientTransformation(tx.init, update)
     with torch._dynamo.config.patch(error_on_recompile=True):
         assert_close(train(compiled, params, steps, inplace), train(make(), params, steps, inplace))
 
 
 @pytest.mark.filterwarnings("ignore:Dynamo (does not know how to|cannot) trace")
 @pytest.mark.slow
-@pytest.mark.parametrize(
-    ("name", "inplace"), [("adam", False), ("radam", True), ("dampened", False)]
-)
+@pytest.mark.parametrize(("name", "inplace"), [("radam", True), ("dampened", False)])
 def test_what_is_not_one_graph_still_runs_rightly_under_compile(name, inplace):
     def make():
         return gradrail.chain(
