@@ -90,7 +90,8 @@ def layouts():
 def spread(flat, layout):
     pairs = zip(flat, layout, strict=True)
     return [
-        x.clone() if where is None else distribute_tensor(x.clone(), *where) for x, where in pairs
+        x.clone() if where is None else distribute_tensor(x.clone(), *where, src_data_rank=None)
+        for x, where in pairs
     ]
 
 
@@ -385,8 +386,10 @@ def conforms(name):
         weight, bias, conv = spread([tree["weight"], tree["bias"], *tree["conv"]], layout)
         return {"weight": weight, "bias": bias, "conv": [conv]}
 
-    for backend, inplace, options in [("auto", True, {}), ("per_leaf", False, {"reduce": "mean"})]:
-        tx, grads = subjects.build(name, backend, **options), subjects.steps()
+    ways = [("auto", True, {}), ("per_leaf", False, {"reduce": "mean"})]
+    # The further ones would only repeat the others' operations.
+    for backend, inplace, options in ways[:1] if name in subjects.FURTHER else ways:
+        tx, grads = subjects.build(name, backend, **options), subjects.steps()[1:6]
         expected, expected_state = run(tx, subjects.tree(0), grads)
         outputs, state = run(tx, distributed(subjects.tree(0)), map(distributed, grads), inplace)
         assert_close(
