@@ -69,7 +69,15 @@ def seeds(first, quick, count):
 @pytest.mark.parametrize("seed", seeds(0, 2, 60))
 def test_the_derivative_is_that_of_finite_differences(seed):
     problem = Problem(seed, guards=False)
-    assert gradcheck(problem, problem.followed(), fast_mode=True, check_undefined_grad=False)
+    directions = [torch.randn(3, *x.shape, dtype=x.dtype) for x in problem.inputs]
+
+    # All inputs move at once. gradcheck would take two runs for each of them.
+    def moved(by):
+        pairs = zip(problem.inputs, directions, strict=True)
+        return problem(*(x + torch.tensordot(by, own, 1) for x, own in pairs))
+
+    start = torch.zeros(3, dtype=torch.float64, requires_grad=True)
+    assert gradcheck(moved, start, eps=1e-7, rtol=1e-4, check_undefined_grad=False)
 
 
 @pytest.mark.parametrize("seed", seeds(100, 8, 60))

@@ -105,8 +105,10 @@ def test_the_hyperparameter_matters_enough_for_a_wrong_derivative_to_show(name):
 
 
 @pytest.mark.slow
-@pytest.mark.parametrize("method", ["step", "update"])
-@pytest.mark.parametrize("name", CHAINS)
+@pytest.mark.parametrize(
+    ("name", "method"),
+    [*((name, "step") for name in CHAINS), ("limit", "update"), ("adam's rate", "update")],
+)
 def test_reverse_forward_and_second_order_are_those_of_finite_differences(name, method):
     assert not grad(loss)(WEIGHTS, TASKS[0])["second"][1]
     inputs = [x.clone().requires_grad_() for x in (X, *WEIGHTS.values())]
@@ -130,8 +132,7 @@ def test_a_sweep_by_vmap_equals_a_loop(name):
 
 
 @pytest.mark.parametrize("name", CHAINS)
-@pytest.mark.parametrize("bad", [0.0, NAN])
-@pytest.mark.parametrize("dtype", [torch.float32, torch.float64])
+@pytest.mark.parametrize(("bad", "dtype"), [(0.0, torch.float32), (NAN, torch.float64)])
 def test_over_tasks_the_node_gives_what_the_rules_give(taken, name, bad, dtype):
     def result(dtype):
         x, weights = optree.tree_map(

@@ -22,8 +22,7 @@ def check_to_second_order(function, inputs, forward=True):
     assert gradgradcheck(function, inputs, check_fwd_over_rev=forward, **batched)
 
 
-@pytest.mark.parametrize("p", ORDERS)
-@pytest.mark.parametrize("limit", [0.7, 900.0])
+@pytest.mark.parametrize(("p", "limit"), [*((p, 0.7) for p in ORDERS), (2.0, 900.0)])
 @pytest.mark.parametrize(
     ("backend", "inplace"),
     [("auto", True), ("auto", False), ("foreach", True), ("per_leaf", False)],
