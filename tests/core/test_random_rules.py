@@ -21,21 +21,14 @@ def run(tx, params, steps, inplace):
     return params, tensors_of(state)
 
 
-def check(case, backend, context, inplace=True, send=lambda tree: tree):
+def check(case, ways, send=lambda tree: tree):
+    """Each way is a context that picks a target, and whether to step in place."""
     with rule_by_rule():
         expected = run(case.reference(), *copy([case.params, case.steps]), inplace=False)
-    with context:
-        found = run(case.fused(backend), *send(copy([case.params, case.steps])), inplace)
-    assert_close(optree.tree_map(torch.Tensor.cpu, found), expected, rtol=1e-9, atol=1e-11)
-
-
-TARGETS = {
-    "cpu": ("auto", contextlib.nullcontext, True),
-    "cpu, functionally": ("auto", contextlib.nullcontext, False),
-    "foreach": ("foreach", contextlib.nullcontext, True),
-    "a device": ("auto", pretending, True),
-    "a device, functionally": ("auto", pretending, False),
-}
+    for context, inplace in ways:
+        with context:
+            found = run(case.fused(), *send(copy([case.params, case.steps])), inplace)
+        assert_close(optree.tree_map(torch.Tensor.cpu, found), expected, rtol=1e-9, atol=1e-11)
 
 
 def seeds(first):
@@ -43,11 +36,10 @@ def seeds(first):
     return [pytest.param(first + i, marks=[pytest.mark.slow] * (i >= 15)) for i in range(60)]
 
 
-@pytest.mark.parametrize("target", TARGETS)
 @pytest.mark.parametrize("seed", seeds(0))
-def test_values_and_states(seed, target):
-    backend, context, inplace = TARGETS[target]
-    check(Case(seed), backend, context(), inplace)
+def test_values_and_states(seed):
+    targets = contextlib.nullcontext, pretending
+    check(Case(seed), [(target(), inplace) for target in targets for inplace in (True, False)])
 
 
 def slopes(tx, case):

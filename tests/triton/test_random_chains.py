@@ -21,4 +21,4 @@ def test_a_first_step_equals_the_rules_in_any_mix_of_dtypes(seed):
 
 @pytest.mark.parametrize("seed", range(12))
 def test_a_users_rules_equal_the_reference(seed):
-    check(Case(seed), "auto", in_triton(is_certain=False), send=sent)
+    check(Case(seed), [(in_triton(is_certain=False), True)], sent)
