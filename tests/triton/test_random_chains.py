@@ -3,22 +3,27 @@ import pytest
 from tests.core.test_random_chains import check_in_mixed_dtypes, check_on_a_device
 from tests.core.test_random_rules import check
 from tests.rules import Case
-from tests.triton.device import in_triton, sent
+from tests.triton.device import DEVICE, in_triton, sent
 
 # Many of the chains make no sense, and some have nothing that a program can hold.
 pytestmark = pytest.mark.filterwarnings("ignore:(?!the Triton kernels):UserWarning")
 
 
-@pytest.mark.parametrize("seed", range(40))
+def seeds(first, count):
+    """The interpreter takes seconds for each, so it gets half of those that a GPU gets."""
+    return range(first, first + (count // 2 if DEVICE == "cpu" else count))
+
+
+@pytest.mark.parametrize("seed", seeds(0, 40))
 def test_the_kernels_equal_the_rules(seed):
     check_on_a_device(seed, in_triton(is_certain=False), sent)
 
 
-@pytest.mark.parametrize("seed", range(80, 95))
+@pytest.mark.parametrize("seed", seeds(80, 16))
 def test_a_first_step_equals_the_rules_in_any_mix_of_dtypes(seed):
     check_in_mixed_dtypes(seed, in_triton(is_certain=False), sent)
 
 
-@pytest.mark.parametrize("seed", range(12))
+@pytest.mark.parametrize("seed", seeds(0, 12))
 def test_a_users_rules_equal_the_reference(seed):
     check(Case(seed), [(in_triton(is_certain=False), True)], sent)
