@@ -116,6 +116,11 @@ def olmo_skip(sigmas, window):
         (gradrail.skip_outliers, olmo_skip, {"sigmas": 6, "window": 11}),
     ],
 )
+@pytest.mark.parametrize(
+    ("route", "inplace"),
+    [("auto", True), ("auto", False), ("per_leaf", False), ("accelerator", True)],
+    indirect=["route"],
+)
 def test_a_rule_follows_its_formula(route, inplace, factory, formula, arguments):
     step, steps, expected, changed = formula(**arguments), [], [], 0
     for grads in rough_run():

@@ -102,7 +102,10 @@ def test_each_leaf_is_routed_once_a_step():
     assert asked == [("body", 0), ("body", 1), ("head",)]
 
 
-@pytest.mark.parametrize("inner", [gradrail.clip_by_global_norm, gradrail.clip_by_leaf_norm])
+@pytest.mark.parametrize(
+    ("inner", "inplace"),
+    [(gradrail.clip_by_global_norm, True), (gradrail.clip_by_leaf_norm, False)],
+)
 def test_with_a_label_for_each_leaf_the_work_is_linear(inner, inplace):
     def lines(count):
         tx = gradrail.partition(dict.fromkeys(range(count), inner(1.0)), list(range(count)))
