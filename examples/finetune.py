@@ -109,8 +109,8 @@ def python_reference() -> str:
     return "\n".join(dict.fromkeys(" ".join(paragraph.split()) for paragraph in paragraphs))
 
 
-def datasets(arguments: argparse.Namespace) -> tuple[list[Any], list[Any]]:
-    """Blocks of tokens to train on, and others to hold out."""
+def shuffled_blocks(arguments: argparse.Namespace) -> list[list[int]]:
+    """The text's tokens, in blocks of one length."""
     text = arguments.text.read_text(encoding="utf-8") if arguments.text else python_reference()
     tokenizer = transformers.AutoTokenizer.from_pretrained(arguments.model)
     tokens = torch.tensor(tokenizer(text, verbose=False)["input_ids"])
@@ -118,12 +118,10 @@ def datasets(arguments: argparse.Namespace) -> tuple[list[Any], list[Any]]:
     if count <= arguments.held_out:
         raise ValueError(f"the text has only {count} blocks; give more, or a lower --held-out.")
     order = torch.randperm(count, generator=torch.Generator().manual_seed(0))
-    blocks = tokens.unfold(0, arguments.length, arguments.length)[order]
-    examples = [{"input_ids": block, "labels": block} for block in blocks]
-    return examples[arguments.held_out :], examples[: arguments.held_out]
+    return tokens.unfold(0, arguments.length, arguments.length)[order].tolist()
 
 
-def fine_tune(name: str, arguments: argparse.Namespace) -> Result:
+def fine_tune(name: str, blocks: list[list[int]], arguments: argparse.Namespace) -> Result:
     setup = SETUPS[name]
     transformers.logging.disable_progress_bar()
     model = transformers.AutoModelForCausalLM.from_pretrained(
@@ -143,13 +141,13 @@ def fine_tune(name: str, arguments: argparse.Namespace) -> Result:
         disable_tqdm=True,
         report_to=[],
     )
-    training, held_out = datasets(arguments)
+    examples = [{"input_ids": block, "labels": block} for block in blocks]
     is_ours = setup.optimizer is gradrail.optim.AdamW
     trainer = (TimedGradrailTrainer if is_ours else TimedTrainer)(
         model,
         options,
-        train_dataset=training,
-        eval_dataset=held_out,
+        train_dataset=examples[arguments.held_out :],
+        eval_dataset=examples[: arguments.held_out],
         optimizer_cls_and_kwargs=(setup.optimizer, {"lr": arguments.rate, **setup.options}),
     )
     trainer.remove_callback(transformers.PrinterCallback)
@@ -199,10 +197,11 @@ def main() -> None:
     # Each run has a process of its own, so that its peak memory is its own too.
     context = multiprocessing.get_context("forkserver")
     context.set_forkserver_preload(["bitsandbytes", "gradrail.integrations.transformers"])
+    blocks = shuffled_blocks(arguments)
     results = {}
     for name in SETUPS:
         with ProcessPoolExecutor(1, context) as pool:
-            results[name] = pool.submit(fine_tune, name, arguments).result()
+            results[name] = pool.submit(fine_tune, name, blocks, arguments).result()
 
     print("| AdamW | loss before | loss after | state | peak memory | clip and step |")
     print("|---|---|---|---|---|---|")
