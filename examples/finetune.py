@@ -196,7 +196,8 @@ def main() -> None:
 
     # Each run has a process of its own, so that its peak memory is its own too.
     context = multiprocessing.get_context("forkserver")
-    context.set_forkserver_preload(["bitsandbytes", "gradrail.integrations.transformers"])
+    # gradrail is not among these, since after a fork its kernel would use only one thread.
+    context.set_forkserver_preload(["bitsandbytes", "matplotlib.figure", "transformers.trainer"])
     blocks = shuffled_blocks(arguments)
     results = {}
     for name in SETUPS:
