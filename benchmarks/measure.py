@@ -2,6 +2,7 @@
 
 import ctypes
 import gc
+import os
 import platform
 import random
 import re
@@ -12,7 +13,7 @@ from pathlib import Path
 from typing import NamedTuple
 
 ROUNDS = 15
-BURST_SECONDS = 0.015
+BURST_SECONDS = float(os.environ.get("GRADRAIL_BURST_SECONDS", 0.015))
 
 
 class Contender(NamedTuple):

@@ -34,7 +34,9 @@ def test_the_benchmark_runs(tmp_path):
         "--workloads",
         "maml-mlp",
     ]
-    python("-m", "benchmarks", *tables, "--out", tmp_path)
+    # The times do not matter here, and only a peer would be compiled.
+    environment = {**os.environ, "GRADRAIL_BURST_SECONDS": "0", "TORCHDYNAMO_DISABLE": "1"}
+    python("-m", "benchmarks", *tables, "--out", tmp_path, env=environment)
     assert (tmp_path / "benchmark.md").read_text(encoding="utf-8").count("| maml-mlp |") == 22
 
 
