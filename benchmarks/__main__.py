@@ -1,6 +1,7 @@
 """Runs the benchmark, prints its tables in Markdown, and saves them and a chart."""
 
 import argparse
+import gc
 import itertools
 import os
 import platform
@@ -56,6 +57,9 @@ def main() -> None:
     say(f"gradrail {gradrail.__version__} on {simd}")
     say("A ratio marked ! falls short of its target.")
     for table in [table for table in TABLES if table.__name__ in arguments.tables]:
+        # Or each collection before a measurement would walk all that JAX and torch hold.
+        gc.collect()
+        gc.freeze()
         shown, kept = itertools.tee(table(arguments.workloads))
         for line in in_markdown(table, shown):
             say(line)
