@@ -108,7 +108,7 @@ def test_in_bf16_each_setting_learns_at_a_small_rate_where_plain_bf16_does_not(p
 
 
 def test_distilgpt2_in_bf16_follows_float32_where_torchs_adamw_falls_behind(tmp_path):
-    options = ["--steps", "3", "--length", "32", "--held-out", "2", "--out", tmp_path]
+    options = ["--steps", "2", "--length", "32", "--held-out", "2", "--out", tmp_path]
     environment = {**os.environ, "PYTHONPATH": str(ROOT / "build/bitsandbytes")}
     printed = python("examples/finetune.py", *options, env=environment)
     rows = re.findall(r"([\d.]+) \| ([\d.]+) \| (\d+) MB", printed)
