@@ -15,7 +15,7 @@ import torch
 from gradrail._base.torch_internals import header_of, negative_view
 
 # Those of torch on which tests/backends/test_headers.py has passed. Any other is asked instead.
-TESTED_VERSIONS = ("2.13",)
+TESTED_VERSIONS = ("2.9", "2.13", "2.14")
 _OBJECT_WORDS, _HEADER_WORDS = 4, 26
 
 
