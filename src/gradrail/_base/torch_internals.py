@@ -159,12 +159,16 @@ class Level:
         return [x if x is None else wrap(x, depth) for x in tensors]
 
 
-def apply_at_this_level(function: type[torch.autograd.Function], *args: Any) -> Any:
+# An `autograd.Function` that torch does not take through the levels.
+SingleLevelFunction = torch.autograd.function._SingleLevelFunction
+
+
+def apply_at_this_level(function: type[SingleLevelFunction], *args: Any) -> Any:
     """Records a node for the innermost `torch.func.grad` alone, or else for autograd."""
     was_allowed = _functorch.get_single_level_autograd_function_allowed()
     _functorch.set_single_level_autograd_function_allowed(True)
     try:
-        return super(torch.autograd.Function, function).apply(*args)  # type: ignore[misc]
+        return function.apply(*args)  # type: ignore[attr-defined]
     finally:
         _functorch.set_single_level_autograd_function_allowed(was_allowed)
 

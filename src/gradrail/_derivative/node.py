@@ -19,6 +19,7 @@ from gradrail._base.devices import CPU
 from gradrail._base.torch_internals import (
     NO_TENSORS,
     Level,
+    SingleLevelFunction,
     allows_custom_backward,
     apply_at_this_level,
     has_levels,
@@ -137,7 +138,7 @@ def _plan(function: Function, marks: tuple[bool, ...]) -> _Plan | None:
     return _Plan(function, followed, ports) if places else None
 
 
-class _Step(torch.autograd.Function):
+class _Step(SingleLevelFunction):
     """Saves those inputs that the backward pass reads, and nothing else."""
 
     @staticmethod
