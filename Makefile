@@ -8,7 +8,7 @@ unexport PYTHONDONTWRITEBYTECODE
 export TORCHINDUCTOR_VEC_ISA_OK = 1
 C_DIR := src/gradrail/_targets/native/csrc
 PYTEST := -m pytest -q --numprocesses auto --maxprocesses 4 --dist loadgroup
-# The tests that need nothing beyond the package's own requirements.
+# The tests that need no trainer, no JAX and no plots.
 CORE_SUITE := src --ignore src/gradrail/integrations \
 	tests/interop tests/backends tests/transforms tests/conformance \
 	tests/tensors tests/core tests/derivative tests/optimizers tests/optim \
@@ -124,7 +124,8 @@ TORCH ?= 2.13.0
 CORE_ENV ?= .venv-$(notdir $(PYTHON))-$(TORCH)
 test-core:
 	$(PYTHON) -m venv $(CORE_ENV)
-	$(CORE_ENV)/bin/pip install --quiet torch==$(TORCH) -r requirements/suite.txt --editable .
+	$(CORE_ENV)/bin/pip install --quiet torch==$(TORCH) -r requirements/suite.txt --editable . \
+		$(shell grep ^pytorch-optimizer requirements/dev.txt)
 	$(CORE_ENV)/bin/python $(PYTEST) $(CORE_SUITE)
 
 # torch_xla needs its own torch, and about 7 GB.
