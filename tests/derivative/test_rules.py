@@ -1,5 +1,7 @@
 """The reverse rule of each operation, against finite differences in float64."""
 
+import contextlib
+
 import pytest
 import torch
 from torch.autograd import gradcheck, gradgradcheck
@@ -164,3 +166,12 @@ def test_zeros_and_ties_get_what_torchs_operations_give_them(in_the_kernel, name
     assert all(x.isfinite().all() for x in ours[0] + ours[1])
     # torch's own second derivative of a power is NaN at 0.
     assert_close(*((x[0] if name == "pow" else x) for x in (ours, expected)))
+
+
+@pytest.mark.parametrize("route", [contextlib.nullcontext, rule_by_rule])
+def test_at_its_bound_a_clamp_passes_on_the_whole_slope_with_any_torch(route):
+    a, b = (tensor([0.0, 1.0], torch.float64).requires_grad_() for _ in range(2))
+    rule = of_a_rule(lambda a, b: a.clamp(0.0, 1.0) + 2 * a.clamp(min=b))
+    with route():
+        slopes = torch.autograd.grad(rule(a, None, None, b, None, None)[0].sum(), [a, b])
+    assert [x.tolist() for x in slopes] == [[3, 3], [0, 0]]

@@ -13,8 +13,10 @@ from typing import Any, NamedTuple, TypeAlias
 import torch
 from torch import Tensor
 
+from gradrail._base.torch_internals import is_transformed
+
 # Given the derivative of the loss by the result (`on`), the result (`out`) and the operands, it
-# returns the derivative of the loss by one operand. At ties the conventions are torch's.
+# returns the derivative of the loss by one operand. At ties the conventions are torch 2.13's.
 Slope: TypeAlias = Callable[..., Any]
 
 
@@ -52,6 +54,17 @@ def _root(x: Tensor) -> Tensor:
     # sqrt has an infinite slope at 0, and where() alone would pass the NaN back.
     zero = x == 0
     return torch.where(zero, 0.0, torch.where(zero, 1.0, x).sqrt())
+
+
+def _clamping(clamp: Callable[..., Tensor]) -> Callable[..., Tensor]:
+    """At a tie the operand gets the whole slope. torch 2.14 would halve it or drop it."""
+
+    def function(a: Tensor, bound: Any) -> Tensor:
+        result = clamp(a, bound)
+        is_followed = result.requires_grad or is_transformed()
+        return torch.where(a == bound, a, result) if is_followed else result
+
+    return function
 
 
 def _passed(on: Any, *_: Any) -> Any:
@@ -203,7 +216,7 @@ OPERATIONS: dict[str, Operation] = {
         "The smaller of the two, or NaN if either is.",
     ),
     "clamp_min": Operation(
-        torch.clamp_min,
+        _clamping(torch.clamp_min),
         _LARGER,
         (
             lambda on, out, a, low: where(a >= low, on, 0.0),
@@ -211,7 +224,7 @@ OPERATIONS: dict[str, Operation] = {
         ),
     ),
     "clamp_max": Operation(
-        torch.clamp_max,
+        _clamping(torch.clamp_max),
         _SMALLER,
         (
             lambda on, out, a, high: where(a <= high, on, 0.0),

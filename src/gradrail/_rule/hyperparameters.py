@@ -22,6 +22,7 @@ from gradrail._base.torch_internals import (
     require,
 )
 from gradrail._base.trees import Tree
+from gradrail._program.operations import computed
 from gradrail._rule.labels import Labels
 from gradrail._targets.rounding import round_inward
 from gradrail._tensors import shards
@@ -125,7 +126,7 @@ class Hyperparameter:
         # Without float64, a bound such as the largest float could not even be compared with.
         low, high = round_inward(least, self.high, value.dtype)
         if device.type in LAZY_DEVICES:  # an assert would stall these
-            return value.clamp(float(low), float(high))
+            return computed("hold", [value, float(low), float(high)])
         within = value >= low
         require(
             within if high == INF else within & (value <= high),

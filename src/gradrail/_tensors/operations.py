@@ -68,7 +68,10 @@ class Operations(ABC):
         return self**exponent
 
     def clamp(self: Self, min: Any = None, max: Any = None) -> Self:
-        """New leaves between the bounds. `clamp_` changes these ones, and rounds its bounds."""
+        """New leaves between the bounds. `clamp_` changes these ones, and rounds its bounds.
+
+        An element that equals a bound keeps its whole derivative.
+        """
         return _clamp(self, self, min, max)
 
     def where(self: Self, condition: Any, other: Any) -> Self:
