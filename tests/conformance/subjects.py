@@ -146,8 +146,12 @@ def converted(convert, value):
     return optree.tree_map(convert, value)
 
 
+# Taken now, since the examples in docstrings define factories in gradrail's modules too.
+BUILT_IN = {name for name, made in REGISTERED.items() if is_built_in(made)}
+
+
 def untested():
     """The built-in factories that neither are public nor make a part of one that is."""
     reached = {stage.name for name in FACTORIES for stage in stage_of(build(name), "tx").walk()}
     reached |= {"negate", "count_steps"}  # for `maximize` and the classes, whose tests have them
-    return {name for name, made in REGISTERED.items() if is_built_in(made)} - {*FACTORIES, *reached}
+    return BUILT_IN - {*FACTORIES, *reached}

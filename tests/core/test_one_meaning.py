@@ -340,8 +340,11 @@ def test_a_step_leaves_nothing_for_the_garbage_collector_to_free(backend, inplac
 
 
 @pytest.mark.parametrize("fuse", [False, True])
-def test_ctrl_c_finds_a_step_whole_or_not_begun(backend, fuse):
+def test_ctrl_c_finds_a_step_whole_or_not_begun(backend, fuse, request):
     """It comes at each line of the step in turn."""
+    # A shell starts a background job with this signal ignored.
+    earlier = signal.signal(signal.SIGINT, signal.default_int_handler)
+    request.addfinalizer(lambda: signal.signal(signal.SIGINT, earlier))
     own = custom(lambda grads, state: (grads * 2, {}), fuse=fuse, backend=backend)
     tx = chain(gradrail.trace(0.5, backend=backend), own, adam(0.1, backend=backend))
 

@@ -22,7 +22,7 @@ def fit(optimizer, steps):
     params = [param for group in optimizer.param_groups for param in group["params"]]
     for grads in steps:
         for param, grad in zip(params, grads, strict=True):
-            param.grad = grad.to(param.grad_dtype, copy=True)
+            param.grad = grad.to(getattr(param, "grad_dtype", param.dtype), copy=True)
         optimizer.step()
     return [param.detach() for param in params]
 
@@ -188,6 +188,7 @@ def test_groups_of_several_forms_and_one_that_joins_later():
     torch.testing.assert_close([x.float() for x in found], expected, rtol=2**-8, atol=1e-6)
 
 
+@pytest.mark.skipif(not hasattr(torch.Tensor, "grad_dtype"), reason="needs a newer torch")
 def test_float32_gradients_of_half_weights():
     weight = torch.ones(3, dtype=torch.bfloat16, requires_grad=True)
     weight.grad_dtype = torch.float32

@@ -221,6 +221,8 @@ def as_a_chain(params):
 @pytest.mark.parametrize("make", [with_a_stateful_before, as_a_chain])
 @pytest.mark.parametrize("frozen_before", [False, True])
 def test_a_full_state_dict_resumes(make, frozen_before):
+    if frozen_before and torch.__version__ < "2.13":
+        pytest.skip("an older torch needs a state for each parameter, even with strict=False")
     full = StateDictOptions(full_state_dict=True, strict=False)
     model = torch.nn.ParameterList(parameters())
     model[0].requires_grad_(not frozen_before)

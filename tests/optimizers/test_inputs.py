@@ -121,6 +121,7 @@ def test_the_whole_step_compiles_as_one_graph(inplace):
 
 
 @pytest.mark.slow
+@pytest.mark.skipif(torch.__version__ < "2.13", reason="older dynamo cannot build a chain")
 def test_a_chain_built_inside_a_compiled_function_is_one_graph():
     def step(params, grads, lr):
         tx = guarded(adam(lr))
