@@ -61,10 +61,22 @@ def _clamping(clamp: Callable[..., Tensor]) -> Callable[..., Tensor]:
 
     def function(a: Tensor, bound: Any) -> Tensor:
         result = clamp(a, bound)
-        is_followed = result.requires_grad or is_transformed()
-        return torch.where(a == bound, a, result) if is_followed else result
+        return torch.where(a == bound, a, result) if _may_be_followed(result) else result
 
     return function
+
+
+def _angle(a: Tensor, b: Tensor) -> Tensor:
+    """At the origin its slopes are 0, where those of torch 2.9 are NaN."""
+    result = torch.atan2(a, b)
+    if not _may_be_followed(result):
+        return result
+    origin = (a == 0) & (b == 0)
+    return torch.where(origin, result.detach(), torch.atan2(torch.where(origin, 1.0, a), b))
+
+
+def _may_be_followed(result: Tensor) -> bool:
+    return result.requires_grad or is_transformed()
 
 
 def _passed(on: Any, *_: Any) -> Any:
@@ -189,7 +201,7 @@ OPERATIONS: dict[str, Operation] = {
     ),
     # Functions of two
     "atan2": Operation(
-        torch.atan2,
+        _angle,
         "libdevice.atan2({a}, {b})",
         (
             lambda on, out, a, b: _over_the_radius(on * b, a, b),
