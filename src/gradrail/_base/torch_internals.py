@@ -381,6 +381,14 @@ def of_every_task(tensor: Tensor) -> list[Any]:
         return tensor.detach().reshape(-1).tolist()
 
 
+def to_list(tensor: Tensor) -> Any:
+    """`tolist`, which in torch 2.9 fails under `torch.func.grad`."""
+    if not is_wrapped(tensor):
+        return tensor.tolist()
+    with torch._C._DisableFuncTorch():
+        return _below_grad(tensor).tolist()
+
+
 def is_batched(tensor: Tensor) -> bool:
     return _functorch.is_batchedtensor(_below_grad(tensor))
 
@@ -397,7 +405,7 @@ def wait_for(condition: Tensor, refusal: str) -> Any:
         torch._dynamo.graph_break(msg=refusal)  # under fullgraph=True, an error with that reason
     elif not is_readable(condition):
         raise RuntimeError(refusal)
-    return condition.tolist() if condition.dim() else bool(condition)
+    return to_list(condition)
 
 
 def require(

@@ -8,7 +8,7 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from gradrail._base.torch_internals import version_of
+from gradrail._base.torch_internals import to_list, version_of
 
 
 class Countdowns:
@@ -33,7 +33,7 @@ class Countdowns:
         """Those of some leaves whose countdown has run out."""
         least = self._least.get(key)
         if least is None or not (least[indices] > 0).all():
-            numbers = countdown.tolist() if isinstance(countdown, Tensor) else countdown
+            numbers = to_list(countdown) if isinstance(countdown, Tensor) else countdown
             least = np.broadcast_to(np.array(numbers, dtype=np.float64), count)
         self._least[key] = least - 1
         return [index for index in indices if least[index] <= 0]

@@ -77,7 +77,7 @@ def _survey(stage: Stage, params: Tensors) -> tuple[list[int], bool]:
     is_any_rated = False
     for inner, seen, _ in stage.reach(params):
         passed = () if inner.may_descend() else inner.passed_on(seen).tensors
-        climbing -= seen.tensors.keys() - passed
+        climbing -= set(seen.tensors) - set(passed)
         is_any_rated |= inner.has_a_rate() and bool(seen.tensors)
     return sorted(climbing), is_any_rated
 

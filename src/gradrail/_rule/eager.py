@@ -19,6 +19,7 @@ from gradrail._base.torch_internals import (
     is_eager,
     is_transformed,
     needs_grad,
+    to_list,
 )
 from gradrail._base.trees import Path, State
 from gradrail._program.entries import HALVES, LeafSet, has, leaf_set, members
@@ -109,7 +110,7 @@ class Eager(Context):
 
     def settled(self, flow: Flow) -> Flow:
         """A flow with each flag as a bool, if it costs the host nothing to read or if it must."""
-        return self.resolved(flow, lambda flag: flag.tolist() if self._reads(flag, flow) else flag)
+        return self.resolved(flow, lambda flag: to_list(flag) if self._reads(flag, flow) else flag)
 
     def _reads(self, flag: Tensor, flow: Flow) -> bool:
         if self._on_host:

@@ -9,6 +9,7 @@ from torch import Tensor
 
 from gradrail._base import checks, trees
 from gradrail._base.numbers import as_tensor
+from gradrail._base.torch_internals import to_list
 from gradrail._base.trees import Tree
 from gradrail._tensors import shards
 from gradrail._tensors.origin import Settings
@@ -57,7 +58,7 @@ def nonfinite_leaves(tree: Tree) -> list[str]:
     leaves = Tensors.of(tree, "tree")
     leaves.check()
     with torch.no_grad():
-        finite = leaves.measured("leaf", Settings(), with_slope=False).finite.tolist()
+        finite = to_list(leaves.measured("leaf", Settings(), with_slope=False).finite)
     return [trees.spell(path) for path, ok in zip(trees.paths(tree), finite, strict=True) if not ok]
 
 

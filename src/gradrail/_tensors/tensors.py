@@ -10,12 +10,13 @@ from typing import Any
 import numpy as np
 import torch
 from torch import Tensor
+from torch.compiler import is_compiling
 
 from gradrail._base import trees
 from gradrail._base.checks import integer, leaf_fault
 from gradrail._base.devices import CPU, may_wait_for
 from gradrail._base.numbers import Flag, Number, constants, move, where, widen
-from gradrail._base.torch_internals import is_eager, is_transformed, needs_grad
+from gradrail._base.torch_internals import is_eager, is_transformed, needs_grad, to_list
 from gradrail._base.trees import Tree
 from gradrail._program.entries import LeafSet, every_leaf, has, leaf_set, members
 from gradrail._targets.listing import Listing
@@ -308,7 +309,8 @@ class Tensors(TreeValue):
         return self
 
     def rounded(self) -> Tensors:
-        if self.gradients is None or self.gradients is self.tensors:
+        # The second test only saves time, and torch 2.9 cannot compile it.
+        if self.gradients is None or (not is_compiling() and self.gradients is self.tensors):
             return self
         if self._rounded is None:
             pairs = [(i, x, self.gradients.get(i, x)) for i, x in self.tensors.items()]
@@ -419,7 +421,7 @@ class Tensors(TreeValue):
         due: dict[int, Flag] = dict.fromkeys(shared, True)
         if job.due_in is not None:
             flags = job.due_in.expand(self.count) <= 0
-            due = dict(enumerate(flags.tolist() if may_wait_for(flags) else flags.unbind()))
+            due = dict(enumerate(to_list(flags) if may_wait_for(flags) else flags.unbind()))
         given = [x if isinstance(x, Tensors) else wholes.by_leaf(x, self.count) for x in others]
         mapper = wholes.Mapper(job, self.name)
         results: dict[int, Any] = {}
