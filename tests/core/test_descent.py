@@ -99,6 +99,7 @@ def test_so_is_such_a_groups_own():
 
 
 @pytest.mark.slow
+@pytest.mark.filterwarnings("ignore:Dynamo cannot trace optree")  # in torch 2.9, after the error
 def test_a_compiled_step_is_checked_too():
     params = [torch.zeros(()), torch.zeros(())]
     right, wrong = (

@@ -276,7 +276,8 @@ def mapped(function: Callable[[Any], Any], given: Any) -> Any:
         return {key: mapped(function, part) for key, part in given.items()}
     if isinstance(given, (tuple, list)):
         parts = [mapped(function, part) for part in given]
-        return given._make(parts) if hasattr(given, "_make") else type(given)(parts)
+        # Not `_make`, whose result makes torch 2.9 crash at a break in the graph.
+        return type(given)(*parts) if hasattr(given, "_make") else type(given)(parts)
     if type(given) is slice:
         return slice(*map(function, (given.start, given.stop, given.step)))
     return function(given)

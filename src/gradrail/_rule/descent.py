@@ -78,7 +78,7 @@ def _survey(stage: Stage, params: Tensors) -> tuple[list[int], bool]:
     for inner, seen, _ in stage.reach(params):
         passed = () if inner.may_descend() else inner.passed_on(seen).tensors
         climbing -= set(seen.tensors) - set(passed)
-        is_any_rated |= inner.has_a_rate() and bool(seen.tensors)
+        is_any_rated |= inner.has_a_rate() and len(seen.tensors) > 0
     return sorted(climbing), is_any_rated
 
 

@@ -346,7 +346,7 @@ class Eager(Context):
         }
 
     def labels(self, stage: Any, labels: Any, like: Any) -> dict[int, Any]:
-        key = labels, like.count
+        key = id(labels), like.count  # torch 2.9 cannot compile the hash of an object
         self._labels[key] = labels.of(like, self._labels.get(key))
         return self._labels[key]
 
