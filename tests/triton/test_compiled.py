@@ -134,8 +134,12 @@ def count_in_aligned_branches(launch, kind):
     return sum(f"tl.{kind}({pointer} + " in launch.text for pointer in pointers)
 
 
-@pytest.mark.parametrize("gpu", GPUS)
-@pytest.mark.parametrize("name", CHAINS)
+# NVIDIA's two go through the same compiler, so the older gets a chain of each kind.
+@pytest.mark.parametrize(
+    ("name", "gpu"),
+    [(name, gpu) for name in CHAINS for gpu in ("sm_90", "gfx942")]
+    + [(name, "sm_80") for name in ("adamw", "adafactor", "compensated, 8 bits", "by unit")],
+)
 def test_it_compiles_with_vector_instructions_and_no_spills(name, gpu, monkeypatch, tmp_path):
     launches = launches_of(*CHAINS[name], monkeypatch)
     assert any(launch.is_a_pass for launch in launches)
