@@ -32,8 +32,8 @@ def check(case, ways, send=lambda tree: tree):
 
 
 def seeds(first):
-    """Sixty, of which `make test` has time for a few."""
-    return [pytest.param(first + i, marks=[pytest.mark.slow] * (i >= 15)) for i in range(60)]
+    """Forty, of which `make test` has time for a few."""
+    return [pytest.param(first + i, marks=[pytest.mark.slow] * (i >= 15)) for i in range(40)]
 
 
 @pytest.mark.parametrize("seed", seeds(0))

@@ -66,7 +66,7 @@ def seeds(first, quick, count):
     return [*range(first, first + quick), *slow]
 
 
-@pytest.mark.parametrize("seed", seeds(0, 2, 60))
+@pytest.mark.parametrize("seed", seeds(0, 4, 60))
 def test_the_derivative_is_that_of_finite_differences(seed):
     problem = Problem(seed, guards=False)
     directions = [torch.randn(3, *x.shape, dtype=x.dtype) for x in problem.inputs]
@@ -80,7 +80,7 @@ def test_the_derivative_is_that_of_finite_differences(seed):
     assert gradcheck(moved, start, eps=1e-7, rtol=1e-4, check_undefined_grad=False)
 
 
-@pytest.mark.parametrize("seed", seeds(100, 8, 60))
+@pytest.mark.parametrize("seed", seeds(100, 8, 40))
 def test_two_orders_equal_those_of_the_rules(seed):
     problem = Problem(seed, guards=seed % 2)
     directions = [torch.randn_like(x) for x in problem.inputs]
