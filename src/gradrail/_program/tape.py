@@ -5,7 +5,7 @@ from __future__ import annotations
 import contextlib
 import dataclasses
 import operator
-from collections.abc import Callable, Iterator
+from collections.abc import Callable
 from typing import Any, NamedTuple
 
 import torch
@@ -35,6 +35,7 @@ _ABOUT_THE_FORM |= {"is_complex", "is_contiguous", "is_floating_point", "ndimens
 _SHAPED_BY_VALUES = {"argwhere", "masked_select", "nonzero", "unique", "unique_consecutive"}
 _IN_PLACE_OPERATORS = {"__setitem__", "__iand__", "__ior__", "__ixor__", "__ipow__", "__idiv__"}
 _IN_PLACE_OPERATORS |= {"__iadd__", "__isub__", "__imul__", "__itruediv__", "__imod__"}
+_NESTING = tuple, list, dict, slice
 
 
 class Ref:
@@ -63,7 +64,8 @@ class Call(NamedTuple):
     has_grad: bool = True
 
     def inputs(self) -> list[int]:
-        return [x.index for x in parts_of((self.args, self.kwargs)) if isinstance(x, Ref)]
+        given = (self.args, self.kwargs) if self.kwargs else self.args
+        return [x.index for x in parts_of(given) if type(x) is Ref]
 
     def on(self, read: Callable[[int], Tensor], device: torch.device | None = None) -> list[Tensor]:
         """Makes the call on the tensors that `read` gives, and on another `device` if given one."""
@@ -259,15 +261,16 @@ def _as_written(name: str) -> str:
     return "an if" if name == "__bool__" else f"{name.strip('_')}()"
 
 
-def parts_of(given: Any) -> Iterator[Any]:
+def parts_of(given: Any) -> list[Any]:
     """Whatever some nested arguments hold."""
-    if isinstance(given, (tuple, list, dict)):
-        for part in given.values() if isinstance(given, dict) else given:
-            yield from parts_of(part)
-    elif type(given) is slice:
-        yield from (given.start, given.stop, given.step)
-    else:
-        yield given
+    if isinstance(given, slice):
+        return [given.start, given.stop, given.step]
+    if not isinstance(given, _NESTING):
+        return [given]
+    parts = []
+    for part in given.values() if isinstance(given, dict) else given:
+        parts += parts_of(part) if isinstance(part, _NESTING) else [part]
+    return parts
 
 
 def mapped(function: Callable[[Any], Any], given: Any) -> Any:

@@ -233,7 +233,7 @@ class _StandIn(Operations):
         raise TypeError(READS_A_VALUE.format("an if"))
 
     def _called(self, result: Any, name: str, *args: Any, **kwargs: Any) -> Any:
-        results = [] if result is None else list(parts_of(result))
+        results = [] if result is None else parts_of(result)
         self.tape.record(_method, (self, name, *args), kwargs, results)
         return result
 
