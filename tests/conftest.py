@@ -14,6 +14,7 @@ from gradrail._targets.device_kernel import DeviceKernel
 from gradrail._targets.native.assembler import Kernel
 from gradrail._targets.triton.compiler import is_interpreting
 from tests.accelerator import pretend
+from tests.covering import without_repeats
 from tests.support import ROUTES, backends
 
 hypothesis.settings.register_profile(
@@ -148,10 +149,15 @@ def pytest_collection_finish():
 
 def pytest_addoption(parser):
     parser.addoption("--one-case", action="store_true", help="run only each test's first case")
+    parser.addoption("--every-case", action="store_true", help="thin out no product of parameters")
 
 
-@pytest.hookimpl(trylast=True)
+@pytest.hookimpl(wrapper=True)
 def pytest_collection_modifyitems(config, items):
+    # This comes before -k and -m, so that they select from the same cases.
+    if not config.getoption("--every-case"):
+        items[:] = without_repeats(items)
+    yield
     if config.getoption("--one-case"):
         firsts = {item.nodeid.split("[")[0]: item for item in reversed(items)}
         items[:] = reversed(firsts.values())

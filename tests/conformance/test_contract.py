@@ -241,20 +241,23 @@ KINDS = {
     "coo": lambda x: x.to_sparse(),
     "csr": lambda x: x.to_sparse_csr() if x.dim() == 2 else x,
     "transposed": lambda x: x.transpose(0, -1).contiguous().transpose(0, -1),
-    "complex": lambda x: x.to(torch.complex64),
     "float8": lambda x: x.to(FLOAT8[2]),
 }
 # These refuse complex leaves, or count their imaginary zeros as entries.
 REAL = ["adafactor", "add_noise", "cautious", "normuon", "soap"]
 
 
-@pytest.mark.parametrize(
-    ("name", "kind"),
-    [(name, kind) for name in FACTORIES for kind in KINDS if kind != "complex" or name not in REAL],
-)
+@pytest.mark.parametrize("kind", KINDS)
 def test_unusual_leaves_keep_their_kind(name, kind, way, inplace, request):
-    convert = KINDS[kind]
-    rtol = 0.5 if kind == "float8" else 1e-5
+    check_kind(KINDS[kind], name, way, inplace, request, rtol=0.5 if kind == "float8" else 1e-5)
+
+
+@pytest.mark.parametrize("name", [name for name in FACTORIES if name not in REAL])
+def test_complex_leaves_keep_their_kind(name, way, inplace, request):
+    check_kind(lambda x: x.to(torch.complex64), name, way, inplace, request, rtol=1e-5)
+
+
+def check_kind(convert, name, way, inplace, request, rtol):
     if way == "triton":  # which refuses most of these when it is asked for by name
         request.getfixturevalue("accelerator")
         way = "auto"
