@@ -58,6 +58,11 @@ by_name_too = pytest.mark.parametrize(
 )
 
 
+def seeds(first, quick, count):
+    """Those of a random sweep. `make test` has time for the first few."""
+    return [pytest.param(first + i, marks=[pytest.mark.slow] * (i >= quick)) for i in range(count)]
+
+
 def tensor(values, dtype=torch.float32):
     return torch.tensor(values, dtype=dtype)
 

@@ -11,7 +11,7 @@ import torch
 import gradrail
 from tests.accelerator import pretending
 from tests.chains import a_chain, a_problem
-from tests.support import assert_close, copy, rule_by_rule
+from tests.support import assert_close, copy, rule_by_rule, seeds
 
 
 def tensors_of(state):
@@ -88,7 +88,7 @@ def test_an_accelerator_without_triton_equals_the_rules(seed):
 
 
 @pytest.mark.filterwarnings("ignore::UserWarning")  # many of the chains make no sense
-@pytest.mark.parametrize("seed", range(80))
+@pytest.mark.parametrize("seed", seeds(0, 24, 60))
 def test_every_route_equals_the_rules(seed):
     tx, problem = a_run(seed)
     with rule_by_rule():

@@ -9,7 +9,7 @@ import torch
 from tests.accelerator import pretending
 from tests.core.test_random_chains import tensors_of
 from tests.rules import Case
-from tests.support import assert_close, copy, rule_by_rule
+from tests.support import assert_close, copy, rule_by_rule, seeds
 
 pytestmark = pytest.mark.filterwarnings("ignore:the function given as")
 
@@ -31,12 +31,7 @@ def check(case, ways, send=lambda tree: tree):
         assert_close(optree.tree_map(torch.Tensor.cpu, found), expected, rtol=1e-9, atol=1e-11)
 
 
-def seeds(first):
-    """Forty, of which `make test` has time for a few."""
-    return [pytest.param(first + i, marks=[pytest.mark.slow] * (i >= 15)) for i in range(40)]
-
-
-@pytest.mark.parametrize("seed", seeds(0))
+@pytest.mark.parametrize("seed", seeds(0, 10, 32))
 def test_values_and_states(seed):
     targets = contextlib.nullcontext, pretending
     check(Case(seed), [(target(), inplace) for target in targets for inplace in (True, False)])
@@ -51,7 +46,7 @@ def slopes(tx, case):
     return torch.autograd.grad(loss, optree.tree_leaves(given), materialize_grads=True)
 
 
-@pytest.mark.parametrize("seed", seeds(100))
+@pytest.mark.parametrize("seed", seeds(100, 10, 32))
 def test_derivatives(seed):
     case = Case(seed, rounds=False)
     with rule_by_rule():

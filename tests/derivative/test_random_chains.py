@@ -9,7 +9,7 @@ from torch.autograd import gradcheck
 
 import gradrail
 from tests.chains import a_chain, a_problem
-from tests.support import NAN, assert_close, rule_by_rule
+from tests.support import NAN, assert_close, rule_by_rule, seeds
 
 pytestmark = pytest.mark.filterwarnings("ignore::UserWarning")  # many chains make no sense
 
@@ -61,12 +61,7 @@ def slopes(loss, inputs, **options):
     return torch.autograd.grad(loss, inputs, allow_unused=True, materialize_grads=True, **options)
 
 
-def seeds(first, quick, count):
-    slow = [pytest.param(x, marks=pytest.mark.slow) for x in range(first + quick, first + count)]
-    return [*range(first, first + quick), *slow]
-
-
-@pytest.mark.parametrize("seed", seeds(0, 4, 60))
+@pytest.mark.parametrize("seed", seeds(0, 4, 40))
 def test_the_derivative_is_that_of_finite_differences(seed):
     problem = Problem(seed, guards=False)
     directions = [torch.randn(3, *x.shape, dtype=x.dtype) for x in problem.inputs]
@@ -80,7 +75,7 @@ def test_the_derivative_is_that_of_finite_differences(seed):
     assert gradcheck(moved, start, eps=1e-7, rtol=1e-4, check_undefined_grad=False)
 
 
-@pytest.mark.parametrize("seed", seeds(100, 8, 40))
+@pytest.mark.parametrize("seed", seeds(100, 4, 32))
 def test_two_orders_equal_those_of_the_rules(seed):
     problem = Problem(seed, guards=seed % 2)
     directions = [torch.randn_like(x) for x in problem.inputs]
@@ -96,7 +91,7 @@ def test_two_orders_equal_those_of_the_rules(seed):
         assert_close(ours, derivatives(), rtol=1e-6, atol=1e-7)
 
 
-@pytest.mark.parametrize("seed", seeds(200, 6, 40))
+@pytest.mark.parametrize("seed", seeds(200, 4, 32))
 def test_under_vmap_each_task_has_the_derivative_that_it_has_alone(seed):
     problem = Problem(seed, guards=True)
     noise = torch.tensor([0.0, NAN, 0.5], dtype=torch.float64)

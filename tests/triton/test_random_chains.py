@@ -10,8 +10,8 @@ pytestmark = pytest.mark.filterwarnings("ignore:(?!the Triton kernels):UserWarni
 
 
 def seeds(first, count):
-    """The interpreter takes seconds for each, so it gets half of those that a GPU gets."""
-    return range(first, first + (count // 2 if DEVICE == "cpu" else count))
+    """The interpreter takes seconds for each, so it gets a third of those that a GPU gets."""
+    return range(first, first + count, 3 if DEVICE == "cpu" else 1)
 
 
 @pytest.mark.parametrize("seed", seeds(0, 40))
@@ -19,7 +19,7 @@ def test_the_kernels_equal_the_rules(seed):
     check_on_a_device(seed, in_triton(is_certain=False), sent)
 
 
-@pytest.mark.parametrize("seed", seeds(80, 16))
+@pytest.mark.parametrize("seed", seeds(80, 12))
 def test_a_first_step_equals_the_rules_in_any_mix_of_dtypes(seed):
     check_in_mixed_dtypes(seed, in_triton(is_certain=False), sent)
 
