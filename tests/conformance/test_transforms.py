@@ -123,20 +123,21 @@ def test_it_compiles_as_one_graph_and_only_once(name):
     if ("muon" in name or name == "soap") and torch.__version__ < "2.13":
         pytest.skip("older versions of dynamo cannot ask whether a device has autocast")
     torch.compiler.reset()
-    tx, params = build(name), tree(0)
+    # dynamo compiles again when a 0-d float64 input turns into NaN, as an unguarded estimate would.
+    tx, (params, *given) = build(name), [tree(0), *steps(bad=name != "prodigy")]
+    if name in FURTHER:  # dynamo would trace the same code again for the second matrix
+        params, *given = ({key: x[key] for key in ("weight", "bias")} for x in [params, *given])
     update = torch.compile(
         lambda grads, state, more: tx.update(grads, state, params=params, **more),
         fullgraph=True,
         backend=compiler_for(name),
     )
     state, outputs = tx.init(params), []
-    # dynamo compiles again when a 0-d float64 input turns into NaN, as an unguarded estimate would.
-    bad = name != "prodigy"
     with torch._dynamo.config.patch(error_on_recompile=True):
-        for grads in steps(bad=bad):
+        for grads in copy(given):
             updates, state = update(grads, state, extras(tx, grads))
             assert_close(
                 {**grads, "weight": None, "conv": [None]} if name == "freeze" else grads, updates
             )
             outputs.append(copy(updates))
-    assert_close((outputs, state), run(tx, params, steps(bad=bad)))
+    assert_close((outputs, state), run(tx, params, given))

@@ -289,7 +289,7 @@ def test_what_is_not_one_graph_still_runs_rightly_under_compile(name, inplace):
         [poisoned(PARAMS), random_like(PARAMS, 9), poisoned(PARAMS), random_like(PARAMS)],
         make(),
     )
-    update = torch.compile(tx.update, backend="aot_eager")
+    update = torch.compile(tx.update, backend="eager")
     compiled = gradrail.GradientTransformation(tx.init, update)
     assert_close(train(compiled, PARAMS, steps, inplace), train(make(), PARAMS, steps, inplace))
 

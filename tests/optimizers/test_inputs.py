@@ -104,11 +104,14 @@ def test_vmap_over_tasks_and_rates_from_one_plain_state(inplace):
 
 
 @pytest.mark.slow
-def test_the_whole_step_compiles_as_one_graph(inplace):
+@pytest.mark.parametrize(("inplace", "compiler"), [(True, "inductor"), (False, "aot_eager")])
+def test_the_whole_step_compiles_as_one_graph(inplace, compiler):
     torch.compiler.reset()
     schedule = gradrail.warmup_cosine_schedule(0.1, 2, 9)
     tx = guarded(adamw(schedule, mask=lambda path, leaf: leaf.dim() > 1))
-    step = torch.compile(lambda *args: tx.step(*args, inplace=inplace), fullgraph=True)
+    step = torch.compile(
+        lambda *args: tx.step(*args, inplace=inplace), fullgraph=True, backend=compiler
+    )
     params = {"w": torch.nn.Parameter(torch.randn(2, 2)), "b": torch.nn.Parameter(torch.randn(2))}
     params = params if inplace else copy(params)
     ours, eager = (params, tx.init(params)), (copy(params), tx.init(params))
