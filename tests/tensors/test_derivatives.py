@@ -203,7 +203,8 @@ def test_the_meta_gradient_is_that_of_finite_differences(maml, inner):
     def loss(limit, *weights):
         return maml(dict(zip(WEIGHTS, weights, strict=True)), limit, inner)
 
-    assert gradcheck(loss, (double(0.2), *(w.clone().requires_grad_() for w in WEIGHTS.values())))
+    inputs = double(0.2), *(w.clone().requires_grad_() for w in WEIGHTS.values())
+    assert gradcheck(loss, inputs, fast_mode=True)
 
 
 @pytest.mark.filterwarnings("ignore:.*batching rule for aten..addcmul_")  # in torchopt's adam

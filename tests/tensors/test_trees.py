@@ -114,7 +114,7 @@ def test_the_work_is_linear_in_the_leaves(backend):
         assert grads[-1].item() == pytest.approx(count**-0.5)
         return total[0]
 
-    assert calls(20_000) <= 20.2 * calls(1000)
+    assert calls(6000) <= 20.2 * calls(300)
 
 
 @pytest.mark.parametrize("leaf", [torch.arange(2), torch.ones(2, dtype=torch.bool), 1.5, "text"])

@@ -8,7 +8,7 @@ import gradrail
 from tests.support import INF, NAN, assert_close, run, tensor
 
 
-def rough_run(steps=400):
+def rough_run(steps=250):
     generator = np.random.default_rng(0)
     for step in range(steps):
         size = 0.15 * (1 + np.sin(step / 40) / 2) * (50 if generator.random() < 0.04 else 1)

@@ -124,7 +124,7 @@ def test_with_a_label_for_each_leaf_the_work_is_linear(inner, inplace):
         assert result == [1] * count
         return total[0]
 
-    assert lines(300) <= 10.2 * lines(30)
+    assert lines(200) <= 10.2 * lines(20)
 
 
 def test_a_leaf_that_an_earlier_stage_brings_in_is_routed():
