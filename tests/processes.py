@@ -4,15 +4,15 @@ import contextlib
 import datetime
 import json
 import os
-import subprocess
 import sys
+import time
 import traceback
 import warnings
 
 import torch
 import torch.distributed as dist
 
-from tests.support import ROOT
+from tests.forks import start_module
 
 LOOPBACK = {"GLOO_SOCKET_IFNAME": "lo0" if sys.platform == "darwin" else "lo"}
 
@@ -20,15 +20,13 @@ LOOPBACK = {"GLOO_SOCKET_IFNAME": "lo0" if sys.platform == "darwin" else "lo"}
 def outcomes_of(module, world, folder):
     """Each rank's result for each check. The module, run as a program, must call `serve`."""
     with contextlib.ExitStack() as stack:
-        workers = []
-        for rank in range(world):
-            command = [sys.executable, "-m", module, str(folder), str(rank)]
-            workers.append(subprocess.Popen(command, cwd=ROOT, env={**os.environ, **LOOPBACK}))
-            stack.callback(workers[-1].wait)
-            stack.callback(workers[-1].kill)
-        with contextlib.suppress(subprocess.TimeoutExpired):
-            for worker in workers:
-                worker.wait(timeout=300)
+        workers = [start_module(module, folder, rank) for rank in range(world)]
+        for worker in workers:
+            stack.callback(worker.join)
+            stack.callback(worker.kill)
+        deadline = time.monotonic() + 300
+        for worker in workers:
+            worker.join(max(deadline - time.monotonic(), 0))
     return [json.loads((folder / f"{rank}.json").read_text()) for rank in range(world)]
 
 
@@ -39,6 +37,7 @@ def assert_passed(outcomes, name):
 
 def serve(checks, world, prepare=lambda: None):
     folder, rank = sys.argv[1], int(sys.argv[2])
+    os.environ.update(LOOPBACK)
     torch.set_num_threads(1)
     warnings.filterwarnings("error", module="gradrail")
     timeout = datetime.timedelta(seconds=60)

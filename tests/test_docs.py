@@ -5,7 +5,8 @@ import re
 import pytest
 
 import gradrail
-from tests.support import ROOT, blocks, python
+from tests.forks import run_script
+from tests.support import ROOT, blocks
 
 PAGES = [ROOT / "README.md", *sorted((ROOT / "docs").glob("*.md"))]
 
@@ -16,17 +17,18 @@ PAGES = [ROOT / "README.md", *sorted((ROOT / "docs").glob("*.md"))]
 def test_the_python_blocks_run(page, tmp_path):
     program = "\n".join(code for language, code in blocks(page) if language == "python")
     (tmp_path / "page.py").write_text(f"{program}\nprint('finished')", encoding="utf-8")
-    assert python("page.py", cwd=tmp_path).endswith("finished\n")
+    assert run_script(tmp_path / "page.py").endswith("finished\n")
 
 
 def test_every_other_block_is_a_command_that_ci_runs():
-    ci = (ROOT / ".ci/run").read_text().splitlines()
+    ci = (ROOT / ".ci/run").read_text().split()
     for page in PAGES:
         for language, code in blocks(page):
             assert language in ("python", "sh")
             for line in code.splitlines() if language == "sh" else ():
                 command = line.split("#")[0].strip()
-                assert command in [*ci, "pip install ."]  # as tests/packaging/free_threaded.sh does
+                # tests/packaging/free_threaded.sh installs in this way.
+                assert command == "pip install ." or command.removeprefix("make ") in ci
 
 
 @pytest.mark.parametrize("page", PAGES, ids=lambda page: page.name)

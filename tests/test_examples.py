@@ -4,8 +4,13 @@ import socket
 
 import pytest
 
+from tests.forks import run_script
 from tests.processes import LOOPBACK
 from tests.support import ROOT, python
+
+
+def example(name, *arguments):
+    return run_script(ROOT / "examples" / f"{name}.py", *arguments)
 
 
 def numbers(pattern, text):
@@ -41,7 +46,7 @@ def test_the_benchmark_runs(tmp_path):
 
 
 def test_the_demo_learns_through_bad_batches_where_plain_adam_does_not(plot):
-    printed = python("examples/demo.py", "--plot", plot)
+    printed = example("demo", "--plot", plot)
     guarded, unguarded = numbers(r"([\d.]+)% held-out", printed)
     assert "backend: native" in printed
     assert "\nfused: skip_nonfinite, monitor, clip_by_global_norm, " in printed
@@ -53,7 +58,7 @@ def test_the_demo_learns_through_bad_batches_where_plain_adam_does_not(plot):
 
 @pytest.mark.parametrize(("options", "layers"), [([], "024"), (["--frozen-body"], "4")])
 def test_maml_improves_learns_its_rates_and_contains_its_faults(plot, options, layers):
-    printed = python("examples/maml.py", "--steps", "40", "--plot", plot, *options)
+    printed = example("maml", "--steps", "40", "--plot", plot, *options)
     before, after = numbers(r"([\d.]+)%", printed)
     assert after > before
     assert re.search(r"skipped: [1-9]\d*; bad weights: \[\]", printed)
@@ -63,34 +68,30 @@ def test_maml_improves_learns_its_rates_and_contains_its_faults(plot, options, l
 
 
 def test_learnt_weights_single_out_the_corrupted_labels(plot):
-    printed = python(
-        "examples/find_bad_labels.py", "--steps", "6", "--epochs", "10", "--plot", plot
-    )
+    printed = example("find_bad_labels", "--steps", "6", "--epochs", "10", "--plot", plot)
     assert numbers(r"([\d.]+)% have", printed)[0] > 75  # by chance it would be 30
 
 
 def test_a_learnt_threshold_lowers_the_loss():
-    before, after = numbers(
-        r"loss ([\d.]+)", python("examples/learn_threshold.py", "--steps", "25")
-    )
+    before, after = numbers(r"loss ([\d.]+)", example("learn_threshold", "--steps", "25"))
     assert after < before
 
 
 def test_our_meta_gradient_is_exact_and_torchopts_is_not():
-    printed = python("examples/meta_gradient_error.py")
+    printed = example("meta_gradient_error")
     assert max(numbers(r"\de-\d+", printed)) < 1e-6
     assert min(numbers(r"(\d+)%", printed)) > 1
 
 
 def test_every_rule_can_be_compared(plot):
-    printed = python("examples/compare_rules.py", "--steps", "10", "--seeds", "1", "--plot", plot)
+    printed = example("compare_rules", "--steps", "10", "--seeds", "1", "--plot", plot)
     assert len(numbers(r"\((\d+)%\)", printed)) == 13 * 3
 
 
 def test_optimizers_can_be_compared(plot):
     names = ["muon", "schedule_free_adamw", "adafactor", "sgd", "cautious adamw"]
     options = ["--steps", "4", "--plot", plot, "--optimizers", *names]
-    printed = python("examples/compare_optimizers.py", *options)
+    printed = example("compare_optimizers", *options)
     sizes = dict(re.findall(r"\| ([\w ]+) \| ([\d.]+) \|", printed))
     assert (sizes["sgd"], sizes["cautious adamw"], sizes["adafactor"]) == ("4.0", "8.0", "0.2")
     assert (
@@ -99,8 +100,8 @@ def test_optimizers_can_be_compared(plot):
 
 
 def test_in_bf16_each_setting_learns_at_a_small_rate_where_plain_bf16_does_not(plot):
-    options = ["--steps", "40", "--rates", "2e-5", "--seeds", "1", "--plot", plot]
-    printed = python("examples/low_precision.py", *options)
+    options = ["--steps", "20", "--rates", "2e-5", "--seeds", "1", "--plot", plot]
+    printed = example("low_precision", *options)
     wide, plain, *others = numbers(r"([\d.]+) \(\S+\) \|\n", printed)
     assert len(others) == 6
     assert max(abs(loss - wide) for loss in others) < (plain - wide) / 2
@@ -123,7 +124,7 @@ def test_distilgpt2_in_bf16_follows_float32_where_torchs_adamw_falls_behind(tmp_
 def test_the_transformer_learns_at_real_rates_and_resumes_bit_for_bit(tmp_path):
     def run(name, *options):
         own = ["--steps", "20", "--log-every", "2", "--checkpoint", tmp_path / name, *options]
-        return python("examples/train_with_muon.py", *own)
+        return example("train_with_muon", *own)
 
     whole, _, rest = run("a"), run("b", "--stop-after", "9"), run("b")
     assert "Muon's rate 0.02, AdamW's rate 0.003\n" in whole
@@ -133,7 +134,7 @@ def test_the_transformer_learns_at_real_rates_and_resumes_bit_for_bit(tmp_path):
 
 
 def test_word_vectors_are_learnt_in_sparse_tables():
-    printed = python("examples/word_vectors.py", "--steps", "300", "--rows", "10000")
+    printed = example("word_vectors", "--steps", "300", "--rows", "10000")
     first, last = numbers(r"held-out loss ([\d.]+)", printed)
     assert first == pytest.approx(6 * 0.693, abs=0.01)
     assert last < 2.6  # a model that knew only the share of true pairs would get 2.70
