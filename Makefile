@@ -15,7 +15,7 @@ CORE_SUITE := src --ignore src/gradrail/integrations \
 	tests/low_precision tests/sparse tests/test_arguments.py tests/test_layers.py \
 	tests/test_testing.py
 # The tests that start whole programs or trainers, which are slow.
-WHOLE_PROGRAMS := tests/test_examples.py tests/test_docs.py tests/integrations
+WHOLE_PROGRAMS := tests/test_examples.py tests/test_docs.py tests/integrations src/gradrail/integrations
 NO_PROGRAMS := $(addprefix --ignore ,$(WHOLE_PROGRAMS))
 
 .PHONY: demo finetune test test-slow test-programs lint bench bench-peers docs dist sanitize test-packages \
@@ -27,9 +27,10 @@ demo: .venv/.demo .venv/.built
 finetune: .venv/.dev .venv/.built build/bitsandbytes/.installed
 	PYTHONPATH=$(CURDIR)/build/bitsandbytes $(BIN)/python examples/finetune.py $(ARGS)
 
-# All of tests/conformance is marked slow, so it is not even collected here.
+# What is marked slow as a whole is not even collected here.
 test: .venv/.dev .venv/.built
-	$(BIN)/python $(PYTEST) $(NO_PROGRAMS) --ignore tests/conformance -m "not slow and not xla"
+	$(BIN)/python $(PYTEST) $(NO_PROGRAMS) --ignore tests/conformance --ignore tests/test_against_optax.py \
+		-m "not slow and not xla"
 
 test-slow: .venv/.dev .venv/.built
 	$(BIN)/python $(PYTEST) $(NO_PROGRAMS) -m slow
@@ -86,28 +87,30 @@ build/sanitized/.built: .venv/.dev $(shell find src -name '*.py' -o -path '*/csr
 
 sanitize: build/sanitized/.built
 	LD_PRELOAD="$$(gcc -print-file-name=libasan.so) $$(gcc -print-file-name=libstdc++.so)" \
-		ASAN_OPTIONS=detect_leaks=0 PYTHONMALLOC=malloc PYTHONPATH=$(CURDIR)/build/sanitized \
+		ASAN_OPTIONS=detect_leaks=0:malloc_context_size=0:quarantine_size_mb=32 PYTHONMALLOC=malloc PYTHONPATH=$(CURDIR)/build/sanitized \
 		$(BIN)/python $(PYTEST) --capture=sys tests/backends tests/transforms tests/sparse/test_kernel.py \
 		tests/sparse/test_together.py tests/core/test_fus*.py tests/core/test_random_chains.py tests/core/test_rule.py \
 		tests/tensors/test_operations.py $(addprefix tests/low_precision/test_,weights.py moments.py routes.py) \
 		tests/optimizers/test_inputs.py tests/tensors/test_applying.py tests/tensors/test_aliasing.py \
 		tests/tensors/test_trees.py tests/interop/test_dropins.py \
 		tests/optimizers/test_meta_learning.py tests/derivative/test_rules.py tests/derivative/test_node.py \
-		-k "not compile and not assert_stands and not python_values and not per_leaf and not foreach and not fallback and not 1e8 \
+		-m "not slow" -k "not compile and not python_values and not per_leaf and not foreach and not fallback \
 		and not accelerator and not finite_differences and not sweep and not papers and not is_linear \
-		and not as_torch_operations and not any_rule"
+		and not as_torch_operations and not any_rule and not creep"
 
 # The sdist and a manylinux wheel of the last commit. The wheel is built from the sdist.
+DIST ?= dist
 dist: .venv/.dev
-	rm -rf dist build/dist
+	rm -rf $(DIST) build/dist
 	git clone --quiet . build/dist/source
 	$(BIN)/python -m build --quiet --outdir build/dist build/dist/source
-	PATH="$(CURDIR)/$(BIN):$$PATH" auditwheel repair --wheel-dir dist build/dist/*.whl
-	cp build/dist/*.tar.gz dist
-	$(BIN)/twine check --strict dist/*
+	PATH="$(CURDIR)/$(BIN):$$PATH" auditwheel repair --wheel-dir $(DIST) build/dist/*.whl
+	cp build/dist/*.tar.gz $(DIST)
+	$(BIN)/twine check --strict $(DIST)/*
 
-test-packages: dist
-	tests/packaging/check.sh $(BIN)/python
+# Its builds are quick and their loops slow, so it keeps them out of dist/.
+test-packages: .venv/.dev
+	GRADRAIL_OPTIMIZATION=1 tests/packaging/check.sh $(BIN)/python
 
 test-free-threaded:
 	tests/packaging/free_threaded.sh

@@ -1,6 +1,6 @@
 #!/usr/bin/env bash
 # Installs the committed tree in each supported way, and runs the README's example on it.
-# Run by `make test-packages`, after `make dist`, with a Python as the argument.
+# Run by `make test-packages`, with a Python as the argument.
 set -euo pipefail
 python=$(realpath --no-symlinks "$1")
 root=$(git rev-parse --show-toplevel)
@@ -8,6 +8,7 @@ work=$(mktemp -d)
 trap 'rm -rf "$work"' EXIT
 cd "$work"
 
+make --directory "$root" dist DIST="$work/dist"
 git clone --quiet "$root" clone
 "$python" -m venv env
 
@@ -23,6 +24,6 @@ check() {
     "$work/env/bin/pip" uninstall --quiet --yes gradrail
 }
 
-check native "$root"/dist/gradrail-*-cp310-abi3-manylinux*.whl
-GRADRAIL_OPTIMIZATION=1 check native "git+file://$work/clone"
-CC=no-such-compiler check foreach "$root"/dist/gradrail-*.tar.gz
+check native "$work"/dist/gradrail-*-cp310-abi3-manylinux*.whl
+check native "git+file://$work/clone"
+CC=no-such-compiler check foreach "$work"/dist/gradrail-*.tar.gz
