@@ -35,7 +35,6 @@ _ABOUT_THE_FORM |= {"is_complex", "is_contiguous", "is_floating_point", "ndimens
 _SHAPED_BY_VALUES = {"argwhere", "masked_select", "nonzero", "unique", "unique_consecutive"}
 _IN_PLACE_OPERATORS = {"__setitem__", "__iand__", "__ior__", "__ixor__", "__ipow__", "__idiv__"}
 _IN_PLACE_OPERATORS |= {"__iadd__", "__isub__", "__imul__", "__itruediv__", "__imod__"}
-_NESTING = tuple, list, dict, slice
 
 
 class Ref:
@@ -265,11 +264,11 @@ def parts_of(given: Any) -> list[Any]:
     """Whatever some nested arguments hold."""
     if isinstance(given, slice):
         return [given.start, given.stop, given.step]
-    if not isinstance(given, _NESTING):
+    if not isinstance(given, (tuple, list, dict)):
         return [given]
     parts = []
     for part in given.values() if isinstance(given, dict) else given:
-        parts += parts_of(part) if isinstance(part, _NESTING) else [part]
+        parts += parts_of(part) if isinstance(part, (tuple, list, dict, slice)) else [part]
     return parts
 
 
