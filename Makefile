@@ -99,7 +99,7 @@ sanitize: build/sanitized/.built
 		and not as_torch_operations and not any_rule and not creep"
 
 # The sdist and a manylinux wheel of the last commit. The wheel is built from the sdist.
-DIST ?= dist
+DIST := dist
 dist: .venv/.dev
 	rm -rf $(DIST) build/dist
 	git clone --quiet . build/dist/source
