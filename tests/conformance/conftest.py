@@ -1,5 +1,7 @@
 """Leaves out the cases that would only repeat another's route."""
 
+import pytest
+
 from tests.conformance.subjects import FURTHER, PARTS
 
 # These differ from "auto" and "per_leaf" only in their primitives.
@@ -33,5 +35,8 @@ def repeats_another(item):
     return is_similar and name in FURTHER
 
 
+@pytest.hookimpl(wrapper=True, tryfirst=True)
 def pytest_collection_modifyitems(items):
+    # This comes before the thinning, which must keep each pair among the cases that will run.
     items[:] = [item for item in items if not repeats_another(item)]
+    yield
