@@ -7,6 +7,7 @@ the longest, which is usually the list of subjects. `--every-case` runs the whol
 import collections
 import itertools
 import random
+import re
 
 SMALL = 16  # A test with no more cases than this keeps them all.
 
@@ -14,7 +15,7 @@ SMALL = 16  # A test with no more cases than this keeps them all.
 def _axes(item):
     """The names in each of a test's parameters. The columns of one table count as one."""
     tables = [mark.args[0] for mark in item.iter_markers("parametrize")]
-    tables = [names for names in tables if not isinstance(names, str)]
+    tables = [re.findall(r"\w+", names) if isinstance(names, str) else names for names in tables]
     return tables + [[x] for x in item.callspec.params if all(x not in names for names in tables)]
 
 
