@@ -21,14 +21,14 @@ def test_the_python_blocks_run(page, tmp_path):
 
 
 def test_every_other_block_is_a_command_that_ci_runs():
-    ci = (ROOT / ".ci/run").read_text().split()
+    lines = re.findall(r"^make (.*)", (ROOT / ".ci/run").read_text(), re.M)
+    commands = {f"make {target}" for line in lines for target in line.split()}
+    commands.add("pip install .")  # as tests/packaging/free_threaded.sh does
     for page in PAGES:
         for language, code in blocks(page):
             assert language in ("python", "sh")
             for line in code.splitlines() if language == "sh" else ():
-                command = line.split("#")[0].strip()
-                # tests/packaging/free_threaded.sh installs in this way.
-                assert command == "pip install ." or command.removeprefix("make ") in ci
+                assert line.split("#")[0].strip() in commands
 
 
 @pytest.mark.parametrize("page", PAGES, ids=lambda page: page.name)
