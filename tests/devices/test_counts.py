@@ -9,21 +9,21 @@ from benchmarks import counts, tables
 from tests.support import ROOT
 
 count = functools.cache(counts.count)
-SINGLE, HALF = [torch.float32], [torch.bfloat16]
+SINGLE, BF16 = [torch.float32], [torch.bfloat16]
 LEAVES = 148
 # The most launches, and the most passes over the gradients' bytes.
 BUDGETS = [
-    ("`clip_grad_norm_`", [*SINGLE, *HALF, torch.float16], 20, 3),
-    ("`clip_grad_value_`", SINGLE + HALF, 4, 4),
-    ("`clip_by_global_norm`", SINGLE + HALF, 30, 3),
-    ("`clip_by_value`", SINGLE + HALF, 20, 5),
-    ("`clip_by_zscore`", SINGLE + HALF, 100, 3),
-    ("`clip_by_leaf_norm`", SINGLE + HALF, LEAVES + 50, 3),
+    ("`clip_grad_norm_`", [*SINGLE, *BF16, torch.float16], 20, 3),
+    ("`clip_grad_value_`", SINGLE + BF16, 4, 4),
+    ("`clip_by_global_norm`", SINGLE + BF16, 30, 3),
+    ("`clip_by_value`", SINGLE + BF16, 20, 5),
+    ("`clip_by_zscore`", SINGLE + BF16, 100, 3),
+    ("`clip_by_leaf_norm`", SINGLE + BF16, LEAVES + 50, 3),
     # torch has no multi-tensor operations on units, so it goes leaf by leaf, through float64.
     ("`clip_by_param_norm`", SINGLE, 13 * LEAVES, 17),
-    ("`clip_by_param_norm`", HALF, 15 * LEAVES, 35),
-    ("guard and clip", [*SINGLE, *HALF, torch.float16], 45, 5),
-    ("guard and clip, attached to fused AdamW", SINGLE + HALF, 50, 9),
+    ("`clip_by_param_norm`", BF16, 15 * LEAVES, 35),
+    ("guard and clip", [*SINGLE, *BF16, torch.float16], 45, 5),
+    ("guard and clip, attached to fused AdamW", SINGLE + BF16, 50, 9),
     ("`tx.step` of guard, clip and `adamw`", SINGLE, 75, 45),
     ("the same as an `Optimizer` with two groups", SINGLE, 105, 50),
     ("`tx.step` of guard, clip and `sgd` with momentum", SINGLE, 55, 15),
