@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 import itertools
-import sys
 from collections.abc import Collection, Sequence
 from typing import Any, NamedTuple
 
@@ -14,13 +13,18 @@ from gradrail._base.torch_internals import PLAIN_TYPES, layout_of, needs_grad, s
 from gradrail._base.trees import Tree, flatten
 from gradrail._targets.norm import Per
 
-# Importing it would take a second, and no DTensor exists until somebody has.
-_MODULE = "torch.distributed.tensor"
+
+def _api() -> Any:
+    """DTensor's module, or None if nobody has imported it, which would take a second.
+
+    It is not looked up in `sys.modules`, all of which torch.compile would go through.
+    """
+    return getattr(torch.distributed, "tensor", None)
 
 
 def any_in(tree: Tree) -> bool:
     """Whether a tree holds a DTensor, at no cost in a program that cannot have one."""
-    if tree is None or _MODULE not in sys.modules:
+    if tree is None or _api() is None:
         return False
     return torch.distributed.is_initialized() and any(map(is_dtensor, flatten(tree)))
 
@@ -28,7 +32,7 @@ def any_in(tree: Tree) -> bool:
 def is_dtensor(leaf: object) -> bool:
     if leaf is None or type(leaf) in PLAIN_TYPES:
         return False
-    return _MODULE in sys.modules and isinstance(leaf, sys.modules[_MODULE].DTensor)
+    return _api() is not None and isinstance(leaf, _api().DTensor)
 
 
 class Sharding(NamedTuple):
@@ -71,7 +75,7 @@ def sharding_of(leaf: Any) -> Sharding:
 def plain_cut(leaf: Any) -> tuple[Any, int] | None:
     """The process group and the axis of a DTensor that is cut once, as FSDP2 cuts it."""
     cuts = [(dim, own) for dim, own in enumerate(leaf.placements) if not own.is_replicate()]
-    if len(cuts) != 1 or type(cuts[0][1]) is not sys.modules[_MODULE].Shard:
+    if len(cuts) != 1 or type(cuts[0][1]) is not _api().Shard:
         return None
     groups = sharding_of(leaf).groups([cuts[0][0]])
     return (groups[0], cuts[0][1].dim) if groups else None
@@ -91,7 +95,7 @@ def paired(lists: list[Any], unlike: Collection[int] = ()) -> list[Any] | None:
     A list may be None. No shard has a history, whatever its leaf has.
     The lists at the positions in `unlike` have other shapes, and are not compared.
     """
-    kind = sys.modules[_MODULE].DTensor if _MODULE in sys.modules else ()
+    kind = () if _api() is None else _api().DTensor
     present = [leaf is not None for leaf in lists[0]]
     if any_partial(lists[0]):
         return None
@@ -115,7 +119,7 @@ def is_partial(leaf: Any) -> bool:
 
 def whole_placements(leaf: Any) -> tuple[Any, ...]:
     """A DTensor's placements once its partial sums are reduced."""
-    replicated = sys.modules[_MODULE].Replicate()
+    replicated = _api().Replicate()
     return tuple(replicated if p.is_partial() else p for p in leaf.placements)
 
 
@@ -135,7 +139,7 @@ def whole_along(leaf: Any, axis: int) -> Tensor:
     """The same leaf, no longer cut along one axis."""
     if axis not in cut_axes(leaf):
         return leaf
-    replicated = sys.modules[_MODULE].Replicate()
+    replicated = _api().Replicate()
     placements = [replicated if getattr(x, "dim", None) == axis else x for x in leaf.placements]
     return leaf.redistribute(placements=placements)
 
@@ -145,7 +149,7 @@ def spread_like(tensor: Tensor, leaf: Any) -> Tensor:
     if not is_dtensor(leaf):
         return tensor
     mesh = leaf.device_mesh
-    replicated = [sys.modules[_MODULE].Replicate()] * mesh.ndim
+    replicated = [_api().Replicate()] * mesh.ndim
     copies = type(leaf).from_local(tensor, mesh, replicated, run_check=False)
     return copies.redistribute(placements=leaf.placements) if tensor.shape == leaf.shape else copies
 
@@ -158,7 +162,7 @@ def empty_shard(param: Any) -> Tensor:
 
 def reduce_partials(leaves: dict[int, Any]) -> dict[int, Tensor]:
     """The local values of partial leaves, with one collective for each kind, not each leaf."""
-    api = sys.modules[_MODULE]
+    api = _api()
     kinds: dict[Any, list[int]] = {}
     for index, leaf in leaves.items():
         pending = tuple(p if p.is_partial() else api.Replicate() for p in leaf.placements)
