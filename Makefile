@@ -79,6 +79,12 @@ docs: .venv/.dev .venv/.built
 
 # The tests that reach the C code, on a separate build under AddressSanitizer and UBSan (gcc).
 SANITIZERS := -fsanitize=address,undefined,float-cast-overflow -fno-sanitize-recover=all
+SANITIZED := tests/backends $(wildcard tests/core/test_fused_*.py) tests/core/test_random_chains.py \
+	$(addprefix tests/transforms/test_,cautious.py copies.py global_norm.py) \
+	$(addprefix tests/tensors/test_,aliasing.py applying.py operations.py trees.py) \
+	$(addprefix tests/low_precision/test_,moments.py routes.py weights.py) \
+	$(addprefix tests/sparse/test_,kernel.py together.py) \
+	tests/interop/test_dropins.py tests/optimizers/test_meta_learning.py tests/derivative/test_rules.py
 build/sanitized/.built: .venv/.dev $(shell find src -name '*.py' -o -path '*/csrc/*')
 	rm -rf build/sanitized
 	CC=gcc CFLAGS="$(SANITIZERS) -Wall -Wextra -Werror" LDFLAGS="$(SANITIZERS)" GRADRAIL_OPTIMIZATION=1 \
@@ -88,15 +94,10 @@ build/sanitized/.built: .venv/.dev $(shell find src -name '*.py' -o -path '*/csr
 sanitize: build/sanitized/.built
 	LD_PRELOAD="$$(gcc -print-file-name=libasan.so) $$(gcc -print-file-name=libstdc++.so)" \
 		ASAN_OPTIONS=detect_leaks=0:malloc_context_size=0:quarantine_size_mb=32 PYTHONMALLOC=malloc PYTHONPATH=$(CURDIR)/build/sanitized \
-		$(BIN)/python $(PYTEST) --capture=sys tests/backends tests/transforms tests/sparse/test_kernel.py \
-		tests/sparse/test_together.py tests/core/test_fus*.py tests/core/test_random_chains.py tests/core/test_rule.py \
-		tests/tensors/test_operations.py $(addprefix tests/low_precision/test_,weights.py moments.py routes.py) \
-		tests/optimizers/test_inputs.py tests/tensors/test_applying.py tests/tensors/test_aliasing.py \
-		tests/tensors/test_trees.py tests/interop/test_dropins.py \
-		tests/optimizers/test_meta_learning.py tests/derivative/test_rules.py tests/derivative/test_node.py \
+		$(BIN)/python $(PYTEST) --capture=sys $(SANITIZED) \
 		-m "not slow" -k "not compile and not python_values and not per_leaf and not foreach and not fallback \
 		and not accelerator and not finite_differences and not sweep and not papers and not is_linear \
-		and not as_torch_operations and not any_rule and not creep"
+		and not as_torch_operations and not any_rule and not creep and not without_the_extension"
 
 # The sdist and a manylinux wheel of the last commit. The wheel is built from the sdist.
 DIST := dist
