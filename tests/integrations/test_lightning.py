@@ -10,7 +10,8 @@ from lightning.pytorch.strategies import DeepSpeedStrategy
 
 import gradrail
 from gradrail.integrations.lightning import GradrailCallback
-from tests.support import NAN, assert_close, assert_same, mlp, python
+from tests.forks import run_script
+from tests.support import NAN, assert_close, assert_same, mlp
 
 # pytest.warns raises the others again, as if from here.
 pytestmark = pytest.mark.filterwarnings(
@@ -254,7 +255,8 @@ trainer = pl.Trainer(accelerator="cpu", max_epochs=1, callbacks=[GradrailCallbac
 trainer.fit(module, torch.utils.data.DataLoader([5.0, torch.nan]))
 print(module.w.item())
 """
-    assert python("-c", program, cwd=tmp_path).endswith("-1.0\n")
+    (tmp_path / "program.py").write_text(program)
+    assert run_script(tmp_path / "program.py").endswith("-1.0\n")
 
 
 def test_without_a_tx_it_logs_the_metrics_and_the_rates_of_a_class(tmp_path, monkeypatch):
