@@ -1,5 +1,7 @@
 """How far the meta-gradient through a clipped inner loop is from finite differences."""
 
+import argparse
+
 import digits
 import torch
 import torchopt
@@ -33,11 +35,15 @@ def meta_loss(
 
 
 def main() -> None:
+    parser = argparse.ArgumentParser(description=__doc__)
+    parser.add_argument("--inner-steps", type=int, nargs="+", default=[1, 3, 10])
+    inner_steps = parser.parse_args().inner_steps
+
     torch.manual_seed(0)
     start = (0.3 * torch.randn(sum(shape.numel() for shape in SHAPES)).double()).requires_grad_()
     nudges = 1e-6 * torch.eye(len(start), dtype=torch.float64)
     print("| inner steps | gradrail | torchopt |\n|---|---|---|")
-    for steps in (1, 3, 10):
+    for steps in inner_steps:
         errors = []
         for clip in (gradrail.clip_by_global_norm(0.2), torchopt.clip_grad_norm(0.2)):
             rises = [

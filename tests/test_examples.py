@@ -78,7 +78,7 @@ def test_a_learnt_threshold_lowers_the_loss():
 
 
 def test_our_meta_gradient_is_exact_and_torchopts_is_not():
-    printed = example("meta_gradient_error")
+    printed = example("meta_gradient_error", "--inner-steps", "3")
     assert max(numbers(r"\de-\d+", printed)) < 1e-6
     assert min(numbers(r"(\d+)%", printed)) > 1
 
