@@ -2,7 +2,7 @@
 
 import pytest
 
-from tests.conformance.subjects import FURTHER, PARTS
+from tests.conformance.subjects import FURTHER, PARTS, WITHIN_OPTIMIZERS
 
 # These differ from "auto" and "per_leaf" only in their primitives.
 SIMILAR_BACKENDS = "native", "foreach", "fallback"
@@ -30,7 +30,8 @@ def repeats_another(item):
         return False
     if is_on_triton(case):
         tests = ON_TRITON if name in PARTS else CLIPPERS_ON_TRITON
-        return item.originalname not in tests or case.get("inplace") is False
+        is_usual = item.originalname in tests and case.get("inplace", True)
+        return name in WITHIN_OPTIMIZERS or not is_usual
     is_similar = item.path.name == "test_contract.py" and case.get("backend") in SIMILAR_BACKENDS
     return is_similar and name in FURTHER
 

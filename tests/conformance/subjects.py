@@ -150,8 +150,16 @@ def converted(convert, value):
 BUILT_IN = {name for name, made in REGISTERED.items() if is_built_in(made)}
 
 
+def stages_in(name):
+    return {stage.name for stage in stage_of(build(name), "tx").walk()}
+
+
+# The slowest routes run these only within the optimizers that are made of them.
+WITHIN_OPTIMIZERS = {part for name in PARTS for part in stages_in(name) - {name} if part in PARTS}
+
+
 def untested():
     """The built-in factories that neither are public nor make a part of one that is."""
-    reached = {stage.name for name in FACTORIES for stage in stage_of(build(name), "tx").walk()}
+    reached = set().union(*map(stages_in, FACTORIES))
     reached |= {"negate", "count_steps"}  # for `maximize` and the classes, whose tests have them
     return BUILT_IN - {*FACTORIES, *reached}

@@ -398,7 +398,8 @@ def conforms(name):
 
 
 for factory in subjects.FACTORIES:
-    CHECKS[f"{factory}_takes_dtensors"] = lambda name=factory: conforms(name)
+    if factory not in subjects.WITHIN_OPTIMIZERS:
+        CHECKS[f"{factory}_takes_dtensors"] = lambda name=factory: conforms(name)
 
 
 def trains_like_one_process(parallelize, data_ranks, data_rank):
