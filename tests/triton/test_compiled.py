@@ -1,7 +1,6 @@
 """The kernels of the built-in chains, compiled for three GPUs that need not be here."""
 
 import functools
-import inspect
 import re
 import subprocess
 
@@ -93,21 +92,20 @@ def compiled_for(gpu, launch):
     return triton.compile(source, target, launch.options(target.warp_size))
 
 
-def report_of_ptxas(gpu, kernel, folder):
-    (folder / "kernel.ptx").write_text(kernel.asm["ptx"])
-    arch = re.search(r"\.target (\w+)", kernel.asm["ptx"])[1]
-    find = triton.backends.nvidia.compiler.get_ptxas  # which takes no capability in Triton 3.5
-    ptxas = find(GPUS[gpu][1]) if inspect.signature(find).parameters else find()
-    command = [ptxas.path, "-v", "--fmad=false", "-arch", arch, "kernel.ptx"]
-    return subprocess.run(command, cwd=folder, capture_output=True, text=True, check=True).stderr
+def used(resource, kernel, folder):
+    """How much of it an NVIDIA kernel takes for each thread."""
+    (folder / "kernel.cubin").write_bytes(kernel.asm["cubin"])
+    command = [triton.knobs.nvidia.cuobjdump.path, "--dump-resource-usage", "kernel.cubin"]
+    report = subprocess.check_output(command, cwd=folder, text=True)
+    return int(re.search(rf"{resource}:(\d+)", report)[1])
 
 
 def spilled_bytes(gpu, kernel, folder):
     if gpu.startswith("gfx"):
         return 4 * int(re.search(r"\.vgpr_spill_count:\s*(\d+)", kernel.asm["amdgcn"])[1])
-    counts = re.findall(r"(\d+) bytes spill stores", report_of_ptxas(gpu, kernel, folder))
-    assert counts
-    return sum(map(int, counts))
+    # The library's cosine has arrays of its own on the stack, each at a multiple of 8 bytes.
+    arrays = re.findall(r"__local_depot\d+\[(\d+)\]", kernel.asm["ptx"])
+    return used("STACK", kernel, folder) - sum(8 * triton.cdiv(int(size), 8) for size in arrays)
 
 
 def flushing_in(gpu, kernel):
@@ -156,8 +154,7 @@ def test_it_compiles_with_vector_instructions_and_no_spills(name, gpu, monkeypat
 @pytest.mark.parametrize("name", ["adamw", "stochastic, 8 bits", "compensated, 8 bits"])
 def test_a_pass_leaves_room_for_a_quarter_of_the_threads(name, monkeypatch, tmp_path):
     for launch in [x for x in launches_of(*CHAINS[name], monkeypatch) if x.is_a_pass]:
-        report = report_of_ptxas("sm_90", compiled_for("sm_90", launch), tmp_path)
-        assert int(re.search(r"Used (\d+) registers", report)[1]) <= 128
+        assert used("REG", compiled_for("sm_90", launch), tmp_path) <= 128
 
 
 @pytest.mark.parametrize("gpu", ["sm_90", "gfx942"])
@@ -170,8 +167,8 @@ def test_a_maximum_along_an_axis_compiles(gpu, monkeypatch, tmp_path):
 @pytest.mark.parametrize("gpu", ["sm_90", "gfx942"])
 def test_each_gpu_has_the_functions_that_numpy_stands_in_for(gpu, monkeypatch):
     launches = launches_of(gradrail.factory(every_function)(), SINGLE, monkeypatch)
-    used = {x for launch in launches for x in re.findall(r"libdevice\.(\w+)", launch.text)}
-    assert used == set(vars(compiler._interpreted_library()))
+    called = {x for launch in launches for x in re.findall(r"libdevice\.(\w+)", launch.text)}
+    assert called == set(vars(compiler._interpreted_library()))
     for launch in launches:
         kernel = compiled_for(gpu, launch)
         assert kernel.kernel
