@@ -21,7 +21,7 @@ def test_the_python_blocks_run(page, tmp_path):
 
 
 def test_every_other_block_is_a_command_that_ci_runs():
-    lines = re.findall(r"^(?:nice )?make (.*)", (ROOT / ".ci/run").read_text(), re.M)
+    lines = re.findall(r"^make (.*)", (ROOT / ".ci/run").read_text(), re.M)
     commands = {f"make {target}" for line in lines for target in line.split()}
     commands.add("pip install .")  # as tests/packaging/free_threaded.sh does
     for page in PAGES:
