@@ -1,5 +1,4 @@
 import collections
-import dataclasses
 import gc
 import os
 
@@ -131,10 +130,9 @@ def inplace(request):
 
 def pytest_configure():
     if is_interpreting():
-        from triton.runtime.interpreter import interpreter_builder as builder
+        from tests.triton.interpreter import hasten
 
-        # It would test each integer sum for overflow and drop the answer, which is slow.
-        builder.options = dataclasses.replace(builder.options, sanitize_overflow=False)
+        hasten()
 
 
 def pytest_collection_finish():
