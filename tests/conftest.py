@@ -129,6 +129,7 @@ def inplace(request):
 
 
 def pytest_configure():
+    gc.set_threshold(20_000)  # importing and tracing make many small objects that live on
     if is_interpreting():
         from tests.triton.interpreter import hasten
 
@@ -138,7 +139,6 @@ def pytest_configure():
 def pytest_collection_finish():
     # Or each full collection would walk all that torch, JAX and the parameters of the tests hold.
     gc.freeze()
-    gc.set_threshold(20_000)  # tracing makes many small objects that live on
     # The workers have a core each, and their idle threads would spin on each other's.
     if "PYTEST_XDIST_WORKER" in os.environ:
         torch.set_num_threads(1)

@@ -1,5 +1,6 @@
 """Runs programs in processes that start with torch imported, which saves seconds for each."""
 
+import gc
 import multiprocessing
 import os
 import runpy
@@ -18,8 +19,14 @@ def start_module(module, *arguments):
     return process
 
 
-def _run_module(module, arguments):
+def _begin(arguments):
+    gc.freeze()  # or a collection would walk all that torch holds, and copy its pages
+    gc.set_threshold(20_000)
     sys.argv[1:] = map(str, arguments)
+
+
+def _run_module(module, arguments):
+    _begin(arguments)
     runpy.run_module(module, run_name="__main__", alter_sys=True)
 
 
@@ -40,5 +47,5 @@ def _run_script(script, arguments, folder):
         os.dup2(os.open(Path(folder, name), os.O_WRONLY | os.O_CREAT), number)
     os.chdir(tempfile.mkdtemp(dir=folder))
     sys.path.insert(0, str(script.parent))
-    sys.argv[1:] = map(str, arguments)
+    _begin(arguments)
     runpy.run_path(str(script), run_name="__main__")
