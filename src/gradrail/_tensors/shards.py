@@ -3,11 +3,13 @@
 from __future__ import annotations
 
 import itertools
+import sys
 from collections.abc import Collection, Sequence
 from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor
+from torch.compiler import is_compiling
 
 from gradrail._base.torch_internals import PLAIN_TYPES, layout_of, needs_grad, shard_of
 from gradrail._base.trees import Tree, flatten
@@ -15,11 +17,10 @@ from gradrail._targets.norm import Per
 
 
 def _api() -> Any:
-    """DTensor's module, or None if nobody has imported it, which would take a second.
-
-    It is not looked up in `sys.modules`, all of which torch.compile would go through.
-    """
-    return getattr(torch.distributed, "tensor", None)
+    """DTensor's module, or None if nobody has imported it, which would take a second."""
+    if is_compiling():  # dynamo would go through all of `sys.modules`
+        return getattr(torch.distributed, "tensor", None)
+    return sys.modules.get("torch.distributed.tensor")  # far quicker than a `getattr` that fails
 
 
 def any_in(tree: Tree) -> bool:
