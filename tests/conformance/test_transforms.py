@@ -14,6 +14,7 @@ from tests.conformance.subjects import (
     FURTHER,
     OPTIMIZERS,
     WITH_BACKEND,
+    WITHIN_OPTIMIZERS,
     build,
     converted,
     steps,
@@ -27,8 +28,7 @@ pytestmark = pytest.mark.slow
 # A guard, a clip and AdamW go through it in tests/optimizers/test_inputs.py.
 THROUGH_INDUCTOR = ["accumulate", "clip_by_param_norm", "clip_by_quantile"]
 # These are compiled as parts of others.
-WITHIN_OTHERS = [name for name in FACTORIES if name.startswith("scale_by_")]
-WITHIN_OTHERS += ["adam", "adamw", "add_decayed_weights", "scale", "trace"]
+WITHIN_OTHERS = [*WITHIN_OPTIMIZERS, "adam", "adamw"]
 WITHIN_OTHERS += ["clip_by_global_norm", "clip_by_value", "clip_grad_norm"]  # in "chain"
 
 
