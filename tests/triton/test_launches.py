@@ -184,10 +184,10 @@ def test_by_name_it_refuses_a_leaf_that_it_cannot_serve(odd):
 
 
 def test_a_clip_by_unit_takes_a_few_words_of_scratch_for_each_unit():
-    params = [torch.ones(100, 1)]
+    params = [torch.ones(300, 1)]
     with in_triton() as launched:
         tx = gradrail.clip_by_param_norm()
-        tx.update([torch.ones(100, 1)], tx.init(params), params)
+        tx.update([torch.ones(300, 1)], tx.init(params), params)
     runner, _, plan = launched.call_args.args
     # Two norms, their terms, and the two halves of a factor.
-    assert runner.memory.arena.size + runner.memory.partials.size * plan.pieces <= 6 * 100 + 50
+    assert runner.memory.arena.size + runner.memory.partials.size * plan.pieces <= 6 * 300 + 50
