@@ -95,9 +95,8 @@ sanitize: build/sanitized/.built
 	LD_PRELOAD="$$(gcc -print-file-name=libasan.so) $$(gcc -print-file-name=libstdc++.so)" \
 		ASAN_OPTIONS=detect_leaks=0:malloc_context_size=0:quarantine_size_mb=32 PYTHONMALLOC=malloc PYTHONPATH=$(CURDIR)/build/sanitized \
 		$(BIN)/python $(PYTEST) --capture=sys $(SANITIZED) \
-		-m "not slow" -k "not compile and not python_values and not per_leaf and not foreach and not fallback \
-		and not accelerator and not finite_differences and not sweep and not papers and not is_linear \
-		and not as_torch_operations and not any_rule and not creep and not without_the_extension"
+		-m "not slow" -k "not per_leaf and not foreach and not fallback and not accelerator \
+		and not sweep and not is_linear and not any_rule and not creep and not without_the_extension"
 
 # The sdist and a manylinux wheel of the last commit. The wheel is built from the sdist.
 DIST := dist
