@@ -7,7 +7,7 @@ unexport PYTHONDONTWRITEBYTECODE
 # Or each process that compiles would start another to try each of the CPU's instruction sets.
 export TORCHINDUCTOR_VEC_ISA_OK = 1
 C_DIR := src/gradrail/_targets/native/csrc
-PYTEST := -m pytest -q --numprocesses auto --maxprocesses 4 --dist loadgroup
+PYTEST := -m pytest -q --numprocesses auto --maxprocesses 4 --dist worksteal
 # The tests that need no trainer, no JAX and no plots.
 CORE_SUITE := src --ignore src/gradrail/integrations \
 	tests/interop tests/backends tests/transforms tests/conformance \

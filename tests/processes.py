@@ -17,8 +17,8 @@ from tests.forks import start_module
 LOOPBACK = {"GLOO_SOCKET_IFNAME": "lo0" if sys.platform == "darwin" else "lo"}
 
 
-def outcomes_of(module, world, folder):
-    """Each rank's result for each check. The module, run as a program, must call `serve`."""
+def assert_passed_on_ranks(module, checks, world, folder):
+    """The module, run as a program, must call `serve` with these checks."""
     with contextlib.ExitStack() as stack:
         workers = [start_module(module, folder, rank) for rank in range(world)]
         for worker in workers:
@@ -27,11 +27,9 @@ def outcomes_of(module, world, folder):
         deadline = time.monotonic() + 300
         for worker in workers:
             worker.join(max(deadline - time.monotonic(), 0))
-    return [json.loads((folder / f"{rank}.json").read_text()) for rank in range(world)]
-
-
-def assert_passed(outcomes, name):
-    failures = {outcome.get(name, "never finished") for outcome in outcomes} - {"passed"}
+    ranks = [json.loads((folder / f"{rank}.json").read_text()) for rank in range(world)]
+    outcomes = {(name, rank.get(name, "never finished")) for name in checks for rank in ranks}
+    failures = sorted(f"{name}: {outcome}" for name, outcome in outcomes if outcome != "passed")
     assert not failures, "\n".join(failures)
 
 

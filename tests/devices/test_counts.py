@@ -31,7 +31,6 @@ BUDGETS = [
 ]
 
 
-@pytest.mark.xdist_group("counts")
 @pytest.mark.parametrize(("name", "dtypes", "most_launches", "most_passes"), BUDGETS)
 def test_each_call_is_within_its_budget(name, dtypes, most_launches, most_passes):
     for dtype in dtypes:
@@ -40,7 +39,6 @@ def test_each_call_is_within_its_budget(name, dtypes, most_launches, most_passes
         assert passes <= most_passes + 0.1
 
 
-@pytest.mark.xdist_group("counts")
 def test_the_manual_has_the_present_counts(monkeypatch):
     monkeypatch.setattr(counts, "count", count)
     rows = [f"| {' | '.join(row.values())} |" for row in tables.gpu_counts(["gpt2"])]

@@ -9,7 +9,7 @@ from torch.distributed.fsdp import FullyShardedDataParallel, ShardingStrategy
 
 import gradrail
 from tests.interop.test_attach import BATCHES, fit, fit_with_torchs_clip, guarded
-from tests.processes import assert_passed, outcomes_of, serve
+from tests.processes import assert_passed_on_ranks, serve
 from tests.support import NAN, assert_close, assert_same, copy, mlp
 
 
@@ -193,15 +193,8 @@ CHECKS = {
 }
 
 
-@pytest.fixture(scope="module")
-def outcomes(tmp_path_factory):
-    return outcomes_of(__name__, 2, tmp_path_factory.mktemp("fsdp1"))
-
-
-@pytest.mark.xdist_group("fsdp1")
-@pytest.mark.parametrize("name", CHECKS)
-def test_on_two_ranks(outcomes, name):
-    assert_passed(outcomes, name)
+def test_on_two_ranks(tmp_path):
+    assert_passed_on_ranks(__name__, CHECKS, 2, tmp_path)
 
 
 if __name__ == "__main__":

@@ -13,7 +13,7 @@ from torch.distributed.tensor import init_device_mesh
 import gradrail
 from tests.integrations.test_zero import zero
 from tests.interop.test_optimizer import BATCHES
-from tests.processes import assert_passed, outcomes_of, serve
+from tests.processes import assert_passed_on_ranks, serve
 from tests.support import NAN, assert_close, assert_same, mlp
 
 KEYWORDS = {"max_grad_norm": 0.2, "skip_nonfinite": True}
@@ -149,9 +149,7 @@ CHECKS = {
 
 
 def test_on_two_ranks(tmp_path):
-    outcomes = outcomes_of(__name__, 2, tmp_path)
-    for name in CHECKS:
-        assert_passed(outcomes, name)
+    assert_passed_on_ranks(__name__, CHECKS, 2, tmp_path)
 
 
 if __name__ == "__main__":

@@ -10,7 +10,7 @@ import gradrail
 from gradrail import Optimizer, chain, sgd
 from tests.interop.either import step, zeros
 from tests.interop.test_attach import guarded
-from tests.processes import assert_passed, outcomes_of, serve
+from tests.processes import assert_passed_on_ranks, serve
 from tests.support import NAN, assert_close, tensor
 
 
@@ -96,15 +96,8 @@ CHECKS = {
 }
 
 
-@pytest.fixture(scope="module")
-def outcomes(tmp_path_factory):
-    return outcomes_of(__name__, 2, tmp_path_factory.mktemp("zero"))
-
-
-@pytest.mark.xdist_group("zero")
-@pytest.mark.parametrize("name", CHECKS)
-def test_on_two_ranks(outcomes, name):
-    assert_passed(outcomes, name)
+def test_on_two_ranks(tmp_path):
+    assert_passed_on_ranks(__name__, CHECKS, 2, tmp_path)
 
 
 if __name__ == "__main__":

@@ -1,16 +1,9 @@
 import pytest
 
-from tests.processes import assert_passed, outcomes_of
+from tests.processes import assert_passed_on_ranks
 from tests.tensors.ranks import CHECKS, WORLD
 
 
-@pytest.fixture(scope="module")
-def outcomes(tmp_path_factory):
-    return outcomes_of("tests.tensors.ranks", WORLD, tmp_path_factory.mktemp("ranks"))
-
-
-@pytest.mark.xdist_group("ranks")
-@pytest.mark.parametrize("name", CHECKS)
 @pytest.mark.slow
-def test_on_four_ranks(outcomes, name):
-    assert_passed(outcomes, name)
+def test_on_four_ranks(tmp_path):
+    assert_passed_on_ranks("tests.tensors.ranks", CHECKS, WORLD, tmp_path)

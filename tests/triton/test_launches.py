@@ -31,7 +31,6 @@ PASSES = {
 }
 
 
-@pytest.mark.xdist_group("counts")
 @pytest.mark.parametrize("name", kernels.CASES)
 def test_a_step_is_four_launches_and_the_least_traffic(name):
     own, wide = PASSES.get(name, (4, 4))
@@ -41,7 +40,6 @@ def test_a_step_is_four_launches_and_the_least_traffic(name):
         assert moved == own * dtype.itemsize + wide * 4
 
 
-@pytest.mark.xdist_group("counts")
 def test_the_manual_has_the_present_counts(monkeypatch):
     monkeypatch.setattr(kernels, "count", count)
     rows = [f"| {' | '.join(row.values())} |" for row in tables.triton_counts([])]
