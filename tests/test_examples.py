@@ -25,6 +25,19 @@ def plot(tmp_path):
 
 
 # The longest goes first, so that the other workers have something to do meanwhile.
+def test_distilgpt2_in_bf16_follows_float32_where_torchs_adamw_falls_behind(tmp_path):
+    options = ["--steps", "2", "--length", "32", "--held-out", "2", "--out", tmp_path]
+    environment = {**os.environ, "PYTHONPATH": str(ROOT / "build/bitsandbytes")}
+    printed = python("examples/finetune.py", *options, env=environment)
+    rows = re.findall(r"([\d.]+) \| ([\d.]+) \| (\d+) MB", printed)
+    wide, nearest, ours, _, _ = (float(before) - float(after) for before, after, _ in rows)
+    assert abs(ours - wide) < (wide - nearest) / 2
+    # distilgpt2 has 81.9 M parameters.
+    sizes = [int(size) / 81.9 for _, _, size in rows]
+    assert sizes == pytest.approx([8, 4, 8, 4, 2], abs=0.1)
+    assert (tmp_path / "finetune.png").read_bytes().startswith(b"\x89PNG")
+
+
 def test_the_benchmark_runs(tmp_path):
     tables = [
         "--tables",
@@ -106,19 +119,6 @@ def test_in_bf16_each_setting_learns_at_a_small_rate_where_plain_bf16_does_not(p
     assert len(others) == 6
     assert max(abs(loss - wide) for loss in others) < (plain - wide) / 2
     assert numbers(r"8-bit moments \| ([\d.]+)", printed) == [8.2, 6.2]
-
-
-def test_distilgpt2_in_bf16_follows_float32_where_torchs_adamw_falls_behind(tmp_path):
-    options = ["--steps", "2", "--length", "32", "--held-out", "2", "--out", tmp_path]
-    environment = {**os.environ, "PYTHONPATH": str(ROOT / "build/bitsandbytes")}
-    printed = python("examples/finetune.py", *options, env=environment)
-    rows = re.findall(r"([\d.]+) \| ([\d.]+) \| (\d+) MB", printed)
-    wide, nearest, ours, _, _ = (float(before) - float(after) for before, after, _ in rows)
-    assert abs(ours - wide) < (wide - nearest) / 2
-    # distilgpt2 has 81.9 M parameters.
-    sizes = [int(size) / 81.9 for _, _, size in rows]
-    assert sizes == pytest.approx([8, 4, 8, 4, 2], abs=0.1)
-    assert (tmp_path / "finetune.png").read_bytes().startswith(b"\x89PNG")
 
 
 def test_the_transformer_learns_at_real_rates_and_resumes_bit_for_bit(tmp_path):
