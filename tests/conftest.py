@@ -14,6 +14,7 @@ from gradrail._targets.native.assembler import Kernel
 from gradrail._targets.triton.compiler import is_interpreting
 from tests.accelerator import pretend
 from tests.covering import without_repeats
+from tests.forks import GC_THRESHOLD
 from tests.support import ROUTES, backends
 
 hypothesis.settings.register_profile(
@@ -129,7 +130,7 @@ def inplace(request):
 
 
 def pytest_configure():
-    gc.set_threshold(20_000)  # importing and tracing make many small objects that live on
+    gc.set_threshold(GC_THRESHOLD)
     if is_interpreting():
         from tests.triton.interpreter import hasten
 

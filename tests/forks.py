@@ -10,6 +10,7 @@ from pathlib import Path
 
 CONTEXT = multiprocessing.get_context("forkserver")
 CONTEXT.set_forkserver_preload(["torch._dynamo"])  # which every torch optimizer imports
+GC_THRESHOLD = 20_000  # importing and tracing make many small objects that live on
 
 
 def start_module(module, *arguments):
@@ -21,7 +22,7 @@ def start_module(module, *arguments):
 
 def _begin(arguments):
     gc.freeze()  # or a collection would walk all that torch holds, and copy its pages
-    gc.set_threshold(20_000)
+    gc.set_threshold(GC_THRESHOLD)
     sys.argv[1:] = map(str, arguments)
 
 
