@@ -137,6 +137,12 @@ def pytest_configure():
         hasten()
 
 
+@pytest.hookimpl(wrapper=True)
+def pytest_collect_file():
+    # Only the source has doctests, and the search for them goes through all that a module imports.
+    return [collector for collector in (yield) if type(collector) is pytest.Module]
+
+
 def pytest_collection_finish():
     # Or each full collection would walk all that torch, JAX and the parameters of the tests hold.
     gc.freeze()
